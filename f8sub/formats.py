@@ -1,0 +1,83 @@
+"""The four float8 number formats, and exact conversions of their codes."""
+
+from typing import NamedTuple
+
+import torch
+
+SMALLEST_SCALE = 2.0**-126
+_SIGN = 0x80  # Alone, this byte is -0 in an OCP format and NaN in a fnuz one.
+
+
+class Format(NamedTuple):
+    largest: float
+    is_fnuz: bool
+    twin: torch.dtype  # The format with the same fields, and an exponent bias that differs by one.
+    largest_shared_byte: int  # Magnitudes up to this byte are finite in both twins.
+
+
+FORMATS = {
+    torch.float8_e4m3fn: Format(448.0, False, torch.float8_e4m3fnuz, 0x7E),
+    torch.float8_e4m3fnuz: Format(240.0, True, torch.float8_e4m3fn, 0x7E),
+    torch.float8_e5m2: Format(57344.0, False, torch.float8_e5m2fnuz, 0x7B),
+    torch.float8_e5m2fnuz: Format(57344.0, True, torch.float8_e5m2, 0x7B),
+}
+DENSE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def check_code_dtype(dtype: object, role: str) -> None:
+    if not isinstance(dtype, torch.dtype) or dtype not in FORMATS:
+        raise ValueError(f"{role} must be one of {', '.join(map(str, FORMATS))}; got {dtype!r}")
+
+
+def check_dense_dtype(dtype: object, role: str) -> None:
+    if dtype not in DENSE_DTYPES:
+        raise ValueError(f"{role} must be one of {', '.join(map(str, DENSE_DTYPES))}; got {dtype!r}")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    return getattr(torch, name)
+
+
+def fits_twin(codes: torch.Tensor) -> bool:
+    """Whether `to_twin` keeps every finite value. The top fnuz codes are NaN or infinity in the OCP twin."""
+    source = FORMATS[codes.dtype]
+    if not source.is_fnuz or codes.is_meta:
+        return True
+    return not ((codes.view(torch.uint8) & 0x7F) > source.largest_shared_byte).any()
+
+
+def to_twin(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same values in the twin format: a byte is worth half as much in fnuz, and the scale makes up for it."""
+    source = FORMATS[codes.dtype]
+    raw = codes.view(torch.uint8)
+    if source.is_fnuz:
+        return raw.masked_fill(raw == _SIGN, 0x7F).view(source.twin), scale / 2
+    non_finite = (raw & 0x7F) > source.largest_shared_byte
+    return raw.masked_fill(raw == _SIGN, 0).masked_fill_(non_finite, _SIGN).view(source.twin), scale * 2
+
+
+class Decoder:
+    """`codes.float()` for the row slices of a matrix. Each result overwrites the one before.
+
+    On a CPU torch converts float8 one element at a time, and fresh memory costs as much again. Shifting the bits into
+    a float16, in buffers that stay in the cache, is about ten times faster.
+    """
+
+    def __init__(self, rows: int, columns: int, device: torch.device) -> None:
+        self._values = torch.empty(rows, columns, dtype=torch.float32, device=device)
+        self._bits = torch.empty(rows, columns, dtype=torch.int16, device=device)
+
+    def __call__(self, codes: torch.Tensor) -> torch.Tensor:
+        values, bits, signed = self._values[: len(codes)], self._bits[: len(codes)], codes.view(torch.int8)
+        if not codes.is_cpu or FORMATS[codes.dtype].is_fnuz or codes.numel() == 0:
+            return values.copy_(codes)
+        if codes.dtype == torch.float8_e5m2:  # The upper byte of a float16.
+            return values.copy_(bits.copy_(signed).mul_(1 << 8).view(torch.float16))
+        if signed.amax().item() == 0x7F or codes.view(torch.uint8).amax().item() == 0xFF:  # NaN does not shift.
+            return values.copy_(codes)
+        # In float16's fields, with the second copy of the sign cleared, the bits mean code / 256.
+        return values.copy_(bits.copy_(signed).mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16)).mul_(256)

@@ -1,0 +1,89 @@
+"""Quantizing and dequantizing on a grid, in plain torch. These functions define f8sub's numbers."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from .formats import FORMATS, SMALLEST_SCALE
+from .grid import Axis
+
+
+def first_elements(axis: Axis, size: int, device: torch.device) -> torch.Tensor:
+    """The index of each cell's first element. A cell that a long step skips gets the next element."""
+    cells = torch.arange(axis.cells(size), device=device)
+    if axis.is_per_element:
+        return cells
+    return ((cells * axis.block - axis.offset + axis.step - 1) // axis.step).clamp(min=0)
+
+
+def regrid(scale: torch.Tensor, shape: Sequence[int], old: Sequence[Axis], new: Sequence[Axis]) -> torch.Tensor:
+    """For each new cell, the scale of its first element. May return `scale` itself."""
+    if 0 in shape:
+        return scale.new_zeros([axis.cells(size) for axis, size in zip(new, shape, strict=True)])
+    for dim, (size, source, target) in enumerate(zip(shape, old, new, strict=True)):
+        if source.geometry != target.geometry:
+            scale = scale.index_select(dim, source.cell(first_elements(target, size, scale.device)))
+    return scale
+
+
+def spread(scale: torch.Tensor, shape: Sequence[int], axes: Sequence[Axis]) -> torch.Tensor:
+    """Every element's scale, in a tensor that broadcasts to `shape`."""
+    for dim in reversed(range(len(axes))):  # Innermost first: later gathers then copy whole rows.
+        if not axes[dim].is_per_element and scale.shape[dim] != 1:
+            scale = scale.index_select(dim, axes[dim].cell(torch.arange(shape[dim], device=scale.device)))
+    return scale
+
+
+def cell_amax(values: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
+    """The largest magnitude in each cell, in float32; NaN where the cell holds one."""
+    scale_shape = [axis.cells(size) for axis, size in zip(axes, values.shape, strict=True)]
+    if values.numel() == 0:
+        return values.new_zeros(scale_shape, dtype=torch.float32)
+    amax = values.abs()
+    for dim in reversed(range(len(axes))):
+        amax = _amax_along(amax, dim, axes[dim], scale_shape[dim])
+    return amax.float()
+
+
+def _amax_along(magnitudes: torch.Tensor, dim: int, axis: Axis, cells: int) -> torch.Tensor:
+    if axis.is_per_element:
+        return magnitudes
+    if cells == 1:
+        return magnitudes.amax(dim, keepdim=True)
+    lines = magnitudes.movedim(dim, -1)
+    size = lines.shape[-1]
+    if axis.step != 1:
+        cell_of = axis.cell(torch.arange(size, device=lines.device)).expand_as(lines)
+        return lines.new_zeros(*lines.shape[:-1], cells).scatter_reduce_(-1, cell_of, lines, "amax").movedim(-1, dim)
+    if size != cells * axis.block:
+        lines = F.pad(lines, (axis.offset, cells * axis.block - axis.offset - size))
+    return lines.unflatten(-1, (cells, axis.block)).amax(-1).movedim(-1, dim)
+
+
+def scale_for(amax: torch.Tensor, dtype: torch.dtype, lower: float = 0.0, upper: float = math.inf) -> torch.Tensor:
+    """The scale that maps `amax`, held within the bounds, to the largest code. NaN unless `amax` is finite."""
+    bounded = amax.clamp(lower, upper)
+    scale = (bounded * (1 / FORMATS[dtype].largest)).clamp(min=SMALLEST_SCALE)
+    return torch.where(amax.isfinite(), scale, math.nan).contiguous()
+
+
+def encode(values: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis], dtype: torch.dtype) -> torch.Tensor:
+    """Codes for `values`. Under a NaN scale they are zero, so that every backend agrees on their bits."""
+    largest = FORMATS[dtype].largest
+    scaled = values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    scaled *= spread(scale.reciprocal(), values.shape, axes)
+    return scaled.nan_to_num_(0.0).clamp_(-largest, largest).to(dtype)
+
+
+def quantize(
+    values: torch.Tensor, axes: Sequence[Axis], dtype: torch.dtype, lower: float = 0.0, upper: float = math.inf
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Contiguous codes and scales."""
+    scale = scale_for(cell_amax(values, axes), dtype, lower, upper)
+    return encode(values, scale, axes, dtype), scale
+
+
+def dequantize(codes: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
+    return codes.float().mul_(spread(scale, codes.shape, axes))

@@ -1,0 +1,64 @@
+"""The frozen settings that a weight carries: how its input is cast, and how the product is computed."""
+
+import math
+from dataclasses import KW_ONLY, asdict, dataclass, fields
+from typing import Any
+
+import torch
+
+from .formats import dtype_name, dtype_named
+
+BACKEND_NAMES = ("reference", "scaled_mm", "triton")
+
+
+@dataclass(frozen=True)
+class Float8MMConfig:
+    """How products are computed.
+
+    Args:
+        emulate: Compute in float32, on any device, from the same codes and scales.
+        use_fast_accum: Allow the tensor cores' low-precision accumulator, which can lose 10% on same-sign data.
+        pad_inner_dim: Zero-pad K on each call where that lets `torch._scaled_mm` take the product.
+        backend: Use "reference", "scaled_mm" or "triton", and raise where it cannot run. None chooses.
+    """
+
+    emulate: bool = False
+    use_fast_accum: bool = False
+    pad_inner_dim: bool = False
+    _: KW_ONLY
+    backend: str | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if field.type is bool and not isinstance(value := getattr(self, field.name), bool):
+                raise ValueError(f"{field.name} must be True or False; got {value!r}")
+        if self.backend is not None and self.backend not in BACKEND_NAMES:
+            raise ValueError(f"backend must be None or one of {', '.join(BACKEND_NAMES)}; got {self.backend!r}")
+        if self.emulate and self.backend not in (None, "reference"):
+            raise ValueError(f"emulate=True runs the reference backend; drop it or backend={self.backend!r}")
+
+
+@dataclass(frozen=True)
+class ActivationSpec:
+    """How a product casts its dense [tokens, K] operand. Blocks are as in `grid.Axis`."""
+
+    dtype: torch.dtype
+    token_block: int
+    k_block: int
+    amax_lower: float = 0.0
+    amax_upper: float = math.inf
+
+    def to_plain(self) -> dict[str, Any]:
+        return asdict(self) | {"dtype": dtype_name(self.dtype)}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "ActivationSpec":
+        return cls(**plain | {"dtype": dtype_named(plain["dtype"])})
+
+
+def checked_mm_config(mm_config: object) -> Float8MMConfig:
+    if mm_config is None:
+        return Float8MMConfig()
+    if not isinstance(mm_config, Float8MMConfig):
+        raise ValueError(f"mm_config must be None or an f8sub.Float8MMConfig; got {type(mm_config)}")
+    return mm_config
