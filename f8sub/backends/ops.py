@@ -1,0 +1,83 @@
+"""The torch.library ops. They hide from compilers the choice of kernel, and so the token count, and the arithmetic
+of quantizing, which Inductor would round differently."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import numerics
+from ..grid import Axis, Grid
+from .choose import multiply
+from .product import recipe_from_text
+
+_library = torch.library.Library("f8sub", "DEF")
+_library.define(
+    "linear(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, str recipe) -> Tensor"
+)
+_library.define("quantize(Tensor values, int[] blocks, ScalarType dtype) -> (Tensor, Tensor)")
+
+
+def _linear(
+    x: torch.Tensor,
+    x_scale: torch.Tensor | None,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    recipe: str,
+) -> torch.Tensor:
+    """x[M, K] · weight[N, K]ᵀ + bias; or a batch of such products, with one more dimension on all but the bias."""
+    parsed = recipe_from_text(recipe)
+    if x.dim() == 2:
+        return multiply(parsed, x, x_scale, weight, weight_scale, bias)
+    out = _empty_output(x, x_scale, weight, weight_scale, bias, recipe)
+    for i in range(len(x)):
+        out[i] = multiply(parsed, x[i], None if x_scale is None else x_scale[i], weight[i], weight_scale[i], bias)
+    return out
+
+
+def _empty_output(
+    x: torch.Tensor,
+    x_scale: torch.Tensor | None,
+    weight: torch.Tensor,
+    weight_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    recipe: str,
+) -> torch.Tensor:
+    if x.device != weight.device:  # Else a meta weight would give a real x uninitialized memory.
+        raise RuntimeError(f"A product's operands are on {x.device} and {weight.device}; move them to one device")
+    return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=recipe_from_text(recipe).out_dtype)
+
+
+def _save_for_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, _, weight, weight_scale, _, ctx.recipe = inputs
+    ctx.save_for_backward(weight, weight_scale)
+
+
+def _gradient(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """For exported programs. Elsewhere, autograd sees the Float8Tensor's own mm and not this op."""
+    weight, weight_scale = ctx.saved_tensors
+    recipe = recipe_from_text(ctx.recipe)
+    transposed = recipe._replace(weight_axes=recipe.weight_axes[::-1], x_axes=None, cast=None)
+    grad_x = linear(grad, None, weight.mT, weight_scale.mT, None, transposed.to_text())
+    wants_x, _, _, _, wants_bias, _ = ctx.needs_input_grad
+    return grad_x if wants_x else None, None, None, None, grad.flatten(0, -2).sum(0) if wants_bias else None, None
+
+
+def _quantize(values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """Contiguous codes and scales, with one `Axis.block` for each dimension."""
+    return numerics.quantize(values, tuple(map(Axis, blocks)), dtype)
+
+
+def _empty_parts(values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    scale_shape = Grid(tuple(map(Axis, blocks))).scale_shape(values.shape)
+    return values.new_empty(values.shape, dtype=dtype), values.new_empty(scale_shape, dtype=torch.float32)
+
+
+for _name, _run, _fake in ("linear", _linear, _empty_output), ("quantize", _quantize, _empty_parts):
+    _library.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"f8sub::{_name}", _fake, lib=_library)
+torch.library.register_autograd("f8sub::linear", _gradient, setup_context=_save_for_gradient, lib=_library)
+
+linear = torch.ops.f8sub.linear.default
+quantize = torch.ops.f8sub.quantize.default

@@ -1,0 +1,131 @@
+"""What a backend is asked, and what it answers."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import NamedTuple, Protocol
+
+import torch
+
+from ..formats import dtype_name, dtype_named
+from ..grid import WHOLE, Axis
+from ..hardware import Gpu, native_dtype
+from ..specs import ActivationSpec, Float8MMConfig
+
+MMA_DEPTH = 32  # One float8 tensor-core instruction sums this many terms, which must share a scale.
+
+MatrixAxes = tuple[Axis, Axis]
+
+
+def fits_mma(k_axis: Axis) -> bool:
+    return k_axis.step == 1 and k_axis.block % MMA_DEPTH == 0
+
+
+class Recipe(NamedTuple):
+    """All that a product x[M, K] · weight[N, K]ᵀ depends on, apart from its tensors."""
+
+    weight_axes: MatrixAxes
+    x_axes: MatrixAxes | None  # The grid of x's codes; None if x stays dense.
+    cast: ActivationSpec | None  # How x becomes codes; None if it arrives as codes or stays dense.
+    mm_config: Float8MMConfig
+    out_dtype: torch.dtype
+
+    def to_text(self) -> str:
+        """The form in which a recipe travels through torch.library ops, and so through exported programs."""
+        return json.dumps(
+            {
+                "weight_axes": [axis[:3] for axis in self.weight_axes],
+                "x_axes": self.x_axes and [axis[:3] for axis in self.x_axes],
+                "cast": self.cast and self.cast.to_plain(),
+                "mm_config": asdict(self.mm_config),
+                "out_dtype": dtype_name(self.out_dtype),
+            }
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def recipe_from_text(text: str) -> Recipe:
+    plain = json.loads(text)
+    return Recipe(
+        (Axis(*plain["weight_axes"][0]), Axis(*plain["weight_axes"][1])),
+        plain["x_axes"] and (Axis(*plain["x_axes"][0]), Axis(*plain["x_axes"][1])),
+        plain["cast"] and ActivationSpec.from_plain(plain["cast"]),
+        Float8MMConfig(**plain["mm_config"]),
+        dtype_named(plain["out_dtype"]),
+    )
+
+
+def why_x_stays_dense(k_axis: Axis, activation: ActivationSpec | None) -> str | None:
+    if activation is None:
+        return "the weight has no activation spec"
+    if not k_axis.is_k:
+        return "the product does not contract the weight's K axis"
+    if not fits_mma(k_axis):
+        return f"the weight's grid is too fine along K for float8 MMA, which needs blocks of a multiple of {MMA_DEPTH}"
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def make_recipe(
+    weight_axes: tuple[Axis, ...],
+    x_axes: tuple[Axis, ...] | None,
+    activation: ActivationSpec | None,
+    mm_config: Float8MMConfig,
+    out_dtype: torch.dtype,
+) -> Recipe:
+    """The recipe for the last two axes of each operand. `x_axes` is None for a dense x."""
+    rows, k = weight_axes[-2:]
+    matrix = (rows.geometry, k.geometry)
+    if x_axes is not None:
+        return Recipe(matrix, (x_axes[-2].geometry, x_axes[-1].geometry), None, mm_config, out_dtype)
+    if activation is None or why_x_stays_dense(k, activation):
+        return Recipe(matrix, None, None, mm_config, out_dtype)
+    # Groups take the weight's offset, so that both operands change scale at the same places.
+    offset = 0 if activation.k_block == WHOLE else k.offset % activation.k_block
+    cast_axes = (Axis(activation.token_block), Axis(activation.k_block, offset))
+    return Recipe(matrix, cast_axes, activation, mm_config, out_dtype)
+
+
+class Operands(NamedTuple):
+    x: torch.Tensor
+    x_scale: torch.Tensor | None
+    weight: torch.Tensor
+    weight_scale: torch.Tensor
+    bias: torch.Tensor | None
+
+
+class Product(NamedTuple):
+    """One product on one device. A plan made for it serves all operands of the same layout (see `choose`)."""
+
+    recipe: Recipe
+    operands: Operands
+    gpu: Gpu | None
+
+    @property
+    def mnk(self) -> tuple[int, int, int]:
+        return self.operands.x.shape[0], self.operands.weight.shape[0], self.operands.weight.shape[1]
+
+    @property
+    def x_dtype(self) -> torch.dtype:
+        """x's dtype when it meets the weight."""
+        cast = self.recipe.cast
+        return self.operands.x.dtype if cast is None else native_dtype(cast.dtype, self.gpu)
+
+    @property
+    def code_dtypes(self) -> tuple[torch.dtype, ...]:
+        weight_dtype = self.operands.weight.dtype
+        return (weight_dtype,) if self.recipe.x_axes is None else (weight_dtype, self.x_dtype)
+
+
+class Plan(NamedTuple):
+    kernel: str  # In words, for `explain`.
+    run: Callable[..., torch.Tensor]  # Takes the fields of Operands; returns a contiguous [M, N] tensor.
+
+
+class Backend(Protocol):
+    def refusal(self, product: Product) -> str | None:
+        """Why this backend cannot compute `product` correctly, or None."""
+
+    def plan(self, product: Product) -> Plan:
+        """How to compute it. A plan keeps none of the product's tensors."""

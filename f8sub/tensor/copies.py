@@ -1,0 +1,77 @@
+"""Copies, moves and allocations, and the rest of what torch asks of a parameter."""
+
+from typing import Any
+
+import torch
+
+from .. import hardware
+from ..formats import DENSE_DTYPES
+from .dispatch import implements, unsupported
+from .float8_tensor import Float8Tensor, native_codes
+
+aten = torch.ops.aten
+
+
+def _dense_dtype(tensor: Float8Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is not None and dtype not in DENSE_DTYPES:
+        raise unsupported(f"Converting to {dtype}")
+    return dtype or tensor.dtype
+
+
+def _for_scale(options: dict[str, Any]) -> dict[str, Any]:
+    """Contiguous scales can be viewed in every shape that their grid allows."""
+    return options | {"memory_format": torch.contiguous_format}
+
+
+@implements(aten.clone.default, aten._to_copy.default)
+def _copy(op: Any, tensor: Float8Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> Float8Tensor:
+    """A new dtype changes only what the tensor stands for; it stays float8 inside."""
+    dtype = _dense_dtype(tensor, dtype)
+    codes, scale = op(tensor.qdata, **options), op(tensor.scale, **_for_scale(options))
+    if codes.device != tensor.device:
+        codes, scale = native_codes(codes, scale)
+    return tensor._like(codes, scale, tensor._grid.unshared(), dtype)
+
+
+@implements(aten.empty_like.default, aten.zeros_like.default)
+def _unset_like(op: Any, tensor: Float8Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> Float8Tensor:
+    """Zero scales mean unset. Codes are zero too, so that setting a scale reveals no leftover bytes."""
+    dtype = _dense_dtype(tensor, dtype)
+    scale = aten.zeros_like.default(tensor.scale, **_for_scale(options))
+    code_dtype = tensor.qdata.dtype
+    if scale.device != tensor.device:
+        code_dtype = hardware.native_dtype(code_dtype, hardware.describe(scale.device))
+    codes = aten.zeros_like.default(tensor.qdata, dtype=code_dtype, **options)
+    return tensor._like(codes, scale, tensor._grid.unshared(), dtype)
+
+
+@implements(aten._pin_memory.default)
+def _pin_memory(op: Any, tensor: Float8Tensor, *device: Any) -> Float8Tensor:
+    return tensor._like(op(tensor.qdata, *device), op(tensor.scale, *device), tensor._grid.unshared())
+
+
+@implements(aten.is_pinned.default)
+def _is_pinned(op: Any, tensor: Float8Tensor, *device: Any) -> bool:
+    return op(tensor.qdata, *device) and op(tensor.scale, *device)
+
+
+@implements(aten.record_stream.default)
+def _record_stream(op: Any, tensor: Float8Tensor, stream: torch.Stream) -> None:
+    op(tensor.qdata, stream)
+    op(tensor.scale, stream)
+
+
+@implements(aten.dequantize.self)
+def _dequantize(op: Any, tensor: Float8Tensor) -> torch.Tensor:
+    return tensor.dequantize()
+
+
+@implements(aten.is_same_size.default)
+def _is_same_size(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape
+
+
+@implements(aten._has_compatible_shallow_copy_type.default)
+def _can_share_metadata(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
+    """torch's own answer is yes, and `dense.data = float8` would then leave a tensor without memory."""
+    return isinstance(first, Float8Tensor) and isinstance(second, Float8Tensor)

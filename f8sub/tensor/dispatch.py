@@ -1,0 +1,48 @@
+"""The two tables that route torch's calls on a Float8Tensor."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+OPS: dict[Any, Callable[..., Any]] = {}  # aten and c10d overloads, for __torch_dispatch__: the complete route.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # Python functions, for __torch_function__: eager mode only.
+
+
+def _registrar(table: dict[Any, Callable[..., Any]], keys: tuple[Any, ...]) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
+        table.update(dict.fromkeys(keys, handler))
+        return handler
+
+    return register
+
+
+def implements(*ops: Any) -> Callable[[Handler], Handler]:
+    """Register `handler(op, *args, **kwargs)`. Arguments that the schema allows by position arrive by position."""
+    return _registrar(OPS, ops)
+
+
+def intercepts(*functions: Any) -> Callable[[Handler], Handler]:
+    """Register `handler(function, *args, **kwargs)`. Arguments arrive as the user wrote them."""
+    return _registrar(FUNCTIONS, functions)
+
+
+def unsupported(what: object) -> NotImplementedError:
+    return NotImplementedError(f"{what} has no float8 meaning; call dequantize() on the Float8Tensor first")
+
+
+def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    handler = OPS.get(op)
+    if handler is not None:
+        return handler(op, *args, **kwargs)
+    return decompose(op, *args, **kwargs)
+
+
+def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite op (narrow, chunk, matmul) as its parts. Autograd does that, except in inference mode."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+        raise unsupported(op)
+    return op.decompose(*args, **kwargs)

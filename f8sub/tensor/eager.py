@@ -1,0 +1,104 @@
+"""Calls that are caught before torch's dispatcher: for speed, or because they never reach it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+
+from ..backends.choose import multiply
+from ..backends.product import make_recipe
+from .dispatch import intercepts
+from .float8_tensor import FIELDS, Float8Tensor
+from .products import as_rows
+from .views import alias
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+@intercepts(F.linear)
+def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any) -> torch.Tensor:
+    """Straight to the cached plan, where the dispatcher would add only time."""
+    if out or not _is_plain_linear(input, weight, bias) or _is_observed(input, weight, bias):
+        return _product(function, input, weight, bias, **out)
+    recipe = make_recipe(weight._grid.axes, None, weight.activation, weight.mm_config, input.dtype)
+    if input.dim() == 2:
+        return multiply(recipe, input, None, weight.qdata, weight.scale, bias)
+    return multiply(recipe, as_rows(input), None, weight.qdata, weight.scale, bias).view(
+        *input.shape[:-1], weight.shape[0]
+    )
+
+
+def _is_plain_linear(x: Any, weight: Any, bias: Any) -> bool:
+    """Whether the call is well formed. If it is not, the complete route broadcasts, or says what is wrong."""
+    if type(x) not in _PLAIN or type(weight) is not Float8Tensor or type(weight.qdata) is not torch.Tensor:
+        return False
+    shape, dtype = weight.shape, weight.dtype
+    if len(shape) != 2 or x.is_nested or x.is_sparse or x.is_meta or x.shape[-1:] != shape[1:] or x.dtype != dtype:
+        return False
+    return bias is None or (type(bias) in _PLAIN and bias.shape == shape[:1] and bias.dtype == dtype)
+
+
+def _is_observed(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    """Whether autograd, autocast, a tracer or a transform has to see the call."""
+    return bool(
+        (
+            torch.is_grad_enabled()
+            and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
+        )
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+@intercepts(
+    *(getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("mm", "addmm", "bmm", "baddbmm", "matmul")),
+    torch.Tensor.__matmul__,
+    torch.Tensor.__rmatmul__,
+    F.multi_head_attention_forward,
+)
+def _product(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Autocast would copy the whole weight on every call, only to give it another outer dtype."""
+    if torch._C._is_any_autocast_enabled() and kwargs.get("out") is None:
+        args = tuple(map(_as_autocast_wants, args))
+        kwargs = {name: _as_autocast_wants(value) for name, value in kwargs.items()}
+    return function(*args, **kwargs)
+
+
+def _as_autocast_wants(operand: Any) -> Any:
+    if not isinstance(operand, Float8Tensor) or operand.requires_grad or operand.is_meta:
+        return operand
+    device_type = operand.device.type
+    if operand.dtype == torch.float64 or not torch.is_autocast_enabled(device_type):
+        return operand
+    return alias(operand, operand.qdata, operand.scale, operand._grid, torch.get_autocast_dtype(device_type))
+
+
+@intercepts(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(function: Any, tensor: Float8Tensor, other: torch.Tensor) -> None:
+    """torch replaces only the wrapper's metadata. A dense tensor is quantized onto the present grid."""
+    if not isinstance(other, Float8Tensor):
+        if type(other) not in _PLAIN or other.shape != tensor.shape:
+            raise ValueError(
+                f"The data of {tensor!r} can be replaced by a Float8Tensor, or by a dense tensor of the same shape. "
+                "For anything else, assign a new nn.Parameter to the module."
+            )
+        other = torch.empty_like(tensor, dtype=other.dtype, device=other.device).copy_(other.detach())
+    function(tensor, other)
+    for field in FIELDS:
+        setattr(tensor, field, getattr(other, field))
+
+
+@intercepts(torch.Tensor.share_memory_)
+def _share_memory_(function: Any, tensor: Float8Tensor) -> Float8Tensor:
+    function(tensor.qdata)
+    function(tensor.scale)
+    return tensor
+
+
+@intercepts(torch.Tensor.is_shared)
+def _is_shared(function: Any, tensor: Float8Tensor) -> bool:
+    return function(tensor.qdata) and function(tensor.scale)

@@ -1,0 +1,337 @@
+"""The tensor class: what it holds, and how torch reaches its op tables."""
+
+import copy
+import hashlib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
+
+from .. import formats, hardware, numerics
+from ..backends import ops
+from ..from_torchao import Granularity, PerRow
+from ..granularity import grid_for
+from ..grid import WHOLE, Axis, Grid
+from ..specs import ActivationSpec, Float8MMConfig, checked_mm_config
+from . import dispatch, pickling
+
+_PER_ROW = PerRow()
+FIELDS = ("qdata", "scale", "_grid", "activation", "mm_config")
+
+
+class Float8Tensor(torch.Tensor):
+    """Float8 codes and float32 scales that stand for the dense tensor `code * scale`.
+
+    Args:
+        qdata: The codes.
+        scale: One float32 for each block, with as many dimensions as `qdata`. Edge blocks may be short.
+        block_size: One int for each dimension.
+        dtype: The dtype of the dense tensor that this one stands for.
+        block_offset: For each dimension, how far into its block the first element lies.
+        activation: How products cast their dense operand: the `activation` of a config or of another
+            Float8Tensor. None leaves it dense.
+        mm_config: How products are computed.
+    """
+
+    qdata: torch.Tensor
+    scale: torch.Tensor
+    activation: ActivationSpec | None
+    mm_config: Float8MMConfig
+    _grid: Grid
+
+    def __new__(
+        cls,
+        qdata: torch.Tensor,
+        scale: torch.Tensor,
+        block_size: Sequence[int],
+        dtype: torch.dtype = torch.float32,
+        *,
+        block_offset: Sequence[int] | None = None,
+        activation: ActivationSpec | None = None,
+        mm_config: Float8MMConfig | None = None,
+    ) -> "Float8Tensor":
+        grid = _grid_of_parts(qdata, scale, block_size, block_offset)
+        qdata, scale = native_codes(qdata.detach(), scale.detach())
+        return wrap(qdata, scale, grid, dtype, *_checked_settings(dtype, activation, mm_config))
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def from_hp(
+        cls,
+        tensor: torch.Tensor,
+        granularity: Granularity = _PER_ROW,
+        *,
+        float8_dtype: torch.dtype = torch.float8_e4m3fn,
+        activation: ActivationSpec | None = None,
+        mm_config: Float8MMConfig | None = None,
+    ) -> "Float8Tensor":
+        """Quantize a high-precision tensor."""
+        if isinstance(tensor, Float8Tensor):
+            raise ValueError("This tensor is already quantized; to quantize it again, call dequantize() first")
+        formats.check_code_dtype(float8_dtype, "float8_dtype")
+        settings = _checked_settings(tensor.dtype, activation, mm_config)
+        grid = grid_for(granularity, tensor.dim())
+        codes, scale = native_codes(*ops.quantize(tensor.detach(), [axis.block for axis in grid.axes], float8_dtype))
+        return wrap(codes, scale, grid, tensor.dtype, *settings)
+
+    @classmethod
+    def empty(
+        cls,
+        size: Sequence[int],
+        granularity: Granularity = _PER_ROW,
+        *,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        float8_dtype: torch.dtype = torch.float8_e4m3fn,
+        activation: ActivationSpec | None = None,
+        mm_config: Float8MMConfig | None = None,
+    ) -> "Float8Tensor":
+        """A destination for `copy_`. It reads as zeros, and the first write to each block sets its scale."""
+        dtype = dtype or torch.get_default_dtype()
+        formats.check_code_dtype(float8_dtype, "float8_dtype")
+        settings = _checked_settings(dtype, activation, mm_config)
+        grid = grid_for(granularity, len(size))
+        scale = torch.zeros(grid.scale_shape(size), dtype=torch.float32, device=device)
+        codes = scale.new_zeros(tuple(size), dtype=hardware.native_dtype(float8_dtype, hardware.describe(scale.device)))
+        return wrap(codes, scale, grid, dtype, *settings)
+
+    @property
+    def block_size(self) -> tuple[int, ...]:
+        return self._grid.block_size(self.qdata.shape)
+
+    @property
+    def block_offset(self) -> tuple[int, ...]:
+        return tuple(axis.offset for axis in self._grid.axes)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The dense tensor, computed in float32 and rounded to `dtype` (by default this tensor's)."""
+        return numerics.dequantize(self.qdata, self.scale, self._grid.axes).to(dtype or self.dtype)
+
+    def refine(self, block_size: Sequence[int]) -> "Float8Tensor":
+        """A copy with the same values and smaller blocks, each of which lies inside one present block."""
+        shape = self.qdata.shape
+        _check_per_dimension(block_size, "block_size", shape, smallest=1)
+        axes = []
+        for axis, size, block in zip(self._grid.axes, shape, block_size, strict=True):
+            if (refined := axis.refined(size, block)) is None:
+                raise ValueError(
+                    f"Cannot refine blocks of {self.block_size} to {tuple(block_size)}: each new size must divide the "
+                    "present one. A size of 1 always works."
+                )
+            axes.append(refined)
+        scale = numerics.regrid(self.scale, shape, self._grid.axes, axes)
+        return self._like(self.qdata.clone(), scale.clone(), Grid(tuple(axes)).unshared())
+
+    def _like(
+        self, qdata: torch.Tensor, scale: torch.Tensor, grid: Grid, dtype: torch.dtype | None = None
+    ) -> "Float8Tensor":
+        """Other codes and scales, with this tensor's settings."""
+        return wrap(qdata, scale, grid, dtype or self.dtype, self.activation, self.mm_config)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        offset = f", block_offset={self.block_offset}" if any(self.block_offset) else ""
+        return (
+            f"Float8Tensor(shape={tuple(self.shape)}, {formats.dtype_name(self.qdata.dtype)} as "
+            f"{formats.dtype_name(self.dtype)}, block_size={self.block_size}{offset}, "
+            f"{'dynamic' if self.activation else 'weight-only'}, device={self.device})"
+        )
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if torch.compiler.is_compiling():
+                return func(*args, **kwargs)
+            handler = dispatch.FUNCTIONS.get(func)
+            if handler is not None:
+                return handler(func, *args, **kwargs)
+            result = func(*args, **kwargs)
+            return result if args and result is args[0] else _released_from_base(result)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(other is not cls and is_traceable_wrapper_subclass_type(other) for other in types):
+            return NotImplemented  # DTensor and pending collectives unwrap themselves first.
+        with torch._C.DisableTorchFunctionSubclass():
+            return dispatch.run_op(func, args, kwargs or {})
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return ["qdata", "scale"], (self._grid, self.dtype, self.activation, self.mm_config)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, torch.Tensor], metadata: tuple[Any, ...], outer_size: Any, outer_stride: Any
+    ) -> "Float8Tensor":
+        return wrap(inner["qdata"], inner["scale"], *metadata, size=outer_size, strides=outer_stride)
+
+    def _stable_hash_for_caching(self) -> str:
+        """This tensor's part in the key of torch.compile's cache on disk."""
+        layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in (self.qdata, self.scale)]
+        described = repr((layouts, self.__tensor_flatten__()[1], self.requires_grad, self.is_inference()))
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        metadata = pickling.to_plain(*self.__tensor_flatten__()[1])
+        return _unpickle, (self.qdata, self.scale, metadata, self.requires_grad, self._attributes())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Tensor":
+        # Copies of inner tensors share storage wherever the originals did, so the grid's sharing still holds.
+        copied = self._like(copy.deepcopy(self.qdata, memo), copy.deepcopy(self.scale, memo), self._grid)
+        memo[id(self)] = copied
+        copied.__dict__.update(copy.deepcopy(self._attributes(), memo))
+        return copied.requires_grad_(self.requires_grad)  # type: ignore[return-value]
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have set on this object, such as nn.Parameter's mark."""
+        self._clear_non_serializable_cached_data()
+        return {name: value for name, value in self.__dict__.items() if name not in FIELDS}
+
+    def data_ptr(self) -> NoReturn:
+        _refuse_pointer()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        storage = super().untyped_storage()
+        storage.data_ptr = _refuse_pointer  # type: ignore[method-assign]  # safetensors asks the storage.
+        return storage
+
+
+def wrap(
+    qdata: torch.Tensor,
+    scale: torch.Tensor,
+    grid: Grid,
+    dtype: torch.dtype,
+    activation: ActivationSpec | None,
+    mm_config: Float8MMConfig,
+    *,
+    size: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Float8Tensor:
+    """A Float8Tensor from parts that are known to fit together."""
+    if torch.compiler.is_dynamo_compiling():
+        axes = [tuple(axis) for axis in grid.axes]
+        return _wrap_in_graph(qdata, scale, axes, grid.shares_all, dtype, _fields(activation), _fields(mm_config))
+    tensor = torch.Tensor._make_wrapper_subclass(
+        Float8Tensor,
+        qdata.shape if size is None else size,
+        strides=qdata.stride() if strides is None else strides,
+        storage_offset=qdata.storage_offset(),
+        dtype=dtype,
+        device=qdata.device,
+    )
+    tensor.qdata, tensor.scale, tensor._grid = qdata, scale, grid
+    tensor.activation, tensor.mm_config = activation, mm_config
+    return tensor
+
+
+def _fields(spec: Any) -> list[tuple[str, Any]]:
+    return [] if spec is None else [(name, getattr(spec, name)) for name in spec.__dataclass_fields__]
+
+
+@torch.compiler.allow_in_graph
+def _wrap_in_graph(
+    qdata: torch.Tensor,
+    scale: torch.Tensor,
+    axes: list[tuple[Any, ...]],
+    shares_all: bool,
+    dtype: torch.dtype,
+    activation: list[tuple[str, Any]],
+    mm_config: list[tuple[str, Any]],
+) -> Float8Tensor:
+    """Dynamo cannot trace the making of a wrapper, but it can record a call whose arguments are plain values."""
+    grid = Grid(tuple(Axis(*axis) for axis in axes), shares_all)
+    spec = ActivationSpec(**dict(activation)) if activation else None
+    return wrap(qdata, scale, grid, dtype, spec, Float8MMConfig(**dict(mm_config)))
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether Python can look at the elements: not on the meta device, under a tracer, or during graph capture."""
+    if type(tensor) is not torch.Tensor or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def native_codes(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The same values in the format of their device, where it can hold them all."""
+    if hardware.native_dtype(codes.dtype, hardware.describe(codes.device)) == codes.dtype:
+        return codes, scale
+    return formats.to_twin(codes, scale) if formats.fits_twin(codes) else (codes, scale)
+
+
+def _released_from_base(result: Any) -> Any:
+    """Module.to swaps a parameter for its converted copy, which torch refuses while a view holds on to it."""
+    if isinstance(result, Float8Tensor):
+        return result.detach() if result._is_view() and not result.requires_grad else result
+    if type(result) in (tuple, list) and result and isinstance(result[0], Float8Tensor):
+        return type(result)(map(_released_from_base, result))
+    return result
+
+
+def _refuse_pointer() -> NoReturn:
+    raise RuntimeError(
+        "A Float8Tensor has no dense memory to point to. Use its qdata and scale, or dequantize(). To save a "
+        "quantized model, use torch.save(model.state_dict(), path); for safetensors, call dequantize_(model) first."
+    )
+
+
+def _unpickle(
+    qdata: torch.Tensor, scale: torch.Tensor, metadata: dict[str, Any], requires_grad: bool, attributes: dict[str, Any]
+) -> Float8Tensor:
+    """Saved files name this function and pass it these arguments: neither may change."""
+    grid, dtype, activation, mm_config = pickling.from_plain(metadata)
+    _check_parts(qdata, scale, grid)
+    tensor = wrap(*native_codes(qdata, scale), grid, dtype, activation, mm_config)
+    tensor.__dict__.update({name: value for name, value in attributes.items() if name not in FIELDS})
+    return tensor.requires_grad_(requires_grad)  # type: ignore[return-value]
+
+
+torch.serialization.add_safe_globals([_unpickle])
+
+
+def _checked_settings(
+    dtype: torch.dtype, activation: ActivationSpec | None, mm_config: Float8MMConfig | None
+) -> tuple[ActivationSpec | None, Float8MMConfig]:
+    formats.check_dense_dtype(dtype, "The dense dtype")
+    if activation is not None and not isinstance(activation, ActivationSpec):
+        raise ValueError(f"activation must be None, or the .activation of a config or Float8Tensor; got {activation!r}")
+    return activation, checked_mm_config(mm_config)
+
+
+def _check_per_dimension(values: Sequence[int], role: str, shape: Sequence[int], smallest: int) -> None:
+    is_valid = isinstance(values, list | tuple) and len(values) == len(shape)
+    if not is_valid or any(type(v) is not int or v < min(smallest, s) for v, s in zip(values, shape, strict=True)):
+        raise ValueError(f"{role} needs an int ≥ {smallest} for each dimension of shape {tuple(shape)}; got {values!r}")
+
+
+def _grid_of_parts(
+    qdata: torch.Tensor, scale: torch.Tensor, block_size: Sequence[int], block_offset: Sequence[int] | None
+) -> Grid:
+    if not isinstance(qdata, torch.Tensor) or not isinstance(scale, torch.Tensor):
+        raise TypeError("qdata and scale must be tensors; to quantize a dense tensor, use Float8Tensor.from_hp")
+    block_offset = [0] * qdata.dim() if block_offset is None else block_offset
+    _check_per_dimension(block_size, "block_size", qdata.shape, smallest=1)
+    _check_per_dimension(block_offset, "block_offset", qdata.shape, smallest=0)
+    if any(offset and offset >= block for offset, block in zip(block_offset, block_size, strict=True)):
+        raise ValueError(f"block_offset {tuple(block_offset)} must lie inside block_size {tuple(block_size)}")
+    axes = (
+        Axis(WHOLE) if block == size != 1 and offset == 0 else Axis(block, offset)
+        for size, block, offset in zip(qdata.shape, block_size, block_offset, strict=True)
+    )
+    grid = Grid(tuple(axes)).with_k(qdata.dim() - 1)
+    _check_parts(qdata, scale, grid)
+    return grid
+
+
+def _check_parts(qdata: torch.Tensor, scale: torch.Tensor, grid: Grid) -> None:
+    formats.check_code_dtype(qdata.dtype, "qdata's dtype")
+    if scale.dtype != torch.float32:
+        raise ValueError(f"scale must be float32, not {scale.dtype}; pass scale.float()")
+    if scale.device != qdata.device:
+        raise ValueError(f"qdata is on {qdata.device} and scale on {scale.device}; move them to one device")
+    if scale.shape != (expected := grid.scale_shape(qdata.shape)):
+        raise ValueError(
+            f"Codes of shape {tuple(qdata.shape)} in blocks of {grid.block_size(qdata.shape)} need a scale of shape "
+            f"{expected}; got {tuple(scale.shape)}"
+        )

@@ -1,0 +1,188 @@
+"""Ops whose result aliases both the codes and the scales. None of them touches an element.
+
+Each applies the op to the codes first, so that torch checks the arguments and raises its usual errors.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..grid import Axis, Grid
+from .dispatch import implements, unsupported
+from .float8_tensor import Float8Tensor
+
+aten = torch.ops.aten
+
+
+def alias(
+    parent: Float8Tensor, qdata: torch.Tensor, scale: torch.Tensor, grid: Grid, dtype: torch.dtype | None = None
+) -> Float8Tensor:
+    if parent.is_inference() == torch.is_inference_mode_enabled():
+        view = parent._like(qdata, scale, grid, dtype)
+    else:  # A view shares its parent's version counter, which only normal tensors have.
+        with torch.inference_mode(parent.is_inference()):
+            view = parent._like(qdata, scale, grid, dtype)
+    torch._functionalize_unsafe_set(view, parent)  # One storage tells torch.compile that the two alias.
+    return view
+
+
+def _along(dim: int, index: slice) -> tuple[slice, ...]:
+    return (slice(None),) * dim + (index,)
+
+
+@implements(aten.detach.default, aten.alias.default)
+def _same(op: Any, tensor: Float8Tensor) -> Float8Tensor:
+    return alias(tensor, op(tensor.qdata), op(tensor.scale), tensor._grid)
+
+
+@implements(aten.slice.Tensor)
+def _slice(
+    op: Any, tensor: Float8Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Float8Tensor:
+    codes = op(tensor.qdata, dim, start, end, step)
+    dim %= codes.dim()
+    size = tensor.qdata.shape[dim]
+    start = 0 if start is None else start
+    start = torch.sym_max(start + size, 0) if start < 0 else torch.sym_min(start, size)
+    grid, cells = tensor._grid.cut(dim, size, start, codes.shape[dim], step)
+    return alias(tensor, codes, tensor.scale[_along(dim, cells)], grid)
+
+
+@implements(aten.select.int)
+def _select(op: Any, tensor: Float8Tensor, dim: int, index: int) -> Float8Tensor:
+    codes = op(tensor.qdata, dim, index)
+    dim %= tensor.qdata.dim()
+    size = tensor.qdata.shape[dim]
+    index = index + size if index < 0 else index
+    grid, _ = tensor._grid.cut(dim, size, index, 1)
+    return alias(tensor, codes, op(tensor.scale, dim, tensor._grid.axes[dim].cell(index)), grid.drop(dim))
+
+
+@implements(aten.split.Tensor, aten.split_with_sizes.default)
+def _split(op: Any, tensor: Float8Tensor, sizes: int | Sequence[int], dim: int = 0) -> list[Float8Tensor]:
+    pieces, start = [], 0
+    for codes in op(tensor.qdata, sizes, dim):
+        pieces.append(_slice(aten.slice.Tensor, tensor, dim, start, start + codes.shape[dim]))
+        start += codes.shape[dim]
+    return pieces
+
+
+@implements(aten.unbind.int)
+def _unbind(op: Any, tensor: Float8Tensor, dim: int = 0) -> list[Float8Tensor]:
+    return [_select(aten.select.int, tensor, dim, index) for index in range(tensor.qdata.size(dim))]
+
+
+@implements(aten.permute.default)
+def _permute(op: Any, tensor: Float8Tensor, dims: Sequence[int]) -> Float8Tensor:
+    return alias(tensor, op(tensor.qdata, dims), op(tensor.scale, dims), tensor._grid.permute(dims))
+
+
+@implements(aten.transpose.int, aten.t.default)
+def _transpose(op: Any, tensor: Float8Tensor, *swapped: int) -> Float8Tensor:
+    codes = op(tensor.qdata, *swapped)
+    dims = list(range(codes.dim()))
+    if dims:
+        first, second = swapped or (0, -1)
+        dims[first], dims[second] = dims[second], dims[first]
+    return alias(tensor, codes, op(tensor.scale, *swapped), tensor._grid.permute(dims))
+
+
+@implements(aten.unsqueeze.default)
+def _unsqueeze(op: Any, tensor: Float8Tensor, dim: int) -> Float8Tensor:
+    codes = op(tensor.qdata, dim)
+    return alias(tensor, codes, op(tensor.scale, dim), tensor._grid.insert(dim % codes.dim()))
+
+
+@implements(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _squeeze(op: Any, tensor: Float8Tensor, *named: int | Sequence[int]) -> Float8Tensor:
+    codes = op(tensor.qdata, *named)
+    ndim = tensor.qdata.dim()
+    dims = named[0] if named else range(ndim)
+    dims = dims if isinstance(dims, Sequence) else [dims]
+    scale, grid = tensor.scale, tensor._grid
+    for dim in reversed(range(ndim)):
+        if (dim in dims or dim - ndim in dims) and tensor.qdata.shape[dim] == 1:
+            scale, grid = scale.squeeze(dim), grid.drop(dim)
+    return alias(tensor, codes, scale, grid)
+
+
+@implements(aten.expand.default)
+def _expand(op: Any, tensor: Float8Tensor, size: Sequence[int], *, implicit: bool = False) -> Float8Tensor:
+    codes = op(tensor.qdata, size)
+    grid = tensor._grid
+    for dim, old_size in enumerate(tensor.qdata.shape):
+        if old_size == 1 and codes.shape[dim - tensor.qdata.dim()] != 1:
+            grid = grid.drop(dim).insert(dim)
+    for _ in range(codes.dim() - tensor.qdata.dim()):
+        grid = grid.insert(0)
+    return alias(tensor, codes, tensor.scale.expand(grid.scale_shape(codes.shape)), grid)
+
+
+@implements(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
+def _view(op: Any, tensor: Float8Tensor, size: Sequence[int], *strides: Sequence[int]) -> Float8Tensor:
+    codes = tensor.qdata.view(size)
+    if codes.numel() == 0:
+        return _empty_view(tensor, codes)
+    grid = tensor._grid.reshape(tensor.qdata.shape, codes.shape)
+    scale = None if grid is None else _viewed(tensor.scale, grid.scale_shape(codes.shape))
+    if grid is None or scale is None:
+        raise ValueError(
+            f"Cannot view {tensor!r} as {tuple(codes.shape)}: its scales do not form a grid of that shape. Call "
+            "refine() with blocks of 1 on the dimensions that change, then contiguous(); or call dequantize()."
+        )
+    return alias(tensor, codes, scale, grid)
+
+
+def _empty_view(tensor: Float8Tensor, codes: torch.Tensor) -> Float8Tensor:
+    return alias(tensor, codes, tensor.scale.new_zeros(codes.shape), Grid((Axis(1),) * codes.dim()))
+
+
+def _viewed(tensor: Any, shape: Sequence[int]) -> Any:
+    try:
+        return tensor.view(shape)
+    except (RuntimeError, ValueError):  # Fake tensors and grids raise the latter.
+        return None
+
+
+@implements(aten.as_strided.default)
+def _as_strided(
+    op: Any, tensor: Float8Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Float8Tensor:
+    """torch.compile rebuilds a returned view from its strides alone. Find the slice, then reshape, that has them."""
+    codes = op(tensor.qdata, size, stride, storage_offset)
+    if codes.numel() == 0:
+        return _empty_view(tensor, codes)
+    wanted_dims = _dims_in_memory_order(codes)
+    wanted = [(codes.shape[dim], codes.stride(dim)) for dim in wanted_dims]
+    source: Any = tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+    source = source[tuple(slice(None) if dim in _dims_in_memory_order(source) else 0 for dim in range(source.dim()))]
+    first = codes.storage_offset() - source.storage_offset()
+    last = first + sum((length - 1) * step for length, step in wanted)
+    for is_stepped in (False, True):
+        box = source[_box(source.stride(), first, last, [step for _, step in wanted] if is_stepped else [])]
+        view = _viewed(box, [length for length, _ in wanted])
+        if view is not None and (view.storage_offset(), view.stride()) == (
+            codes.storage_offset(),
+            tuple(step for _, step in wanted),
+        ):
+            view = view.permute(sorted(range(len(wanted_dims)), key=wanted_dims.__getitem__))
+            view = view[tuple(slice(None) if dim in wanted_dims else None for dim in range(codes.dim()))].expand(size)
+            return alias(tensor, codes, view.scale, view._grid)
+    raise unsupported(f"{op} with strides that no slice of this tensor has")
+
+
+def _dims_in_memory_order(tensor: torch.Tensor) -> list[int]:
+    """Outermost first, and without those that lead to no other element."""
+    moving = (dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1 and tensor.stride(dim) > 0)
+    return sorted(moving, key=lambda dim: -tensor.stride(dim))
+
+
+def _box(strides: Sequence[int], first: int, last: int, wanted_strides: Sequence[int]) -> tuple[slice, ...]:
+    """The slices that reach from the element at offset `first` to the one at `last`."""
+    slices = []
+    for stride in strides:
+        (start, first), (end, last) = divmod(first, stride), divmod(last, stride)
+        steps = [wanted // stride for wanted in wanted_strides if wanted % stride == 0]
+        slices.append(slice(start, end + 1, min(steps, default=1)))
+    return tuple(slices)
