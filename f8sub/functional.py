@@ -1,0 +1,40 @@
+"""The product as a function, and its explanation."""
+
+import torch
+import torch.nn.functional as F
+
+from . import hardware
+from .backends.choose import Explanation, explain_product
+from .backends.product import Operands, Product, why_x_stays_dense
+from .formats import dtype_name
+from .grid import Grid
+from .tensor import Float8Tensor
+from .tensor.products import as_rows, codes_and_scale, recipe_for
+
+
+def linear(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`x @ weight.T + bias` for a float8 weight. `x` is dense or a Float8Tensor."""
+    _check_weight(weight)
+    return F.linear(x, weight, bias)
+
+
+def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> Explanation:
+    """Which backend and kernel would run `linear(x, weight, bias)`, and why the others would not. Runs nothing."""
+    _check_weight(weight)
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(f"explain needs x[..., K] and weight[N, K]; got {tuple(x.shape)} and {tuple(weight.shape)}")
+    rows = as_rows(x)
+    recipe = recipe_for(rows, weight, x.dtype)
+    operands = Operands(*codes_and_scale(rows), weight.qdata, weight.scale, bias)
+    product = Product(recipe, operands, hardware.describe(weight.device))
+    if recipe.x_axes is None:
+        activations = f"left dense (weight-only), because {why_x_stays_dense(weight._grid.axes[1], weight.activation)}"
+    else:
+        how = "already" if recipe.cast is None else "cast to"
+        activations = f"{how} {dtype_name(product.x_dtype)} in blocks of {Grid(recipe.x_axes).block_size(rows.shape)}"
+    return explain_product(product, activations)
+
+
+def _check_weight(weight: object) -> None:
+    if not isinstance(weight, Float8Tensor):
+        raise TypeError(f"weight must be a Float8Tensor, not {type(weight).__name__}; see Float8Tensor.from_hp")

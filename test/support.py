@@ -1,0 +1,52 @@
+"""Cases and comparisons that many test files share."""
+
+import pytest
+import torch
+
+from f8sub import Float8DynamicConfig, Float8Tensor, PerBlock, PerRow, PerTensor
+from f8sub.hardware import Gpu
+
+GRANULARITIES = {"tensor": PerTensor(), "row": PerRow(), "block": PerBlock([128, 128])}
+each_granularity = pytest.mark.parametrize("granularity", GRANULARITIES.values(), ids=GRANULARITIES)
+
+GPUS = {
+    "A100": Gpu("NVIDIA A100", "sm_80", 108, 163 * 1024, (12, 8)),
+    "L40S": Gpu("NVIDIA L40S", "sm_89", 142, 99 * 1024, (12, 8)),
+    "H100": Gpu("NVIDIA H100", "sm_90", 132, 227 * 1024, (13, 0)),
+    "B200": Gpu("NVIDIA B200", "sm_100", 148, 227 * 1024, (13, 0)),
+    "MI250": Gpu("AMD Instinct MI250", "gfx90a", 104, 64 * 1024, (6, 4)),
+    "MI300": Gpu("AMD Instinct MI300X", "gfx942", 304, 64 * 1024, (6, 4)),
+    "MI355": Gpu("AMD Instinct MI355X", "gfx950", 256, 160 * 1024, (7, 0)),
+}
+
+
+def uneven(*shape, dtype=torch.float32, device="cpu", block=128):
+    """Normal values whose size changes by up to 16× from block to block along each dimension.
+
+    With plain randn a wrong scale is only a 2% error.
+    """
+    values = torch.randn(shape)
+    for dim, size in enumerate(shape):
+        factors = (2 ** (4 * torch.rand(-(-size // block)) - 2)).repeat_interleave(block)[:size]
+        values.movedim(dim, -1).mul_(factors)
+    return values.to(device, dtype)
+
+
+def quantized(dense, granularity, **config_options):
+    """`dense` as `quantize_` would store it under a dynamic config."""
+    config = Float8DynamicConfig(granularity, **config_options)
+    settings = {"float8_dtype": config.weight_dtype, "activation": config.activation, "mm_config": config.mm_config}
+    return Float8Tensor.from_hp(dense, granularity, **settings)
+
+
+def relative_error(actual, expected):
+    """‖actual − expected‖ / ‖expected‖. NaN fails every comparison with a bound."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+
+
+def assert_exact(actual, expected):
+    """Equal values, shape and dtype, after dequantizing either side."""
+    actual, expected = (t.dequantize() if isinstance(t, Float8Tensor) else t for t in (actual, expected))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
