@@ -6,8 +6,8 @@ import torch
 
 from .. import hardware
 from ..formats import DENSE_DTYPES
-from .dispatch import implements, unsupported
-from .float8_tensor import Float8Tensor, native_codes
+from .dispatch import implements, intercepts, unsupported
+from .float8_tensor import FIELDS, Float8Tensor, native_codes
 
 aten = torch.ops.aten
 
@@ -75,3 +75,30 @@ def _is_same_size(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
 def _can_share_metadata(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
     """torch's own answer is yes, and `dense.data = float8` would then leave a tensor without memory."""
     return isinstance(first, Float8Tensor) and isinstance(second, Float8Tensor)
+
+
+@intercepts(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(function: Any, tensor: Float8Tensor, other: torch.Tensor) -> None:
+    """torch replaces only the wrapper's metadata. A dense tensor is quantized onto the present grid."""
+    if not isinstance(other, Float8Tensor):
+        if type(other) not in (torch.Tensor, torch.nn.Parameter) or other.shape != tensor.shape:
+            raise ValueError(
+                f"The data of {tensor!r} can be replaced by a Float8Tensor, or by a dense tensor of the same shape. "
+                "For anything else, assign a new nn.Parameter to the module."
+            )
+        other = torch.empty_like(tensor, dtype=other.dtype, device=other.device).copy_(other.detach())
+    function(tensor, other)
+    for field in FIELDS:
+        setattr(tensor, field, getattr(other, field))
+
+
+@intercepts(torch.Tensor.share_memory_)
+def _share_memory_(function: Any, tensor: Float8Tensor) -> Float8Tensor:
+    function(tensor.qdata)
+    function(tensor.scale)
+    return tensor
+
+
+@intercepts(torch.Tensor.is_shared)
+def _is_shared(function: Any, tensor: Float8Tensor) -> bool:
+    return function(tensor.qdata) and function(tensor.scale)

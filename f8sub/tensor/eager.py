@@ -1,4 +1,4 @@
-"""Calls that are caught before torch's dispatcher: for speed, or because they never reach it."""
+"""Products that are caught before torch's dispatcher, to keep eager mode fast."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from ..backends.choose import multiply
 from ..backends.product import make_recipe
 from .dispatch import intercepts
-from .float8_tensor import FIELDS, Float8Tensor
+from .float8_tensor import Float8Tensor
 from .products import as_rows
 from .views import alias
 
@@ -75,30 +75,3 @@ def _as_autocast_wants(operand: Any) -> Any:
     if operand.dtype == torch.float64 or not torch.is_autocast_enabled(device_type):
         return operand
     return alias(operand, operand.qdata, operand.scale, operand._grid, torch.get_autocast_dtype(device_type))
-
-
-@intercepts(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
-def _set_data(function: Any, tensor: Float8Tensor, other: torch.Tensor) -> None:
-    """torch replaces only the wrapper's metadata. A dense tensor is quantized onto the present grid."""
-    if not isinstance(other, Float8Tensor):
-        if type(other) not in _PLAIN or other.shape != tensor.shape:
-            raise ValueError(
-                f"The data of {tensor!r} can be replaced by a Float8Tensor, or by a dense tensor of the same shape. "
-                "For anything else, assign a new nn.Parameter to the module."
-            )
-        other = torch.empty_like(tensor, dtype=other.dtype, device=other.device).copy_(other.detach())
-    function(tensor, other)
-    for field in FIELDS:
-        setattr(tensor, field, getattr(other, field))
-
-
-@intercepts(torch.Tensor.share_memory_)
-def _share_memory_(function: Any, tensor: Float8Tensor) -> Float8Tensor:
-    function(tensor.qdata)
-    function(tensor.scale)
-    return tensor
-
-
-@intercepts(torch.Tensor.is_shared)
-def _is_shared(function: Any, tensor: Float8Tensor) -> bool:
-    return function(tensor.qdata) and function(tensor.scale)
