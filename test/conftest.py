@@ -1,5 +1,6 @@
 import os
 
+import interpreter
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -19,9 +20,9 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        if not (torch.cuda.is_available() and hardware.describe(torch.device("cuda")).has_float8):
-            pytest.skip("needs a GPU with float8 arithmetic")
+    needs_gpu = item.get_closest_marker("gpu")
+    if needs_gpu and not (torch.cuda.is_available() and hardware.describe(torch.device("cuda")).has_float8):
+        pytest.skip("needs a GPU with float8 arithmetic")
 
 
 @pytest.fixture(autouse=True)
@@ -32,3 +33,14 @@ def seeded():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def kernel_device(request, monkeypatch):
+    """A device on which Triton kernels run."""
+    if request.param == "cuda":
+        return torch.device("cuda")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("Triton's interpreter is used only without a GPU")
+    interpreter.mend(monkeypatch)
+    return torch.device("cpu")

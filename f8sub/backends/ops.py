@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .. import numerics
 from ..grid import Axis, Grid
+from .casts import cast
 from .choose import multiply
 from .product import recipe_from_text
 
@@ -66,7 +66,7 @@ def _gradient(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 def _quantize(values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """Contiguous codes and scales, with one `Axis.block` for each dimension."""
-    return numerics.quantize(values, tuple(map(Axis, blocks)), dtype)
+    return cast(values, tuple(map(Axis, blocks)), dtype)
 
 
 def _empty_parts(values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

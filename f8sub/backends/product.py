@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
@@ -11,15 +12,10 @@ import torch
 from ..formats import dtype_name, dtype_named
 from ..grid import WHOLE, Axis
 from ..hardware import Gpu, native_dtype
+from ..kernels.tiles import MMA_DEPTH, longest_step
 from ..specs import ActivationSpec, Float8MMConfig
 
-MMA_DEPTH = 32  # One float8 tensor-core instruction sums this many terms, which must share a scale.
-
 MatrixAxes = tuple[Axis, Axis]
-
-
-def fits_mma(k_axis: Axis) -> bool:
-    return k_axis.step == 1 and k_axis.block % MMA_DEPTH == 0
 
 
 class Recipe(NamedTuple):
@@ -30,6 +26,10 @@ class Recipe(NamedTuple):
     cast: ActivationSpec | None  # How x becomes codes; None if it arrives as codes or stays dense.
     mm_config: Float8MMConfig
     out_dtype: torch.dtype
+
+    @property
+    def amax_bounds(self) -> tuple[float, float]:
+        return (0.0, math.inf) if self.cast is None else (self.cast.amax_lower, self.cast.amax_upper)
 
     def to_text(self) -> str:
         """The form in which a recipe travels through torch.library ops, and so through exported programs."""
@@ -61,7 +61,7 @@ def why_x_stays_dense(k_axis: Axis, activation: ActivationSpec | None) -> str | 
         return "the weight has no activation spec"
     if not k_axis.is_k:
         return "the product does not contract the weight's K axis"
-    if not fits_mma(k_axis):
+    if longest_step([k_axis]) is None:
         return f"the weight's grid is too fine along K for float8 MMA, which needs blocks of a multiple of {MMA_DEPTH}"
     return None
 

@@ -33,7 +33,7 @@ def _run(
 ) -> torch.Tensor:
     if recipe.x_axes is not None:
         if recipe.cast is not None:
-            x, x_scale = numerics.quantize(x, recipe.x_axes, x_dtype, recipe.cast.amax_lower, recipe.cast.amax_upper)
+            x, x_scale = numerics.quantize(x, recipe.x_axes, x_dtype, *recipe.amax_bounds)
         x = numerics.dequantize(x, x_scale, recipe.x_axes)  # type: ignore[arg-type]
     x = x.float()
 

@@ -1,0 +1,85 @@
+"""The Triton cast gives the reference's codes and scales, bit for bit."""
+
+import math
+
+import pytest
+import torch
+from support import uneven
+
+from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor, hardware, numerics
+from f8sub.backends.casts import plan_cast
+from f8sub.grid import WHOLE, Axis
+
+GRIDS = {
+    "tensor": (Axis(WHOLE), Axis(WHOLE)),
+    "row": (Axis(1), Axis(WHOLE)),
+    "1x128": (Axis(1), Axis(128)),
+    "1x128-from-40": (Axis(1), Axis(128, 40)),
+}
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about NaN.
+each_grid = pytest.mark.parametrize("axes", GRIDS.values(), ids=GRIDS)
+
+
+def assert_casts_like_reference(x, axes, dtype=torch.float8_e4m3fn, bounds=(0.0, math.inf), **layout):
+    plan = plan_cast(x, axes, dtype, bounds, hardware.describe(x.device), **layout)
+    assert plan.kernel == "Triton cast"
+    expected_codes, expected_scales = numerics.quantize(x.cpu(), axes, dtype, *bounds)
+    for _ in range(2):  # The second call skips Triton's JIT.
+        codes, scales = (part.cpu() for part in plan.run(x))
+        torch.testing.assert_close(scales[: len(expected_scales)], expected_scales, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(codes[: len(x)].view(torch.uint8), expected_codes.view(torch.uint8))
+
+
+@each_grid
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((1, 4096), torch.bfloat16), ((3, 577), torch.float16), ((70, 576), torch.float32), ((5, 1), torch.bfloat16)],
+    ids=str,
+)
+def test_shapes_and_dtypes(kernel_device, axes, shape, dtype):
+    assert_casts_like_reference(uneven(*shape, dtype=dtype, device=kernel_device, block=32), axes)
+
+
+@each_grid
+def test_e5m2_with_bounds_on_a_transposed_input(kernel_device, axes):
+    x = uneven(300, 9, device=kernel_device, block=2).t()
+    assert_casts_like_reference(x, axes, torch.float8_e5m2, bounds=(8.0, 20.0))
+
+
+@each_grid
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_every_finite_bfloat16(kernel_device, axes, dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    x = torch.where(values.isfinite(), values, 0).view(64, 1024)
+    assert_casts_like_reference(x.to(kernel_device), axes, dtype)
+
+
+@each_grid
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("tokens", [4, 130])
+def test_bad_numbers_survive_an_upper_bound(kernel_device, axes, bad, tokens):
+    x = uneven(tokens, 300, device=kernel_device)
+    x[1] = 0
+    x[2, 200] = bad
+    assert_casts_like_reference(x, axes, bounds=(0.0, 3.0))
+
+
+def test_padded_rows_with_column_major_scales(kernel_device):
+    x = uneven(7, 512, dtype=torch.bfloat16, device=kernel_device)
+    assert_casts_like_reference(x, GRIDS["1x128"], rows=8, column_major_scales=True)
+
+
+def test_the_longest_row_that_fits_in_registers(kernel_device):
+    assert_casts_like_reference(uneven(2, 53248, dtype=torch.bfloat16, device=kernel_device), GRIDS["row"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 5, 300), (2, 70000), (4096, 4096)], ids=str)
+@pytest.mark.parametrize(
+    "granularity", [PerTensor(), PerRow(), PerRow(0), PerBlock([1, 128]), PerBlock([128, 128])], ids=str
+)
+def test_from_hp_is_the_same_on_a_gpu(shape, granularity):
+    dense = uneven(*shape, dtype=torch.bfloat16)
+    on_cpu, on_gpu = Float8Tensor.from_hp(dense, granularity), Float8Tensor.from_hp(dense.cuda(), granularity)
+    assert torch.equal(on_gpu.scale.cpu(), on_cpu.scale)
+    assert torch.equal(on_gpu.qdata.cpu().view(torch.uint8), on_cpu.qdata.view(torch.uint8))

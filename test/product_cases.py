@@ -1,0 +1,113 @@
+"""The products that every backend is held to, and that every kernel target is compiled for."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from support import GRANULARITIES, uneven
+
+from f8sub import Float8DynamicConfig, Float8MMConfig, Float8Tensor, PerBlock, PerRow, PerTensor
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@dataclasses.dataclass
+class Case:
+    granularity: str
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype = BF16
+    bias: bool = True
+    weight_only: bool = False
+    view: Callable = lambda weight: weight  # Applied to the n×k weight.
+    x_view: Callable = lambda x: x  # Applied to a dense x that fits the viewed weight.
+    config: dict = dataclasses.field(default_factory=dict)
+    mm: dict = dataclasses.field(default_factory=dict)
+    scaled_mm: bool = False  # Whether torch._scaled_mm takes it on an H100.
+
+    def build(self, device, backend):
+        """x, weight and bias, with the same values on every call and device."""
+        torch.manual_seed(0)
+        granularity = GRANULARITIES[self.granularity]
+        config = Float8DynamicConfig(granularity, **self.config)
+        weight = Float8Tensor.from_hp(
+            uneven(self.n, self.k, dtype=self.dtype) / 16,
+            granularity,
+            float8_dtype=config.weight_dtype,
+            activation=None if self.weight_only else config.activation,
+            mm_config=Float8MMConfig(**self.mm, backend=backend),
+        )
+        weight = self.view(weight.to(device))
+        x = self.x_view(uneven(self.m, weight.shape[1], dtype=self.dtype, device=device, block=32))
+        bias = torch.randn(2 * len(weight), dtype=self.dtype).to(device)[::2] if self.bias else None
+        return x, weight, bias
+
+
+def _codes(granularity):
+    return lambda x: Float8Tensor.from_hp(x, granularity)
+
+
+def _codes_from_column_16(x):
+    return Float8Tensor.from_hp(torch.cat([x[:, :16], x], 1), PerBlock([1, 128]))[:, 16:]
+
+
+def _fused(weight):
+    """Parts with different scales, joined at an unaligned row."""
+    settings = {"activation": weight.activation, "mm_config": weight.mm_config}
+    return torch.cat([weight[:40], Float8Tensor.from_hp(weight[40:].dequantize() * 4, PerTensor(), **settings)])
+
+
+def _per_granularity(g):
+    return {
+        "one-token": Case(g, 1, 256, 512, scaled_mm=True),
+        "few-tokens": Case(g, 19, 144, 1024, FP16, bias=False, scaled_mm=True),
+        "many-tokens": Case(g, 203, 272, 512, scaled_mm=True),
+        "float32": Case(g, 132, 128, 512, FP32, scaled_mm=True),
+        "k576": Case(g, 68, 192, 576, FP32, scaled_mm=g != "block"),
+        "k576-padded": Case(g, 68, 192, 576, mm={"pad_inner_dim": True}, scaled_mm=True),
+        "k496": Case(g, 68, 192, 496, scaled_mm=True),
+        "k200-padded": Case(g, 70, 256, 200, FP32, mm={"pad_inner_dim": True}, scaled_mm=True),
+        "ragged-few": Case(g, 3, 131, 203, FP32),
+        "ragged-many": Case(g, 131, 77, 333, FP16),
+        "fast": Case(g, 72, 128, 512, mm={"use_fast_accum": True}, scaled_mm=True),
+        "row-shard": Case(g, 80, 384, 512, FP32, view=lambda w: w[67:323], scaled_mm=g != "block"),
+        "aligned-row-shard": Case(g, 80, 384, 512, view=lambda w: w[128:], scaled_mm=True),
+        "k-shard-few": Case(g, 5, 160, 640, FP32, view=lambda w: w[:, 192:]),
+        "k-shard-many": Case(g, 70, 160, 640, FP32, view=lambda w: w[3:, 37:600]),
+        "cloned-k-shard": Case(g, 72, 160, 1024, view=lambda w: w[:, 512:].clone(), scaled_mm=True),
+        "stepped": Case(g, 9, 400, 600, FP32, view=lambda w: w[1::3, 5::3]),
+        "transposed-weight": Case(g, 70, 272, 144, view=lambda w: w.t()),
+        "column-major-weight": Case(g, 7, 144, 256, FP32, view=lambda w: w.t().contiguous().t()),
+        "column-major-x": Case(g, 72, 64, 512, x_view=lambda x: x.t().contiguous().t(), scaled_mm=True),
+        "weight-only-few": Case(g, 2, 200, 576, weight_only=True),
+        "weight-only-many": Case(g, 130, 200, 384, FP16, weight_only=True),
+        "weight-only-float32": Case(g, 40, 130, 300, FP32, weight_only=True, view=lambda w: w[:, 7:]),
+        "e5m2-activations": Case(g, 68, 64, 512, config={"activation_dtype": E5M2}, scaled_mm=True),
+    }
+
+
+CASES = {f"{g}-{name}": case for g in GRANULARITIES for name, case in _per_granularity(g).items()} | {
+    "e5m2-weight": Case("row", 68, 64, 256, config={"weight_dtype": E5M2}, scaled_mm=True),
+    "e5m2-both": Case("row", 8, 64, 256, config={"activation_dtype": E5M2, "weight_dtype": E5M2}),
+    "e5m2-weight-only": Case("block", 8, 64, 256, weight_only=True, config={"weight_dtype": E5M2}),
+    "bounded": Case("row", 68, 64, 256, config={"activation_value_lb": 4, "activation_value_ub": 9}, scaled_mm=True),
+    "one-block": Case("block", 68, 128, 128, FP32, scaled_mm=True),
+    "one-feature": Case("row", 5, 1, 16),
+    "one-column": Case("row", 70, 16, 1, FP32),
+    "fused-tensors": Case("tensor", 68, 112, 256, view=_fused, scaled_mm=True),
+    "refined-to-1x32": Case("block", 68, 160, 256, FP32, view=lambda w: w.refine((1, 32))),
+    "refined-too-fine": Case("block", 6, 160, 256, FP32, view=lambda w: w.refine((128, 8))),
+    "rows-with-k-blocks": Case("row", 6, 160, 256, FP32, view=lambda w: w.refine((1, 64))),
+    "given-row-codes": Case("tensor", 68, 64, 256, x_view=_codes(PerRow()), scaled_mm=True),
+    "given-tensor-codes": Case("row", 68, 64, 256, x_view=_codes(PerTensor()), scaled_mm=True),
+    "given-group-codes": Case("block", 68, 256, 512, x_view=_codes(PerBlock([1, 128])), scaled_mm=True),
+    "given-block-codes": Case("row", 200, 64, 300, FP32, x_view=_codes(PerBlock([128, 128]))),
+    "given-column-codes": Case("block", 6, 64, 300, FP32, x_view=_codes(PerRow(0))),
+    "given-shifted-codes": Case("block", 68, 64, 300, x_view=_codes_from_column_16),
+    "large-tiles-row": Case("row", 1100, 1040, 256, scaled_mm=True),
+    "large-tiles-block": Case("block", 1100, 1040, 256),
+    "large-tiles-weight-only": Case("block", 1100, 1040, 256, weight_only=True),
+    "wide-few-tokens": Case("block", 33, 8704, 512, scaled_mm=True),
+}
