@@ -1,0 +1,34 @@
+# Every target sets up .venv for itself. PYTHON names the interpreter to build it from.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+UNFINISHED := .venv/.unfinished
+
+# The versions that CI runs. The package's own requirements are ranges, in setup.cfg.
+TORCH := torch==2.13.0
+TRITON := triton==3.6.0
+PINS := $(TORCH) torchao==0.18.0 transformers==5.17.0 ruff==0.17.8 mypy==2.5.0
+
+.PHONY: test demo lint
+
+test: $(READY)
+	$(BIN)/python -m pytest -n 2
+
+demo: $(READY)
+	$(BIN)/f8sub compare HuggingFaceTB/SmolLM2-135M-Instruct
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): setup.cfg Makefile
+	@# An interrupted pip can leave half a package that counts as installed, so start again.
+	@if [ -e $(UNFINISHED) ]; then rm -rf .venv; fi
+	@mkdir -p .venv && touch $(UNFINISHED) && rm -f $(READY)
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install $(TORCH)
+	@# A CUDA build of torch brings the Triton that it pins. A CPU build brings none, and macOS has none.
+	if [ "$$(uname)" = Linux ] && ! $(BIN)/python -m pip show -qq triton; then $(BIN)/python -m pip install $(TRITON); fi
+	$(BIN)/python -m pip install $(PINS) --editable '.[hf,dev]'
+	@rm $(UNFINISHED) && touch $(READY)
