@@ -1,6 +1,6 @@
 """What `quantize_` does to a layer. Configs are checked when built, and frozen."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -26,7 +26,7 @@ class Float8DynamicConfig(AOBaseConfig):
         mm_config: How products are computed.
     """
 
-    granularity: Any = None
+    granularity: Any = field(default=None, hash=False)  # A PerBlock holds a list.
     _: KW_ONLY
     activation_dtype: torch.dtype = torch.float8_e4m3fn
     weight_dtype: torch.dtype = torch.float8_e4m3fn
@@ -63,7 +63,7 @@ class Float8WeightOnlyConfig(AOBaseConfig):
         mm_config: How products are computed.
     """
 
-    granularity: Any = None
+    granularity: Any = field(default=None, hash=False)  # A PerBlock holds a list.
     _: KW_ONLY
     weight_dtype: torch.dtype = torch.float8_e4m3fn
     mm_config: Float8MMConfig | None = None
@@ -88,9 +88,8 @@ Config = Float8DynamicConfig | Float8WeightOnlyConfig
 def _check_bounds(lower: Any, upper: Any) -> None:
     largest = torch.finfo(torch.float32).max
     for name, bound in (("activation_value_lb", lower), ("activation_value_ub", upper)):
-        if bound is not None and (
-            isinstance(bound, bool) or not isinstance(bound, Real) or not 0 <= float(bound) <= largest
-        ):
+        is_number = isinstance(bound, Real) and not isinstance(bound, bool)
+        if bound is not None and not (is_number and 0 <= bound <= largest):
             raise ValueError(f"{name} must be None or a finite float32 number ≥ 0; got {bound!r}")
     if upper is not None and (upper == 0 or upper < (lower or 0)):
         raise ValueError(

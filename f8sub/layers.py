@@ -16,8 +16,8 @@ FilterFn = Callable[[nn.Module, str], bool]
 ALREADY_QUANTIZED = "already quantized"
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
-_ROUTER_CLASS = re.compile("router|gating|moegate", re.IGNORECASE)
-_EXPERTS = re.compile("expert", re.IGNORECASE)
+_ROUTER_CLASS = re.compile("Router|(Gating|Mo[eE]Gate)$")  # Not a GatingMLP, or a MoeGatedDeltaNet.
+_ROUTER = "mixture-of-experts router"
 
 
 class Slot(NamedTuple):
@@ -62,11 +62,17 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def memory_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied weights, even where the tie is two parameters on one memory."""
+def _address(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied weights, even where the tie is two parameters on one memory, or a transpose."""
     if type(tensor) is nn.Parameter and not tensor.is_meta and tensor.layout == torch.strided and tensor.numel():
-        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        return tensor.device, tensor.data_ptr()
     return id(tensor)
+
+
+def memory_key(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied weights that also read their memory in the same way, so that one can stand for the other."""
+    address = _address(tensor)
+    return address if address == id(tensor) else (address, tensor.dtype, tensor.shape, tensor.stride())
 
 
 def why_impossible(slot: Slot) -> str | None:
@@ -86,50 +92,72 @@ def why_impossible(slot: Slot) -> str | None:
 
 def select(model: nn.Module, filter_fn: FilterFn | None) -> tuple[list[Slot], dict[str, str]]:
     """The slots to quantize, and the reason for each weight that is left."""
-    modules = dict(model.named_modules())
-    owners = defaultdict(list)
-    for name, module in modules.items():
-        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners[memory_key(parameter)].append(Slot(name, module, attribute).name)
-    heads = _output_heads(model)
-
-    def why_left_by_default(slot: Slot) -> str | None:
-        if isinstance(slot.module, nn.Embedding):
-            return "embedding"
-        if slot.module in heads or slot.module_name.rpartition(".")[2] == "lm_head":
-            return "output head"
-        if others := [name for name in owners[memory_key(slot.weight)] if name != slot.name]:
-            return f"tied to {others[0]}"
-        return "mixture-of-experts router" if _is_router(slot.module_name, modules) else None
-
+    defaults = _Defaults(model)
     chosen, skipped = [], {}
-    for name, module in modules.items():
+    for name, module in model.named_modules():
         slots = slots_of(module, name)
-        is_refused = bool(slots) and filter_fn is not None and not filter_fn(module, name)
-        for slot in slots:
-            reason = why_impossible(slot) or ("refused by filter_fn" if is_refused else None)
-            if reason is None and filter_fn is None:
-                reason = why_left_by_default(slot)
-            if reason is None:
-                chosen.append(slot)
-            else:
-                skipped[slot.name] = reason
         if not slots:
-            skipped |= _uncovered_weights(module, name, modules)
+            skipped |= defaults.uncovered_weights(module, name)
+            continue
+        refusal = None if filter_fn is None or filter_fn(module, name) else "refused by filter_fn"
+        for slot in slots:
+            if reason := why_impossible(slot) or (defaults.why_left(slot) if filter_fn is None else refusal):
+                skipped[slot.name] = reason
+            else:
+                chosen.append(slot)
     return chosen, skipped
 
 
-def _uncovered_weights(module: nn.Module, name: str, modules: dict[str, nn.Module]) -> dict[str, str]:
-    """Routers and experts that are bare parameters: a user would wonder why the model hardly shrank."""
-    reasons = {}
-    for attribute, parameter in module.named_parameters(recurse=False):
-        if isinstance(parameter, nn.UninitializedParameter):
-            continue
-        if parameter.dim() == 3 and _EXPERTS.search(name + type(module).__name__):
-            reasons[Slot(name, module, attribute).name] = "three-dimensional expert weights are not covered"
-        elif parameter.dim() == 2 and _is_router(name, modules):
-            reasons[Slot(name, module, attribute).name] = "mixture-of-experts router"
-    return reasons
+def _parameter_slots(module: nn.Module, name: str) -> list[Slot]:
+    return [Slot(name, module, attribute) for attribute, value in module._parameters.items() if value is not None]
+
+
+class _Defaults:
+    """The rules that need to see the whole model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = dict(model.named_modules())
+        self._heads = _output_heads(model)
+        self._owners = defaultdict(list)
+        for name, module in self._modules.items():
+            for slot in _parameter_slots(module, name):
+                self._owners[_address(slot.weight)].append(slot.name)
+
+    def why_left(self, slot: Slot) -> str | None:
+        if isinstance(slot.module, nn.Embedding):
+            return "embedding"
+        if slot.module in self._heads or slot.module_name.rpartition(".")[2] == "lm_head":
+            return "output head"
+        if others := [name for name in self._owners[_address(slot.weight)] if name != slot.name]:
+            return f"tied to {others[0]}"
+        return _ROUTER if self._is_router(slot.module_name) else None
+
+    def uncovered_weights(self, module: nn.Module, name: str) -> dict[str, str]:
+        """Routers and experts that are bare parameters: a user would wonder why the model hardly shrank."""
+        if self._is_router(name):
+            reason = _ROUTER
+        elif "expert" in (name + type(module).__name__).lower():
+            reason = "experts that are bare parameters are not covered"
+        else:
+            return {}
+        return {
+            slot.name: reason
+            for slot in _parameter_slots(module, name)
+            if not nn.parameter.is_lazy(slot.weight) and slot.weight.dim() > 1 and "bias" not in slot.attribute
+        }
+
+    def _is_router(self, name: str) -> bool:
+        parent_name, _, leaf = name.rpartition(".")
+        if any(self._is_called_router(candidate) for candidate in (name, parent_name)):
+            return True
+        # A layer called `gate` is a router only beside experts: in a gated MLP it is an ordinary projection.
+        parent = self._modules[parent_name]
+        has_experts = any("expert" in neighbour.lower() for neighbour in (*parent._modules, *parent._parameters))
+        is_gate = leaf in ("gate", "wg") or leaf.endswith(("_gate", "_router"))
+        return is_gate and (has_experts or "moe" in type(parent).__name__.lower())
+
+    def _is_called_router(self, name: str) -> bool:
+        return name.rpartition(".")[2] == "router" or bool(_ROUTER_CLASS.search(type(self._modules[name]).__name__))
 
 
 def _output_heads(model: nn.Module) -> set[nn.Module]:
@@ -144,15 +172,3 @@ def _output_heads(model: nn.Module) -> set[nn.Module]:
             if isinstance(head, nn.Module):
                 heads.update(head.modules())
     return heads
-
-
-def _is_router(name: str, modules: dict[str, nn.Module]) -> bool:
-    """A layer called `gate` is a router only beside experts: in a gated MLP it is an ordinary projection."""
-    parent_name, _, leaf = name.rpartition(".")
-    module, parent = modules[name], modules[parent_name]
-    if "router" in (leaf, parent_name.rpartition(".")[2]) or _ROUTER_CLASS.search(type(module).__name__):
-        return True
-    beside = [type(parent).__name__, *parent._modules, *parent._parameters]
-    if any(_EXPERTS.search(neighbour) for neighbour in beside[1:]) or "moe" in beside[0].lower():
-        return leaf in ("gate", "wg") or leaf.endswith(("_gate", "_router"))
-    return name != "" and _ROUTER_CLASS.search(beside[0]) is not None

@@ -38,12 +38,12 @@ def _grouped(names: list[str]) -> list[str]:
     """One entry for names that differ only in their indices."""
     groups = defaultdict(list)
     for name in names:
-        groups[re.sub(r"(?<![^.])\d+(?=\.)", "*", name)].append(name)
+        groups[re.sub(r"(?<![^._])\d+(?![^.])", "*", name)].append(name)
     return [group[0] if len(group) == 1 else f"{pattern} ({len(group)})" for pattern, group in groups.items()]
 
 
 def format_bytes(count: int) -> str:
     for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if count >= size:
+        if count >= size * 0.99995:  # Never 1000.0 of the unit below.
             return f"{count / size:.1f} {unit}"
     return f"{count} B"

@@ -1,0 +1,55 @@
+"""transformers models that are built from a config, and real ones from the hub."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import errors
+
+from f8sub import Float8Tensor
+
+VOCABULARY = 256
+# 192 and 320 leave ragged blocks of 128.
+_SIZES = {"hidden_size": 192, "intermediate_size": 320, "num_attention_heads": 4, "num_key_value_heads": 2}
+_TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+
+
+def decoder(model_type="llama", **options):
+    config = transformers.AutoConfig.for_model(model_type, **_SIZES | _TOKENS | {"num_hidden_layers": 2} | options)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def gpt2():
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=192, n_head=4, n_layer=2, **_TOKENS)).eval()
+
+
+def t5():
+    sizes = {"d_model": 192, "d_ff": 320, "d_kv": 48, "num_heads": 4, "num_layers": 1, "vocab_size": VOCABULARY}
+    config = transformers.T5Config(**sizes, feed_forward_proj="gated-gelu", decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def token_ids(count, device="cpu", batch=1):
+    return torch.randint(2, VOCABULARY, (batch, count)).to(device)
+
+
+def float8_names(model):
+    """The layers whose weight is a Float8Tensor, named as in a report."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return {name.removesuffix(".weight") for name, parameter in parameters if isinstance(parameter, Float8Tensor)}
+
+
+def located(name):
+    """What to give `from_pretrained`: a copy in the folder F8SUB_TEST_MODELS if there is one, or else the name."""
+    folder = os.environ.get("F8SUB_TEST_MODELS")
+    if folder and (copy := Path(folder, name.rpartition("/")[2])).is_dir():
+        return str(copy)
+    try:
+        transformers.AutoConfig.from_pretrained(name)
+    except OSError as error:
+        if isinstance(error.__cause__, errors.LocalEntryNotFoundError):
+            pytest.skip("huggingface.co cannot be reached, and the model is not cached")
+        raise
+    return name
