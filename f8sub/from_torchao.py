@@ -11,7 +11,8 @@ __all__ = ["AOBaseConfig", "Granularity", "PerBlock", "PerRow", "PerTensor", "re
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
+    """Drop warnings, logged or raised, and then restore the filters."""
     disabled_before = logging.root.manager.disable
     logging.disable(max(logging.WARNING, disabled_before))
     try:
@@ -21,7 +22,7 @@ def _quietly() -> Iterator[None]:
         logging.disable(disabled_before)
 
 
-with _quietly():
+with quietly():
     from torchao.core.config import AOBaseConfig
     from torchao.quantization.granularity import Granularity, PerBlock, PerRow, PerTensor
     from torchao.quantization.transform_module import register_quantize_module_handler

@@ -1,0 +1,206 @@
+"""The `f8sub` command: its arguments, and what it prints."""
+
+import argparse
+import io
+import os
+import platform
+import re
+import sys
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from importlib import metadata
+from typing import NoReturn
+
+import torch
+
+from . import __version__, comparison, hardware
+from .comparison import Measurement, UsageError
+from .config import Config, Float8DynamicConfig, Float8WeightOnlyConfig
+from .from_torchao import PerBlock, PerRow, PerTensor
+from .functional import explain
+from .report import format_bytes
+from .tensor import Float8Tensor
+
+_GRANULARITIES = {"tensor": PerTensor(), "row": PerRow(), "block": PerBlock([128, 128])}
+_INFO_WIDTH = 4096  # `info` asks about a square weight of this size,
+_INFO_TOKENS = (1, 4096)  # for decoding and for a long prompt.
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A sample may hold characters that the terminal lacks.
+    try:
+        arguments = _parser().parse_args(argv)
+        for line in arguments.command(arguments):
+            print(_printable(line), flush=True)
+    except UsageError as error:
+        _tell(f"f8sub: {error}")
+        return 2
+    except torch.OutOfMemoryError:
+        _tell("f8sub: the GPU ran out of memory; free some, try a smaller model, or pass --device cpu")
+        return 1
+    except KeyboardInterrupt:
+        _tell("f8sub: interrupted")
+        return 130
+    except BrokenPipeError:  # As in `f8sub info | head -1`. Python would try to flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # An abbreviated flag would stop working when another flag with the same start is added.
+    parser = _Parser(prog="f8sub", description="Float8 inference for PyTorch.", allow_abbrev=False)
+    commands = parser.add_subparsers(required=True, metavar="{info,compare}")
+
+    summary = "Show the versions, the devices, and the backends that run on each."
+    commands.add_parser("info", help=summary, description=summary, allow_abbrev=False).set_defaults(command=_info)
+
+    summary = "Quantize a causal language model, and measure it beside bf16."
+    usage = "%(prog)s MODEL [--granularity {tensor,row,block} ...] [--weight-only] [--device DEVICE]"
+    compare = commands.add_parser("compare", help=summary, description=summary, usage=usage, allow_abbrev=False)
+    compare.set_defaults(command=_compare)
+    compare.add_argument("model", metavar="MODEL", help="a model's name on huggingface.co, or a local folder")
+    compare.add_argument(
+        "--granularity",
+        nargs="+",
+        action="extend",
+        choices=_GRANULARITIES,
+        metavar="NAME",
+        help="what shares a scale: one or more of tensor, row and block (default: row)",
+    )
+    compare.add_argument("--weight-only", action="store_true", help="leave the activations in bf16")
+    compare.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU with float8, or else the CPU)")
+    return parser
+
+
+def _configs(granularities: Sequence[str], weight_only: bool) -> dict[str, Config]:
+    if weight_only:
+        return {f"{name} weight-only": Float8WeightOnlyConfig(_GRANULARITIES[name]) for name in granularities}
+    return {name: Float8DynamicConfig(_GRANULARITIES[name]) for name in granularities}
+
+
+def _info(arguments: argparse.Namespace) -> Iterator[str]:
+    versions = {"f8sub": __version__, "Python": platform.python_version(), "torch": torch.__version__}
+    versions |= {package: _installed_version(package) for package in ("torchao", "triton", "transformers")}
+    yield from (f"{name:<14}{version}" for name, version in versions.items())
+    for device in [torch.device("cpu"), *_gpus()]:
+        yield from ("", _device_name(device))
+        try:
+            yield from _backends_on(device)
+        except torch.OutOfMemoryError:
+            yield "  It has no free memory, so its backends cannot be asked."
+    if not _gpus():
+        is_gpu_build = torch.version.cuda or torch.version.hip
+        yield from ("", f"No GPU: {'torch finds none' if is_gpu_build else 'this torch has no CUDA or ROCm support'}.")
+
+
+def _installed_version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _backends_on(device: torch.device) -> Iterator[str]:
+    """What `explain` says of some typical products, with equal answers given once."""
+    configs = _configs(list(_GRANULARITIES), weight_only=False) | _configs(["row"], weight_only=True)
+    cases = defaultdict(list)
+    for tokens in _INFO_TOKENS:
+        x = torch.empty(tokens, _INFO_WIDTH, dtype=torch.bfloat16, device=device)
+        for label, config in configs.items():
+            size, granularity = (_INFO_WIDTH, _INFO_WIDTH), config._weight_granularity
+            weight = Float8Tensor.empty(size, granularity, dtype=x.dtype, device=device, activation=config.activation)
+            answer = explain(x, weight)
+            cases[answer.backend, tuple(sorted(answer.passed_over.items()))].append(f"{label} at {tokens}")
+    for (backend, passed_over), labels in cases.items():
+        products = "every product" if len(cases) == 1 else f"{', '.join(labels)} token(s)"
+        yield f"  {backend or 'no backend'} runs {products}"
+        yield from (f"    not {name}: {reason}" for name, reason in passed_over)
+
+
+def _compare(arguments: argparse.Namespace) -> Iterator[str]:
+    device = _best_device() if arguments.device is None else _named_device(arguments.device)
+    configs = _configs(arguments.granularity or ["row"], arguments.weight_only)
+    if not sys.stderr.isatty():  # The bars redraw themselves, which makes a mess of a log.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    results = comparison.compare(arguments.model, configs, device, progress=_tell)
+
+    yield from (f"{arguments.model} on {_device_name(device)}", "")
+    yield from _table(results)
+    yield from ("", f"{comparison.PROMPT}...")
+    width = max(len(result.label) for result in results)
+    yield from (f"  {result.label:<{width}}  {result.sample}" for result in results)
+    yield ""
+    yield f"KL and perplexity: over {results[0].scored_tokens} tokens of English prose."
+    yield f"Tokens/s: {comparison.SAMPLE_TOKENS} greedy tokens at batch 1, without torch.compile."
+    if device.type == "cpu":
+        yield "On a CPU float8 is slower than bf16, and only saves memory. Speed needs a GPU with float8 arithmetic."
+
+
+def _table(results: list[Measurement]) -> Iterator[str]:
+    rows = [
+        ["", *(result.label for result in results)],
+        ["bytes", *(format_bytes(result.bytes) for result in results)],
+        ["KL from bf16", *(f"{result.kl:.4f}" for result in results)],
+        ["perplexity", *(f"{result.perplexity:.2f}" for result in results)],
+        ["tokens/s", *(f"{result.tokens_per_second:.1f}" for result in results)],
+    ]
+    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "   ".join([name.ljust(name_width), *map(str.rjust, cells, widths)])
+
+
+def _gpus() -> list[torch.device]:
+    return [
+        torch.device("cuda", index) for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    ]
+
+
+def _has_float8(device: torch.device) -> bool:
+    gpu = hardware.describe(device)
+    return gpu is not None and gpu.has_float8
+
+
+def _device_name(device: torch.device) -> str:
+    gpu = hardware.describe(device)
+    return str(device) if gpu is None else f"{device}, {gpu}"
+
+
+def _best_device() -> torch.device:
+    device = next(filter(_has_float8, _gpus()), torch.device("cpu"))
+    if device.type == "cpu" and _gpus():
+        _tell(f"Using the CPU, because {hardware.describe(_gpus()[0])} has no float8 arithmetic.")
+    return device
+
+
+def _named_device(name: str) -> torch.device:
+    if name == "cpu":
+        return torch.device(name)
+    if not re.fullmatch(r"cuda(:\d+)?", name):
+        raise UsageError(f"--device must be cpu, cuda or cuda:N; got {name!r}")
+    gpus = {str(device): device for device in _gpus()}
+    device = gpus.get("cuda:0" if name == "cuda" else name)
+    if device is None:
+        raise UsageError(f"there is no device {name}; this machine has {', '.join(['cpu', *gpus])} (see `f8sub info`)")
+    if not _has_float8(device):
+        raise UsageError(f"{hardware.describe(device)} has no float8 arithmetic; pass --device cpu")
+    return device
+
+
+def _tell(message: str) -> None:
+    print(_printable(message), file=sys.stderr, flush=True)
+
+
+def _printable(line: str) -> str:
+    """A model may say anything. Escape what could move the cursor, reorder the text or command the terminal."""
+    return "".join(
+        ascii(character)[1:-1] if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp") else character
+        for character in line
+    )

@@ -1,0 +1,175 @@
+"""Measuring a causal language model in bf16 and in float8, for `f8sub compare`."""
+
+import gc
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from .config import Config
+from .from_torchao import quietly
+from .quantize import model_bytes, quantize_
+
+PROMPT = "The best way to learn a new language is"
+SAMPLE_TOKENS = 32
+_WINDOW = 1024  # The text is scored in pieces of this many tokens, or of the model's context if that is shorter.
+_ROWS_AT_ONCE = 128  # A row of log-probabilities is as long as the vocabulary.
+
+Progress = Callable[[str], None]
+
+
+class UsageError(Exception):
+    """Something that the user can put right. The message is all that they need to see."""
+
+
+class Measurement(NamedTuple):
+    label: str
+    bytes: int
+    scored_tokens: int
+    kl: float  # From bf16, in nats, averaged over the scored tokens.
+    perplexity: float
+    tokens_per_second: float
+    sample: str
+
+
+def evaluation_text() -> str:
+    return (resources.files("f8sub") / "evaluation_text.txt").read_text(encoding="utf-8")
+
+
+def compare(name: str, configs: Mapping[str, Config], device: torch.device, progress: Progress) -> list[Measurement]:
+    """bf16, then each config. The model is loaded afresh for each, so that memory holds one copy of it."""
+    tokenizer, windows = _tokenizer_and_windows(name)
+    prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
+    measurements, bf16_logits = [], []
+    for label, config in {"bf16": None, **configs}.items():
+        progress(f"{label}: loading {name}")
+        model = _load_model(name).to(device)
+        if config is not None:
+            progress(f"{label}: quantizing")
+            _quantize(model, config)
+
+        scores = []
+        for index, window in enumerate(windows):
+            progress(f"{label}: scoring part {index + 1} of {len(windows)} of the text")
+            with torch.inference_mode():
+                logits = model(window[None].to(device), use_cache=False).logits[0, :-1]
+            if config is None:
+                bf16_logits.append(logits.cpu())
+            scores.append(token_scores(logits, bf16_logits[index], window[1:]))
+        kl, loss = torch.cat(scores).double().mean(0)
+
+        progress(f"{label}: generating")
+        sample, speed = _timed_sample(model, prompt.to(device))
+        text = tokenizer.decode(sample)
+        count = sum(map(len, scores))
+        measurements.append(Measurement(label, model_bytes(model), count, kl.item(), loss.exp().item(), speed, text))
+        del model
+        gc.collect()
+    return measurements
+
+
+def token_scores(logits: torch.Tensor, reference: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """For each position, KL(reference ‖ logits) and the negative log-likelihood of its target: [positions, 2]."""
+    scores = []
+    for start in range(0, len(logits), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        log_q, log_p = (given[rows].to(logits.device).float().log_softmax(-1) for given in (logits, reference))
+        kl = (log_p.exp() * (log_p - log_q)).masked_fill(log_p == -math.inf, 0).sum(-1)
+        scores.append(torch.stack([kl, F.nll_loss(log_q, targets[rows].to(logits.device), reduction="none")], 1))
+    return torch.cat(scores).cpu()
+
+
+def _timed_sample(model: Any, prompt: torch.Tensor) -> tuple[list[int], float]:
+    """A greedy continuation, and its tokens per second."""
+    model.generation_config = type(model.generation_config)()  # Without the model's own sampling and stop tokens.
+
+    def generate(count: int) -> list[int]:
+        output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False)
+        return output[0, prompt.shape[1] :].tolist()  # This waits for the GPU.
+
+    generate(2)  # Compiles the kernels for the prompt and for one token.
+    start = time.perf_counter()
+    sample = generate(SAMPLE_TOKENS)
+    return sample, len(sample) / (time.perf_counter() - start)
+
+
+def _quantize(model: torch.nn.Module, config: Config) -> None:
+    try:
+        report = quantize_(model, config)
+    except ValueError as error:
+        raise UsageError(str(error)) from error
+    if not report.quantized:
+        raise UsageError(f"{type(model).__name__} has no layer that f8sub can quantize")
+
+
+def _tokenizer_and_windows(name: str) -> tuple[Any, list[torch.Tensor]]:
+    config = _causal_config(name).get_text_config()
+    with _loading(f"the tokenizer of {name}"):
+        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    text = tokenizer(evaluation_text(), add_special_tokens=False, verbose=False).input_ids
+    if len(text) < 2 or set(text) <= set(tokenizer.all_special_ids):  # transformers makes up an empty tokenizer.
+        raise UsageError(f"{name} has no tokenizer that reads English; save the model's tokenizer beside it")
+
+    prompt = tokenizer(PROMPT).input_ids
+    if max(text + prompt) >= getattr(config, "vocab_size", math.inf):
+        raise UsageError(f"the tokenizer of {name} does not fit its vocabulary of {config.vocab_size} tokens")
+    context = getattr(config, "max_position_embeddings", None) or _WINDOW
+    if context < (needed := len(prompt) + SAMPLE_TOKENS):
+        raise UsageError(f"{name} has a context of {context} tokens, and compare needs {needed}")
+    # A model that is used to a first token such as <s> gets it in every window.
+    opening = prompt[:1] if prompt[0] == tokenizer.bos_token_id else []
+    step = min(context, _WINDOW) - len(opening)
+    return tokenizer, [torch.tensor(opening + text[start : start + step]) for start in range(0, len(text) - 1, step)]
+
+
+def _causal_config(name: str) -> Any:
+    path = Path(name)
+    if path.is_file() or (path.is_dir() and not (path / "config.json").is_file()):
+        raise UsageError(f"{name!r} is not a model folder; give the folder that holds config.json and the weights")
+    if not path.exists() and (path.is_absolute() or name.startswith((".", "~"))):
+        raise UsageError(f"there is no folder {name!r}")
+    transformers = _transformers()
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    # transformers would load BERT and its kin as causal models too, and they would see the tokens that they predict.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if is_encoder or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"{name} is a {config.model_type} model, and compare needs a causal language model")
+    if getattr(config, "quantization_config", None):
+        raise UsageError(f"{name} is already quantized; give the model that it was made from")
+    return config
+
+
+def _load_model(name: str) -> Any:
+    with _loading(name):
+        model, loading = _transformers().AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.bfloat16, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := loading["missing_keys"]:  # transformers fills them with random numbers.
+        raise UsageError(f"{name} is not a complete causal language model: it lacks {min(missing)}")
+    return model
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise UsageError(f"compare needs transformers ({error}): pip install 'transformers>=5.17'") from error
+    return transformers
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    """transformers and its helpers raise many kinds of error for a wrong name or a damaged file."""
+    try:
+        with quietly():
+            yield
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise UsageError(f"cannot load {what}: {first_line or type(error).__name__}") from error
