@@ -111,6 +111,12 @@ def _addmm(
     return _delivered(result.to(left.dtype), out)
 
 
+@implements(aten.addmm_.default, aten.baddbmm_.default)
+def _addmm_(op: Any, addend: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **factors: float) -> torch.Tensor:
+    out_of_place = aten.addmm.default if op is aten.addmm_.default else aten.baddbmm.default
+    return addend.copy_(_addmm(out_of_place, addend, left, right, **factors))
+
+
 @implements(aten.mv.default, aten.mv.out, aten.dot.default, aten.dot.out)
 def _mv(op: Any, left: torch.Tensor, vector: torch.Tensor, *, out: torch.Tensor | None = None) -> torch.Tensor:
     _check_roles(op, left, vector)
@@ -118,13 +124,15 @@ def _mv(op: Any, left: torch.Tensor, vector: torch.Tensor, *, out: torch.Tensor 
     return _delivered(_matmul(matrix, vector.unsqueeze(1), 2).view(left.shape[:-1]), out)
 
 
-@implements(aten.linear.default)
-def _linear(op: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+@implements(aten.linear.default, aten.linear.out)
+def _linear(
+    op: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
+) -> torch.Tensor:
     if x.dim() == 0 or weight.dim() != 2 or (bias is not None and bias.dim() > 1):
-        return decompose(op, x, weight, bias)
+        return _delivered(decompose(aten.linear.default, x, weight, bias), out)
     rows = as_rows(x)
-    out = aten.mm.default(rows, weight.t()) if bias is None else aten.addmm.default(bias, rows, weight.t())
-    return out.view(*x.shape[:-1], weight.shape[0])
+    result = aten.mm.default(rows, weight.t()) if bias is None else aten.addmm.default(bias, rows, weight.t())
+    return _delivered(result.view(*x.shape[:-1], weight.shape[0]), out)
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,74 @@
+"""One adapter for each contender.
+
+An adapter takes bf16 activations, a dense weight and a granularity's name. It returns `(call, make_weight, bytes per
+weight element)`, where `call(make_weight())` runs the linear. It returns None where the contender cannot run.
+"""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+import f8sub
+from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor
+
+GRANULARITIES = {
+    "PerTensor": (PerTensor(), PerTensor()),
+    "PerRow": (PerRow(), PerRow()),
+    "blocks": (PerBlock([1, 128]), PerBlock([128, 128])),
+}
+
+
+def quantized_weight(dense, config, quantize_=f8sub.quantize_):
+    layer = torch.nn.Linear(1, 1, bias=False)
+    layer.out_features, layer.in_features = dense.shape
+    layer.weight = torch.nn.Parameter(dense, requires_grad=False)
+    quantize_(layer, config)
+    return layer.weight.detach()
+
+
+def bf16(x, dense, granularity):
+    return lambda weight: F.linear(x, weight), dense.clone, 2
+
+
+def ours(x, dense, granularity, mm_config=None):
+    if granularity == "weight-only":
+        config = f8sub.Float8WeightOnlyConfig(mm_config=mm_config)
+    else:
+        config = f8sub.Float8DynamicConfig(GRANULARITIES[granularity], mm_config=mm_config)
+    return lambda weight: F.linear(x, weight), quantized_weight(dense, config).clone, 1
+
+
+def torchao(x, dense, granularity, compiled=True):
+    """With its defaults, which include fast accumulation for PerTensor and PerRow."""
+    from torchao import quantization
+
+    if granularity == "weight-only":
+        config = quantization.Float8WeightOnlyConfig()
+    else:
+        config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=GRANULARITIES[granularity])
+    torch._dynamo.config.recompile_limit = 256
+
+    def linear(x, weight):
+        return F.linear(x, weight)
+
+    run = torch.compile(linear, fullgraph=True, dynamic=False) if compiled else linear
+    return lambda weight: run(x, weight), lambda: quantized_weight(dense, config, quantization.quantize_), 1
+
+
+def bare_scaled_mm(x, dense, granularity):
+    """The product alone, with precise accumulation: the activations are cast beforehand."""
+    if granularity == "weight-only" or (granularity == "blocks" and len(x) % 4):
+        return None
+    x, weight = map(Float8Tensor.from_hp, (x, dense), GRANULARITIES[granularity])
+    x_scale = x.scale.t().contiguous().t() if granularity == "blocks" else x.scale
+
+    def call(codes):
+        return torch._scaled_mm(x.qdata, codes.t(), x_scale, weight.scale.t(), out_dtype=torch.bfloat16)
+
+    return call, weight.qdata.clone, 1
+
+
+def ready_calls(adapters):
+    """Each adapter's call with one weight bound, by position."""
+    return {place: functools.partial(call, make_weight()) for place, (call, make_weight, _) in enumerate(adapters)}

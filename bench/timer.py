@@ -1,0 +1,89 @@
+"""The one timer behind every figure."""
+
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+# The four linears of one Llama-3.1-8B block, as N×K.
+LAYER_SET = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+COLD_BYTES = 300e6  # Six times an H100's L2 cache.
+
+
+def copies_of(make_weight, weight_bytes):
+    """So many weights that none is still in the cache when its turn comes again."""
+    return [make_weight() for _ in range(max(2, int(COLD_BYTES // weight_bytes) + 1))]
+
+
+def device_times(contenders, rounds=7):
+    """Median µs a call for each `name: (call, weights)`, from CUDA graph replays.
+
+    Contenders take turns, because a card that throttles would otherwise favour whoever runs first.
+    """
+    graphs = {name: _captured(call, weights) for name, (call, weights) in contenders.items()}
+    samples = {name: [] for name in graphs}
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(rounds):
+        for name, graph in graphs.items():
+            graph.replay()  # Keeps the card busy while the timed replays are being launched.
+            start.record()
+            graph.replay()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) * 1e3 / 2 / len(contenders[name][1]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _captured(call, weights):
+    call(weights[0])
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        for weight in weights:
+            call(weight)
+        graph.capture_end()
+    return graph
+
+
+def host_times(contenders, calls, rounds=9):
+    """Median µs that the CPU spends in each `name: call`. Work queued on a GPU is not waited for."""
+    samples = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            call()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(calls):
+                call()
+            samples[name].append((time.perf_counter() - start) * 1e6 / calls)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def prepare_together_measure_alone(prepare, jobs, processes):
+    """`[prepare(job)() for job in jobs]`, with the compiling in parallel and each measurement alone on the card."""
+    context = multiprocessing.get_context("spawn")
+    processes = min(processes, len(jobs))
+    with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
+        all_prepared, card = manager.Barrier(processes), manager.Lock()
+        shares = [pool.submit(_work, prepare, jobs[i::processes], all_prepared, card) for i in range(processes)]
+        results = [share.result() for share in shares]
+    return [results[i % processes][i // processes] for i in range(len(jobs))]
+
+
+@torch.no_grad()
+def _work(prepare, jobs, all_prepared, card):
+    try:
+        measurements = [prepare(job) for job in jobs]
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    finally:
+        all_prepared.wait()
+    with card:
+        results = [measure() for measure in measurements]
+        torch.cuda.empty_cache()
+    return results
