@@ -1,0 +1,95 @@
+"""Small messages between ranks, so that a mistake on one is an error on all, and never a hang."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def gather_stacked(tensor: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
+    """Every rank's tensor, along a new first dimension."""
+    stacked = tensor.new_empty(group.size(), *tensor.shape)
+    if tensor.numel():
+        dist.all_gather(list(stacked), tensor.contiguous(), group)
+    return stacked
+
+
+def gather_plain(value: Any, group: "dist.ProcessGroup", near: torch.device) -> list[Any]:
+    """Every rank's value, as JSON. Unlike all_gather_object, it unpickles nothing and stays on the caller's GPU."""
+    device = _message_device(group, near)
+    text = json.dumps(value).encode()
+    longest = int(gather_stacked(torch.tensor([len(text)], device=device), group).max())
+    return [json.loads(message) for message in _gather_bytes(text.ljust(longest), group, device)]
+
+
+@contextmanager
+def agreeing(group: "dist.ProcessGroup", near: torch.device, action: str) -> Iterator[dict[str, object]]:
+    """Raise one ValueError on every rank if the block fails on any, or if they put different facts into the dict.
+
+    The block must not communicate.
+    """
+    facts: dict[str, object] = {"which operation to run": action}
+    failure = None
+    try:
+        yield facts
+    except Exception as error:
+        failure = error
+    if near.type == "cuda" and torch.cuda.is_current_stream_capturing():  # No reply can be read; warm-up has checked.
+        if failure is not None:
+            raise failure
+        return
+    if problem := common_problem(group, near, None if failure is None else str(failure) or repr(failure), facts):
+        raise ValueError(f"Cannot {action}: {problem}") from failure
+
+
+def common_problem(
+    group: "dist.ProcessGroup", near: torch.device, problem: str | None, facts: dict[str, object]
+) -> str | None:
+    """The same on every rank: the first rank's problem, or else a fact that differs, or else None.
+
+    When all is well, this costs one all-gather of 16 bytes.
+    """
+    stated = {name: str(fact) for name, fact in facts.items()}
+    digest = hashlib.blake2b(repr((problem, sorted(stated.items()))).encode(), digest_size=16).digest()
+    if len(set(_gather_bytes(digest, group, _message_device(group, near)))) == 1:
+        return problem
+    problems, stated_by_rank = zip(*gather_plain((problem, stated), group, near), strict=True)
+    if not any(problems):
+        return _disagreement(stated_by_rank, dist.get_process_group_ranks(group))
+    rank, first = next((rank, problem) for rank, problem in enumerate(problems) if problem)
+    return first if " (on rank " in first else f"{first} (on rank {dist.get_global_rank(group, rank)})"
+
+
+def _disagreement(stated: tuple[dict[str, str], ...], global_ranks: list[int]) -> str:
+    name, rank = next(
+        (name, rank)
+        for name in {name: None for facts in stated for name in facts}
+        for rank, facts in enumerate(stated)
+        if facts.get(name) != stated[0].get(name)
+    )
+    return (
+        f"the ranks disagree on {name}, which must be the same on all. Rank {global_ranks[0]} has "
+        f"{stated[0].get(name)}, and rank {global_ranks[rank]} has {stated[rank].get(name)}"
+    )
+
+
+def _gather_bytes(message: bytes, group: "dist.ProcessGroup", device: torch.device) -> list[bytes]:
+    sent = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(device)
+    return [bytes(received) for received in gather_stacked(sent, group).tolist()]
+
+
+def device_types(group: "dist.ProcessGroup") -> list[str]:
+    """The devices whose tensors the group can send."""
+    return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+
+
+def _message_device(group: "dist.ProcessGroup", near: torch.device) -> torch.device:
+    """The CPU where the group allows it, because reading a reply from a GPU waits for all its queued work."""
+    types = device_types(group)
+    if "cpu" in types:
+        return torch.device("cpu")
+    return near if near.type in types else torch.device(types[0])
