@@ -93,7 +93,8 @@ def why_impossible(slot: Slot) -> str | None:
 def select(model: nn.Module, filter_fn: FilterFn | None) -> tuple[list[Slot], dict[str, str]]:
     """The slots to quantize, and the reason for each weight that is left."""
     defaults = _Defaults(model)
-    chosen, skipped = [], {}
+    chosen: list[Slot] = []
+    skipped: dict[str, str] = {}
     for name, module in model.named_modules():
         slots = slots_of(module, name)
         if not slots:
@@ -162,7 +163,7 @@ class _Defaults:
 
 def _output_heads(model: nn.Module) -> set[nn.Module]:
     """Asks every submodule, because the transformers model may sit inside a wrapper."""
-    heads = set()
+    heads: set[nn.Module] = set()
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings") or "get_output_embeddings" in vars(module):
             try:

@@ -1,6 +1,8 @@
+import contextlib
 import io
 import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -87,20 +89,29 @@ def test_info(run):
     assert (status, err) == (0, "")
     for package in f8sub, torch, transformers:
         assert row(out, package.__name__) == [package.__version__]
-    assert "\ncpu\n  reference runs every product\n    not scaled_mm: it needs a GPU\n    not triton: " in out
+    assert "\ncpu\n  reference runs every product\n" in out
+    assert "    not scaled_mm: it needs a GPU\n" in out and "    not triton: it needs a GPU\n" in out
     assert ("No GPU" in out) != torch.cuda.is_available()
 
 
 @pytest.mark.gpu
 def test_info_on_a_gpu(run):
     answers = run("info")[1].partition(f"cuda:0, {torch.cuda.get_device_name(0)}")[2]
-    assert "triton runs" in answers and "no backend" not in answers
+    assert " runs " in answers and "no backend" not in answers and "reference runs" not in answers
 
 
 def test_python_m_returns_the_status():
     command = [sys.executable, "-m", "f8sub", "compare", "./nowhere"]
     result = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (2, "", "f8sub: there is no folder './nowhere'\n")
+
+
+def test_a_closed_pipe_is_no_error_message(capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert cli.main(["info"]) == 141
+    assert capsys.readouterr().err == ""
 
 
 def test_compare(run, folder, device):
