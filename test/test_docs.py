@@ -1,0 +1,60 @@
+"""Every example in the docs runs, and every link between pages leads somewhere."""
+
+import re
+import textwrap
+from urllib.parse import unquote
+
+import pytest
+from fresh_python import ROOT, run_python
+from models import located
+
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+_BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+
+def script_of(text):
+    """A page's Python blocks, each on its own lines, so that a traceback gives the page's line numbers."""
+    script = ""
+    for block in _BLOCK.finditer(text):
+        if block[1] == "python":
+            script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + textwrap.dedent(block[2])
+    return script
+
+
+def prose_of(page):
+    return _BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def examples():
+    for page in PAGES:
+        if script := script_of(page.read_text(encoding="utf-8")):
+            downloads = set(re.findall(r'from_pretrained\(\s*"([\w-]+/[\w.-]+)"', script))
+            yield pytest.param(script, downloads, id=page.name, marks=[pytest.mark.hub] if downloads else [])
+
+
+@pytest.mark.parametrize("script, downloads", list(examples()))
+def test_the_examples_of_a_page_run_in_order(script, downloads, tmp_path):
+    for name in downloads:
+        script = script.replace(f'"{name}"', repr(located(name)))
+    run_python(script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+
+
+def test_only_python_blocks_run_and_they_keep_their_line_numbers():
+    text = "Text\n```sh\nls\n```\n```python\na = 1\n```\n- A list\n  ```python\n  b = a\n  ```\n"
+    assert script_of(text) == "\n" * 5 + "a = 1\n" + "\n" * 3 + "b = a\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    prose = re.sub(r"`[^`\n]*`", "", prose_of(page))
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", prose):
+        path, _, anchor = unquote(link).partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), f"{page.name} links to {link}"
+        if anchor and target.suffix == ".md":
+            assert anchor in anchors_of(target), f"{page.name} links to {link}"

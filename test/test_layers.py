@@ -1,0 +1,86 @@
+"""The shape of the package: what may import what, and what is public."""
+
+import ast
+import re
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import f8sub
+
+ROOT = Path(__file__).parent.parent
+MODULES = sorted(path.relative_to(ROOT) for path in (ROOT / "f8sub").rglob("*.py"))
+
+# Lowest first. A folder counts as one name.
+LAYERS = [
+    {"formats", "from_torchao", "grid"},
+    {"granularity", "hardware", "numerics", "specs"},
+    {"kernels"},
+    {"backends"},
+    {"tensor"},
+    {"config", "functional", "layers", "report"},
+    {"parallel", "quantize", "sharded"},
+    {"fuse", "fusion"},
+    {"__init__"},
+    {"__main__", "cli", "comparison"},
+]
+
+# A name may be added here, and never removed.
+PUBLIC = {
+    "Float8DynamicConfig",
+    "Float8MMConfig",
+    "Float8Tensor",
+    "Float8WeightOnlyConfig",
+    "PerBlock",
+    "PerRow",
+    "PerTensor",
+    "dequantize_",
+    "explain",
+    "fuse_",
+    "linear",
+    "parallel",
+    "quantize_",
+}
+
+
+def layer_of(name):
+    for index, layer in enumerate(LAYERS):
+        if name in layer:
+            return index
+    pytest.fail(f"f8sub/{name} has no layer: add it to LAYERS in test/test_layers.py")
+
+
+def imported_parts(path):
+    """The top-level parts of f8sub that a module imports, inside its functions too."""
+    parts = {module.parts[1].removesuffix(".py") for module in MODULES}
+    for node in ast.walk(ast.parse((ROOT / path).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = [alias.name for alias in node.names]
+            if isinstance(node, ast.ImportFrom):
+                origin = resolve_name("." * node.level + (node.module or ""), ".".join(path.parent.parts))
+                names = [f"{origin}.{name}" for name in names]
+            for package, part, *_ in (f"{name}.".split(".") for name in names):
+                if package == "f8sub":
+                    yield part if part in parts else "__init__"
+
+
+@pytest.mark.parametrize("path", MODULES, ids=Path.as_posix)
+def test_a_module_imports_from_no_higher_layer(path):
+    own = layer_of(path.parts[1].removesuffix(".py"))
+    higher = sorted({part for part in imported_parts(path) if layer_of(part) > own})
+    assert not higher, f"{path} imports {', '.join(higher)}, from a higher layer"
+
+
+def test_every_listed_name_exists():
+    assert set().union(*LAYERS) <= {path.parts[1].removesuffix(".py") for path in MODULES}
+
+
+def test_the_public_names_are_the_documented_ones():
+    assert sorted(f8sub.__all__) == sorted(PUBLIC)
+    pages = "".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    for name in PUBLIC:
+        assert hasattr(f8sub, name)
+        assert re.search(rf"`(f8sub\.)?{name}\b", pages), f"No page documents {name}"
+    for names in re.findall(r"^from f8sub import (\([^)]*\)|.*)", pages, re.MULTILINE):
+        assert set(re.findall(r"\w+", names.partition("#")[0])) <= PUBLIC
