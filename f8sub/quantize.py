@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 import torch
 from torch import nn
 
-from . import hardware, layers
+from . import hardware, layers, sharded
 from .config import Config, Float8DynamicConfig, Float8WeightOnlyConfig
 from .formats import FORMATS
 from .from_torchao import register_quantize_module_handler
@@ -21,6 +21,8 @@ def quantize_(model: nn.Module, config: Config, filter_fn: FilterFn | None = Non
 
     Output heads, tied weights, mixture-of-experts routers and embeddings are left dense. If `filter_fn(module,
     name)` is given, it alone decides. Every layer is checked before the first is changed.
+
+    If the model has DTensor parameters, every rank of their mesh must make this call.
     """
     _check_model(model)
     if not isinstance(config, Config):
@@ -31,7 +33,7 @@ def quantize_(model: nn.Module, config: Config, filter_fn: FilterFn | None = Non
         raise TypeError(f"filter_fn must be None or a function of (module, name); got {filter_fn!r}")
     slots, skipped = layers.select(model, filter_fn)
     bytes_before = model_bytes(model)
-    _quantize_slots(slots, config)
+    _quantize_slots(model, slots, config)
     return QuantizeReport([slot.name for slot in slots], skipped, bytes_before, model_bytes(model))
 
 
@@ -59,7 +61,7 @@ def _quantize_for_torchao(module: nn.Module, config: Config) -> nn.Module:
     for slot in slots:
         if (reason := layers.why_impossible(slot)) not in (None, layers.ALREADY_QUANTIZED):
             raise ValueError(f"f8sub cannot quantize {slot.name}: {reason}; leave it out with filter_fn")
-    _quantize_slots([slot for slot in slots if layers.why_impossible(slot) is None], config)
+    _quantize_slots(module, [slot for slot in slots if layers.why_impossible(slot) is None], config)
     return module
 
 
@@ -78,14 +80,17 @@ def _check_model(model: object) -> None:
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}; for a tensor, see Float8Tensor")
 
 
-def _quantize_slots(slots: list[Slot], config: Config) -> None:
-    for slot in slots:
-        if problem := _problem(slot.weight, config):
-            raise ValueError(f"Cannot quantize {slot.name}: {problem}. The model is unchanged.")
+def _quantize_slots(model: nn.Module, slots: list[Slot], config: Config) -> None:
+    problems = (f"Cannot quantize {slot.name}: {problem}" for slot in slots if (problem := _problem(slot, config)))
+    if problem := sharded.problem_on_any_rank(model, slots, config, next(problems, None)):
+        raise ValueError(f"{problem}. The model is unchanged.")
     _replace(slots, lambda slot: nn.Parameter(_quantized(slot, config), requires_grad=False))
 
 
-def _problem(weight: torch.Tensor, config: Config) -> str | None:
+def _problem(slot: Slot, config: Config) -> str | None:
+    if problem := sharded.problem_with_sharding(slot):
+        return problem
+    weight = local_part(slot.weight)
     gpu = hardware.describe(weight.device)
     mm_config = config.mm_config
     is_emulated = mm_config is not None and (mm_config.emulate or mm_config.backend == "reference")
@@ -101,6 +106,8 @@ def _problem(weight: torch.Tensor, config: Config) -> str | None:
 
 
 def _quantized(slot: Slot, config: Config) -> torch.Tensor:
+    if sharded.is_dtensor(slot.weight):
+        return sharded.quantized(slot.weight, config, slot.is_transposed)
     weight = slot.weight.detach()
     quantized = Float8Tensor.from_hp(
         weight.t() if slot.is_transposed else weight,  # Kernels want K to be the contiguous axis.
@@ -113,7 +120,8 @@ def _quantized(slot: Slot, config: Config) -> torch.Tensor:
 
 
 def _dequantized(weight: torch.Tensor) -> torch.Tensor:
-    return weight.dequantize().contiguous()
+    dense = local_part(weight).dequantize().contiguous()
+    return sharded.with_local(weight, dense) if sharded.is_dtensor(weight) else dense
 
 
 def _replace(slots: Iterable[Slot], convert: Callable[[Slot], nn.Parameter]) -> None:

@@ -42,12 +42,13 @@ def agreeing(group: "dist.ProcessGroup", near: torch.device, action: str) -> Ite
         if failure is not None:
             raise failure
         return
-    if problem := common_problem(group, near, None if failure is None else str(failure) or repr(failure), facts):
-        raise ValueError(f"Cannot {action}: {problem}") from failure
+    own_problem = None if failure is None else f"Cannot {action}: {str(failure) or repr(failure)}"
+    if problem := common_problem(group, near, action, own_problem, facts):
+        raise ValueError(problem) from failure
 
 
 def common_problem(
-    group: "dist.ProcessGroup", near: torch.device, problem: str | None, facts: dict[str, object]
+    group: "dist.ProcessGroup", near: torch.device, action: str, problem: str | None, facts: dict[str, object]
 ) -> str | None:
     """The same on every rank: the first rank's problem, or else a fact that differs, or else None.
 
@@ -59,9 +60,10 @@ def common_problem(
         return problem
     problems, stated_by_rank = zip(*gather_plain((problem, stated), group, near), strict=True)
     if not any(problems):
-        return _disagreement(stated_by_rank, dist.get_process_group_ranks(group))
+        return f"Cannot {action}: {_disagreement(stated_by_rank, dist.get_process_group_ranks(group))}"
     rank, first = next((rank, problem) for rank, problem in enumerate(problems) if problem)
-    return first if " (on rank " in first else f"{first} (on rank {dist.get_global_rank(group, rank)})"
+    is_passed_on = " (on rank " in first  # From another group, where it was given its rank.
+    return first if is_passed_on else f"{first} (on rank {dist.get_global_rank(group, rank)})"
 
 
 def _disagreement(stated: tuple[dict[str, str], ...], global_ranks: list[int]) -> str:
