@@ -6,7 +6,7 @@ per-element and whole-axis cases, which token dimensions take, avoid comparing t
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 WHOLE = 0
 Index = TypeVar("Index")  # An int, or a tensor of them.
@@ -83,7 +83,7 @@ class Axis(NamedTuple):
         """This axis in smaller blocks, or None if such a block would span two of its cells."""
         if block == 1:
             return Axis(1, is_k=self.is_k)
-        if block == self.block or (self.is_whole and block == size):
+        if block == WHOLE or (self.is_whole and block == size):
             return self
         if self.step == 1 and self.block % block == 0:
             return Axis(block, self.offset % block, is_k=self.is_k)
@@ -94,6 +94,10 @@ class Grid(NamedTuple):
     axes: tuple[Axis, ...]
     shares_all: bool = False  # Any cell may have elements outside this view.
 
+    @staticmethod
+    def from_plain(axes: Sequence[Sequence[Any]], shares_all: bool) -> "Grid":
+        return Grid(tuple(Axis(*axis) for axis in axes), shares_all)
+
     @property
     def shares(self) -> bool:
         return self.shares_all or any(axis.shares for axis in self.axes)
@@ -102,7 +106,15 @@ class Grid(NamedTuple):
         return tuple(axis.cells(size) for axis, size in zip(self.axes, shape, strict=True))
 
     def block_size(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(size if axis.is_whole else axis.block for axis, size in zip(self.axes, shape, strict=True))
+        """A step that does not divide its block leaves cells of uneven length, for which only 1 is true."""
+        return tuple(
+            size if axis.is_whole else axis.block if axis.step == 1 else 1
+            for axis, size in zip(self.axes, shape, strict=True)
+        )
+
+    @property
+    def block_offset(self) -> tuple[int, ...]:
+        return tuple(axis.offset if axis.step == 1 else 0 for axis in self.axes)
 
     def unshared(self) -> "Grid":
         return Grid(tuple(axis._replace(shares_first=False, shares_last=False) for axis in self.axes))

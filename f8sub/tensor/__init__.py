@@ -1,6 +1,11 @@
 """Float8Tensor and its op tables. Importing a table registers its ops."""
 
-from . import copies, eager, gathers, products, transformer_layers, views, writes  # noqa: F401
+import torch
+
+from . import copies, eager, gathers, pickling, products, strided, transformer_layers, views, writes  # noqa: F401
 from .float8_tensor import Float8Tensor
+
+if torch.distributed.is_available():
+    from . import collectives, compile_cache  # noqa: F401
 
 __all__ = ["Float8Tensor"]

@@ -1,6 +1,6 @@
 """Copies, moves and allocations, and the rest of what torch asks of a parameter."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -19,8 +19,8 @@ def _dense_dtype(tensor: Float8Tensor, dtype: torch.dtype | None) -> torch.dtype
 
 
 def _for_scale(options: dict[str, Any]) -> dict[str, Any]:
-    """Contiguous scales can be viewed in every shape that their grid allows."""
-    return options | {"memory_format": torch.contiguous_format}
+    """Scales follow the layout that the codes get."""
+    return options | {"memory_format": torch.preserve_format}
 
 
 @implements(aten.clone.default, aten._to_copy.default)
@@ -30,7 +30,7 @@ def _copy(op: Any, tensor: Float8Tensor, *, dtype: torch.dtype | None = None, **
     codes, scale = op(tensor.qdata, **options), op(tensor.scale, **_for_scale(options))
     if codes.device != tensor.device:
         codes, scale = native_codes(codes, scale)
-    return tensor._like(codes, scale, tensor._grid.unshared(), dtype)
+    return tensor._owning(codes, scale, tensor._grid, dtype)
 
 
 @implements(aten.empty_like.default, aten.zeros_like.default)
@@ -42,7 +42,7 @@ def _unset_like(op: Any, tensor: Float8Tensor, *, dtype: torch.dtype | None = No
     if scale.device != tensor.device:
         code_dtype = hardware.native_dtype(code_dtype, hardware.describe(scale.device))
     codes = aten.zeros_like.default(tensor.qdata, dtype=code_dtype, **options)
-    return tensor._like(codes, scale, tensor._grid.unshared(), dtype)
+    return tensor._owning(codes, scale, tensor._grid, dtype)
 
 
 @implements(aten._pin_memory.default)
@@ -72,8 +72,9 @@ def _is_same_size(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 @implements(aten._has_compatible_shallow_copy_type.default)
+@intercepts(torch._has_compatible_shallow_copy_type)
 def _can_share_metadata(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
-    """torch's own answer is yes, and `dense.data = float8` would then leave a tensor without memory."""
+    """torch's own answer is yes, but `dense.data = float8` leaves a tensor without memory."""
     return isinstance(first, Float8Tensor) and isinstance(second, Float8Tensor)
 
 
@@ -90,6 +91,12 @@ def _set_data(function: Any, tensor: Float8Tensor, other: torch.Tensor) -> None:
     function(tensor, other)
     for field in FIELDS:
         setattr(tensor, field, getattr(other, field))
+
+
+@intercepts(torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
+def _export_memory(function: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    """These read dense memory without asking the dispatcher."""
+    raise unsupported(f"{function.__name__}()")
 
 
 @intercepts(torch.Tensor.share_memory_)

@@ -1,20 +1,25 @@
 """The tensor class: what it holds, and how torch reaches its op tables."""
 
 import copy
+import functools
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
+from torch.utils._pytree import tree_map
 
 from .. import formats, hardware, numerics
 from ..backends import ops
 from ..from_torchao import Granularity, PerRow
 from ..granularity import grid_for
-from ..grid import WHOLE, Axis, Grid
-from ..specs import ActivationSpec, Float8MMConfig, checked_mm_config
-from . import dispatch, pickling
+from ..grid import Grid
+from ..specs import ActivationSpec, Float8MMConfig
+from . import dispatch
+from .checks import check_per_dimension, checked_grid, checked_settings
 
 _PER_ROW = PerRow()
 FIELDS = ("qdata", "scale", "_grid", "activation", "mm_config")
@@ -51,9 +56,9 @@ class Float8Tensor(torch.Tensor):
         activation: ActivationSpec | None = None,
         mm_config: Float8MMConfig | None = None,
     ) -> "Float8Tensor":
-        grid = _grid_of_parts(qdata, scale, block_size, block_offset)
+        grid = checked_grid(qdata, scale, block_size, block_offset)
         qdata, scale = native_codes(qdata.detach(), scale.detach())
-        return wrap(qdata, scale, grid, dtype, *_checked_settings(dtype, activation, mm_config))
+        return wrap(qdata, scale, grid, *checked_settings(dtype, activation, mm_config))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -69,13 +74,15 @@ class Float8Tensor(torch.Tensor):
         mm_config: Float8MMConfig | None = None,
     ) -> "Float8Tensor":
         """Quantize a high-precision tensor."""
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"from_hp takes a torch.Tensor, not {type(tensor).__name__}")
         if isinstance(tensor, Float8Tensor):
             raise ValueError("This tensor is already quantized; to quantize it again, call dequantize() first")
         formats.check_code_dtype(float8_dtype, "float8_dtype")
-        settings = _checked_settings(tensor.dtype, activation, mm_config)
+        settings = checked_settings(tensor.dtype, activation, mm_config)
         grid = grid_for(granularity, tensor.dim())
         codes, scale = native_codes(*ops.quantize(tensor.detach(), [axis.block for axis in grid.axes], float8_dtype))
-        return wrap(codes, scale, grid, tensor.dtype, *settings)
+        return wrap(codes, scale, grid, *settings)
 
     @classmethod
     def empty(
@@ -90,46 +97,58 @@ class Float8Tensor(torch.Tensor):
         mm_config: Float8MMConfig | None = None,
     ) -> "Float8Tensor":
         """A destination for `copy_`. It reads as zeros, and the first write to each block sets its scale."""
+        if not isinstance(size, list | tuple) or not all(isinstance(n, int | torch.SymInt) and n >= 0 for n in size):
+            raise ValueError(f"size must be a tuple of ints ≥ 0; got {size!r}")
         dtype = dtype or torch.get_default_dtype()
         formats.check_code_dtype(float8_dtype, "float8_dtype")
-        settings = _checked_settings(dtype, activation, mm_config)
+        settings = checked_settings(dtype, activation, mm_config)
         grid = grid_for(granularity, len(size))
         scale = torch.zeros(grid.scale_shape(size), dtype=torch.float32, device=device)
         codes = scale.new_zeros(tuple(size), dtype=hardware.native_dtype(float8_dtype, hardware.describe(scale.device)))
-        return wrap(codes, scale, grid, dtype, *settings)
+        return wrap(codes, scale, grid, *settings)
 
     @property
     def block_size(self) -> tuple[int, ...]:
+        """For each dimension, how many neighbouring elements share a scale."""
         return self._grid.block_size(self.qdata.shape)
 
     @property
     def block_offset(self) -> tuple[int, ...]:
-        return tuple(axis.offset for axis in self._grid.axes)
+        """For each dimension, how far into its block the first element lies."""
+        return self._grid.block_offset
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The dense tensor, computed in float32 and rounded to `dtype` (by default this tensor's)."""
-        return numerics.dequantize(self.qdata, self.scale, self._grid.axes).to(dtype or self.dtype)
+        dtype = dtype or self.dtype
+        formats.check_dense_dtype(dtype, "dtype")
+        return numerics.dequantize(self.qdata, self.scale, self._grid.axes).to(dtype)
 
     def refine(self, block_size: Sequence[int]) -> "Float8Tensor":
         """A copy with the same values and smaller blocks, each of which lies inside one present block."""
         shape = self.qdata.shape
-        _check_per_dimension(block_size, "block_size", shape, smallest=1)
+        check_per_dimension(block_size, "block_size", shape, smallest=1)
         axes = []
         for axis, size, block in zip(self._grid.axes, shape, block_size, strict=True):
-            if (refined := axis.refined(size, block)) is None:
+            if (refined := axis.refined(size, int(block))) is None:
                 raise ValueError(
                     f"Cannot refine blocks of {self.block_size} to {tuple(block_size)}: each new size must divide the "
                     "present one. A size of 1 always works."
                 )
             axes.append(refined)
         scale = numerics.regrid(self.scale, shape, self._grid.axes, axes)
-        return self._like(self.qdata.clone(), scale.clone(), Grid(tuple(axes)).unshared())
+        return self._owning(self.qdata.clone(), scale.clone(), Grid(tuple(axes)))
 
     def _like(
         self, qdata: torch.Tensor, scale: torch.Tensor, grid: Grid, dtype: torch.dtype | None = None
     ) -> "Float8Tensor":
         """Other codes and scales, with this tensor's settings."""
         return wrap(qdata, scale, grid, dtype or self.dtype, self.activation, self.mm_config)
+
+    def _owning(
+        self, qdata: torch.Tensor, scale: torch.Tensor, grid: Grid, dtype: torch.dtype | None = None
+    ) -> "Float8Tensor":
+        """As `_like`, for new codes and scales that no other tensor shares."""
+        return self._like(qdata, _laid_out_like(qdata, scale), grid.unshared(), dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         offset = f", block_offset={self.block_offset}" if any(self.block_offset) else ""
@@ -159,6 +178,7 @@ class Float8Tensor(torch.Tensor):
             return dispatch.run_op(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        _refuse_written_view(self.qdata)
         return ["qdata", "scale"], (self._grid, self.dtype, self.activation, self.mm_config)
 
     @staticmethod
@@ -171,11 +191,12 @@ class Float8Tensor(torch.Tensor):
         """This tensor's part in the key of torch.compile's cache on disk."""
         layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in (self.qdata, self.scale)]
         described = repr((layouts, self.__tensor_flatten__()[1], self.requires_grad, self.is_inference()))
-        return hashlib.sha256(described.encode()).hexdigest()
+        return hashlib.sha256(_source_digest() + described.encode()).hexdigest()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        metadata = pickling.to_plain(*self.__tensor_flatten__()[1])
-        return _unpickle, (self.qdata, self.scale, metadata, self.requires_grad, self._attributes())
+        from . import pickling  # It imports this class.
+
+        return pickling.rebuild, (pickling.saved_form(self),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Tensor":
         # Copies of inner tensors share storage wherever the originals did, so the grid's sharing still holds.
@@ -241,9 +262,16 @@ def _wrap_in_graph(
     mm_config: list[tuple[str, Any]],
 ) -> Float8Tensor:
     """Dynamo cannot trace the making of a wrapper, but it can record a call whose arguments are plain values."""
-    grid = Grid(tuple(Axis(*axis) for axis in axes), shares_all)
+    axes, activation = tree_map(_constant, (axes, activation))
     spec = ActivationSpec(**dict(activation)) if activation else None
-    return wrap(qdata, scale, grid, dtype, spec, Float8MMConfig(**dict(mm_config)))
+    return wrap(qdata, scale, Grid.from_plain(axes, shares_all), dtype, spec, Float8MMConfig(**dict(mm_config)))
+
+
+def _constant(value: Any) -> Any:
+    """dynamic=True makes even a block size symbolic, and a symbol must not outlive its trace in a returned tensor."""
+    if isinstance(value, torch.SymInt):
+        return int(value)
+    return float(value) if isinstance(value, torch.SymFloat) else value
 
 
 def has_values(tensor: torch.Tensor) -> bool:
@@ -260,13 +288,39 @@ def native_codes(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor
     return formats.to_twin(codes, scale) if formats.fits_twin(codes) else (codes, scale)
 
 
+@functools.cache
+def _source_digest() -> bytes:
+    """A cached graph holds what the op tables did when it was traced, so it must not outlive them."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
+
+
+def _laid_out_like(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """With their dimensions in the codes' order in memory, the scales allow every view that the codes do."""
+    if codes.is_contiguous():
+        return scale.contiguous()
+    order = codes.dim_order()
+    return scale.permute(order).contiguous().movedim(tuple(range(len(order))), order)
+
+
 def _released_from_base(result: Any) -> Any:
     """Module.to swaps a parameter for its converted copy, which torch refuses while a view holds on to it."""
     if isinstance(result, Float8Tensor):
-        return result.detach() if result._is_view() and not result.requires_grad else result
+        return result.detach() if result._is_view() and result.grad_fn is None else result
     if type(result) in (tuple, list) and result and isinstance(result[0], Float8Tensor):
         return type(result)(map(_released_from_base, result))
     return result
+
+
+def _refuse_written_view(codes: torch.Tensor) -> None:
+    """torch rebuilds a returned view at the offset of the graph's output, which Inductor loses after a write."""
+    if type(codes) is not FunctionalTensor or torch._is_functional_tensor_base(codes.elem):
+        return
+    if torch._functionalize_has_data_mutation(codes.elem):  # type: ignore[attr-defined]
+        raise NotImplementedError(
+            "A compiled function cannot return a view of a Float8Tensor that it also writes to. Take the view "
+            "outside the function, or return its clone()."
+        )
 
 
 def _refuse_pointer() -> NoReturn:
@@ -274,64 +328,3 @@ def _refuse_pointer() -> NoReturn:
         "A Float8Tensor has no dense memory to point to. Use its qdata and scale, or dequantize(). To save a "
         "quantized model, use torch.save(model.state_dict(), path); for safetensors, call dequantize_(model) first."
     )
-
-
-def _unpickle(
-    qdata: torch.Tensor, scale: torch.Tensor, metadata: dict[str, Any], requires_grad: bool, attributes: dict[str, Any]
-) -> Float8Tensor:
-    """Saved files name this function and pass it these arguments: neither may change."""
-    grid, dtype, activation, mm_config = pickling.from_plain(metadata)
-    _check_parts(qdata, scale, grid)
-    tensor = wrap(*native_codes(qdata, scale), grid, dtype, activation, mm_config)
-    tensor.__dict__.update({name: value for name, value in attributes.items() if name not in FIELDS})
-    return tensor.requires_grad_(requires_grad)  # type: ignore[return-value]
-
-
-torch.serialization.add_safe_globals([_unpickle])
-
-
-def _checked_settings(
-    dtype: torch.dtype, activation: ActivationSpec | None, mm_config: Float8MMConfig | None
-) -> tuple[ActivationSpec | None, Float8MMConfig]:
-    formats.check_dense_dtype(dtype, "The dense dtype")
-    if activation is not None and not isinstance(activation, ActivationSpec):
-        raise ValueError(f"activation must be None, or the .activation of a config or Float8Tensor; got {activation!r}")
-    return activation, checked_mm_config(mm_config)
-
-
-def _check_per_dimension(values: Sequence[int], role: str, shape: Sequence[int], smallest: int) -> None:
-    is_valid = isinstance(values, list | tuple) and len(values) == len(shape)
-    if not is_valid or any(type(v) is not int or v < min(smallest, s) for v, s in zip(values, shape, strict=True)):
-        raise ValueError(f"{role} needs an int ≥ {smallest} for each dimension of shape {tuple(shape)}; got {values!r}")
-
-
-def _grid_of_parts(
-    qdata: torch.Tensor, scale: torch.Tensor, block_size: Sequence[int], block_offset: Sequence[int] | None
-) -> Grid:
-    if not isinstance(qdata, torch.Tensor) or not isinstance(scale, torch.Tensor):
-        raise TypeError("qdata and scale must be tensors; to quantize a dense tensor, use Float8Tensor.from_hp")
-    block_offset = [0] * qdata.dim() if block_offset is None else block_offset
-    _check_per_dimension(block_size, "block_size", qdata.shape, smallest=1)
-    _check_per_dimension(block_offset, "block_offset", qdata.shape, smallest=0)
-    if any(offset and offset >= block for offset, block in zip(block_offset, block_size, strict=True)):
-        raise ValueError(f"block_offset {tuple(block_offset)} must lie inside block_size {tuple(block_size)}")
-    axes = (
-        Axis(WHOLE) if block == size != 1 and offset == 0 else Axis(block, offset)
-        for size, block, offset in zip(qdata.shape, block_size, block_offset, strict=True)
-    )
-    grid = Grid(tuple(axes)).with_k(qdata.dim() - 1)
-    _check_parts(qdata, scale, grid)
-    return grid
-
-
-def _check_parts(qdata: torch.Tensor, scale: torch.Tensor, grid: Grid) -> None:
-    formats.check_code_dtype(qdata.dtype, "qdata's dtype")
-    if scale.dtype != torch.float32:
-        raise ValueError(f"scale must be float32, not {scale.dtype}; pass scale.float()")
-    if scale.device != qdata.device:
-        raise ValueError(f"qdata is on {qdata.device} and scale on {scale.device}; move them to one device")
-    if scale.shape != (expected := grid.scale_shape(qdata.shape)):
-        raise ValueError(
-            f"Codes of shape {tuple(qdata.shape)} in blocks of {grid.block_size(qdata.shape)} need a scale of shape "
-            f"{expected}; got {tuple(scale.shape)}"
-        )

@@ -1,5 +1,6 @@
 """Ops that rearrange elements into a new tensor. Codes are copied as they are, on a finer grid where they must be."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ def _bytes(tensor: Float8Tensor) -> torch.Tensor:
 
 
 def _gathered(like: Float8Tensor, raw: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis]) -> Float8Tensor:
-    return like._like(raw.view(like.qdata.dtype), scale, Grid(tuple(axes)).unshared())
+    return like._owning(raw.view(like.qdata.dtype), scale, Grid(tuple(axes)))
 
 
 def _check_indexed(op: Any, tensor: object, *indices: object) -> None:
@@ -42,12 +43,9 @@ def _index_select(op: Any, tensor: Float8Tensor, dim: int, index: torch.Tensor) 
 @implements(aten.index.Tensor)
 def _index(op: Any, tensor: Float8Tensor, indices: Sequence[torch.Tensor | None]) -> Float8Tensor:
     _check_indexed(op, tensor, *indices)
-    raw = op(_bytes(tensor), indices)
     axes, shape = tensor._grid.axes, tensor.qdata.shape
-    positions: list[torch.Tensor | None] = []
-    for index in indices:
-        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
-        positions += index.nonzero().unbind(1) if is_mask else [index]  # type: ignore[union-attr]
+    positions = _without_masks(indices, shape)
+    raw = op(_bytes(tensor), positions)
     indexed = {dim: index for dim, index in enumerate(positions) if index is not None}
     kept = [axis for dim, axis in enumerate(axes) if dim not in indexed]
     new_ndim = raw.dim() - len(kept)
@@ -63,6 +61,19 @@ def _index(op: Any, tensor: Float8Tensor, indices: Sequence[torch.Tensor | None]
     # As in NumPy, the indices' dimensions replace neighbouring indexed ones, and otherwise come first.
     place = first if max(indexed) - first + 1 == len(indexed) else 0
     return _gathered(tensor, raw, op(tensor.scale, cells), kept[:place] + new_axes + kept[place:])
+
+
+def _without_masks(indices: Sequence[torch.Tensor | None], shape: torch.Size) -> list[torch.Tensor | None]:
+    """One index of positions, or None, for each leading dimension."""
+    positions: list[torch.Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype not in (torch.bool, torch.uint8):
+            positions.append(index)
+        elif index.shape == shape[len(positions) : len(positions) + index.dim()]:
+            positions += index.nonzero().unbind(1)
+        else:
+            raise IndexError(f"A mask of shape {tuple(index.shape)} does not fit {tuple(shape)} at {len(positions)}")
+    return positions
 
 
 @implements(aten.embedding.default)
@@ -117,11 +128,11 @@ def _cat(op: Any, tensors: Sequence[Float8Tensor], dim: int = 0) -> Float8Tensor
     return _gathered(parts[0], raw, op(scales, dim), axes)
 
 
-def _check_alike(name: str, tensors: Sequence[torch.Tensor]) -> None:
+def _check_alike(name: str, tensors: Sequence[Float8Tensor]) -> None:
     if not all(isinstance(tensor, Float8Tensor) for tensor in tensors):
         raise unsupported(f"{name} of float8 and dense tensors")
-    first, *others = (_settings(tensor) for tensor in tensors if tensor.numel() != 0 or tensor is tensors[0])  # type: ignore[arg-type]
-    for other in others:
+    settings = [_settings(tensor) for tensor in tensors if tensor.numel() != 0]
+    for first, other in itertools.pairwise(settings):
         for setting, value in first.items():
             if other[setting] != value:
                 raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..grid import Axis, Grid
-from .dispatch import implements, unsupported
+from .dispatch import implements
 from .float8_tensor import Float8Tensor
 
 aten = torch.ops.aten
@@ -18,6 +18,7 @@ aten = torch.ops.aten
 def alias(
     parent: Float8Tensor, qdata: torch.Tensor, scale: torch.Tensor, grid: Grid, dtype: torch.dtype | None = None
 ) -> Float8Tensor:
+    """A view of `parent`, from views of its codes and scales."""
     if parent.is_inference() == torch.is_inference_mode_enabled():
         view = parent._like(qdata, scale, grid, dtype)
     else:  # A view shares its parent's version counter, which only normal tensors have.
@@ -27,8 +28,11 @@ def alias(
     return view
 
 
-def _along(dim: int, index: slice) -> tuple[slice, ...]:
-    return (slice(None),) * dim + (index,)
+def _part_of(op: Any, codes: torch.Tensor, *args: Any) -> torch.Tensor:
+    """A traced write into a part becomes a scatter, which Inductor compiles for a CPU only as bytes."""
+    if type(codes) is torch.Tensor or not codes.is_cpu:
+        return op(codes, *args)
+    return op(codes.view(torch.uint8), *args).view(codes.dtype)
 
 
 @implements(aten.detach.default, aten.alias.default)
@@ -40,18 +44,18 @@ def _same(op: Any, tensor: Float8Tensor) -> Float8Tensor:
 def _slice(
     op: Any, tensor: Float8Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Float8Tensor:
-    codes = op(tensor.qdata, dim, start, end, step)
+    codes = _part_of(op, tensor.qdata, dim, start, end, step)
     dim %= codes.dim()
     size = tensor.qdata.shape[dim]
     start = 0 if start is None else start
     start = torch.sym_max(start + size, 0) if start < 0 else torch.sym_min(start, size)
     grid, cells = tensor._grid.cut(dim, size, start, codes.shape[dim], step)
-    return alias(tensor, codes, tensor.scale[_along(dim, cells)], grid)
+    return alias(tensor, codes, tensor.scale[(slice(None),) * dim + (cells,)], grid)
 
 
 @implements(aten.select.int)
 def _select(op: Any, tensor: Float8Tensor, dim: int, index: int) -> Float8Tensor:
-    codes = op(tensor.qdata, dim, index)
+    codes = _part_of(op, tensor.qdata, dim, index)
     dim %= tensor.qdata.dim()
     size = tensor.qdata.shape[dim]
     index = index + size if index < 0 else index
@@ -123,66 +127,23 @@ def _expand(op: Any, tensor: Float8Tensor, size: Sequence[int], *, implicit: boo
 def _view(op: Any, tensor: Float8Tensor, size: Sequence[int], *strides: Sequence[int]) -> Float8Tensor:
     codes = tensor.qdata.view(size)
     if codes.numel() == 0:
-        return _empty_view(tensor, codes)
+        return empty_view(tensor, codes)
     grid = tensor._grid.reshape(tensor.qdata.shape, codes.shape)
-    scale = None if grid is None else _viewed(tensor.scale, grid.scale_shape(codes.shape))
+    scale = None if grid is None else viewed(tensor.scale, grid.scale_shape(codes.shape))
     if grid is None or scale is None:
         raise ValueError(
             f"Cannot view {tensor!r} as {tuple(codes.shape)}: its scales do not form a grid of that shape. Call "
-            "refine() with blocks of 1 on the dimensions that change, then contiguous(); or call dequantize()."
+            "refine() with blocks of 1 on the dimensions that change, or call dequantize()."
         )
     return alias(tensor, codes, scale, grid)
 
 
-def _empty_view(tensor: Float8Tensor, codes: torch.Tensor) -> Float8Tensor:
+def empty_view(tensor: Float8Tensor, codes: torch.Tensor) -> Float8Tensor:
     return alias(tensor, codes, tensor.scale.new_zeros(codes.shape), Grid((Axis(1),) * codes.dim()))
 
 
-def _viewed(tensor: Any, shape: Sequence[int]) -> Any:
+def viewed(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
     try:
         return tensor.view(shape)
     except (RuntimeError, ValueError):  # Fake tensors and grids raise the latter.
         return None
-
-
-@implements(aten.as_strided.default)
-def _as_strided(
-    op: Any, tensor: Float8Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
-) -> Float8Tensor:
-    """torch.compile rebuilds a returned view from its strides alone. Find the slice, then reshape, that has them."""
-    codes = op(tensor.qdata, size, stride, storage_offset)
-    if codes.numel() == 0:
-        return _empty_view(tensor, codes)
-    wanted_dims = _dims_in_memory_order(codes)
-    wanted = [(codes.shape[dim], codes.stride(dim)) for dim in wanted_dims]
-    source: Any = tensor.permute(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
-    source = source[tuple(slice(None) if dim in _dims_in_memory_order(source) else 0 for dim in range(source.dim()))]
-    first = codes.storage_offset() - source.storage_offset()
-    last = first + sum((length - 1) * step for length, step in wanted)
-    for is_stepped in (False, True):
-        box = source[_box(source.stride(), first, last, [step for _, step in wanted] if is_stepped else [])]
-        view = _viewed(box, [length for length, _ in wanted])
-        if view is not None and (view.storage_offset(), view.stride()) == (
-            codes.storage_offset(),
-            tuple(step for _, step in wanted),
-        ):
-            view = view.permute(sorted(range(len(wanted_dims)), key=wanted_dims.__getitem__))
-            view = view[tuple(slice(None) if dim in wanted_dims else None for dim in range(codes.dim()))].expand(size)
-            return alias(tensor, codes, view.scale, view._grid)
-    raise unsupported(f"{op} with strides that no slice of this tensor has")
-
-
-def _dims_in_memory_order(tensor: torch.Tensor) -> list[int]:
-    """Outermost first, and without those that lead to no other element."""
-    moving = (dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1 and tensor.stride(dim) > 0)
-    return sorted(moving, key=lambda dim: -tensor.stride(dim))
-
-
-def _box(strides: Sequence[int], first: int, last: int, wanted_strides: Sequence[int]) -> tuple[slice, ...]:
-    """The slices that reach from the element at offset `first` to the one at `last`."""
-    slices = []
-    for stride in strides:
-        (start, first), (end, last) = divmod(first, stride), divmod(last, stride)
-        steps = [wanted // stride for wanted in wanted_strides if wanted % stride == 0]
-        slices.append(slice(start, end + 1, min(steps, default=1)))
-    return tuple(slices)

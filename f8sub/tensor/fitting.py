@@ -1,0 +1,147 @@
+"""The codes and scales that a write leaves in its target, or why it is refused. Nothing here changes a tensor.
+
+A target may *share* a cell with elements outside it. Such a cell's scale can be set while it is still zero (unset),
+and never changed.
+"""
+
+import json
+
+import torch
+
+from .. import formats, numerics
+from ..grid import Grid, common_axis
+from .float8_tensor import Float8Tensor, has_values
+
+Parts = tuple[torch.Tensor, torch.Tensor]  # Codes and scales.
+
+# A value up to this factor above the largest code rounds to it in every format, so clamping it loses nothing.
+_ROUNDING_HEADROOM = 1 + 2**-5
+_SHARED = "the target shares a scale with elements outside it, and "
+_WAY_OUT = "give the whole destination smaller blocks, with refine() or Float8Tensor.empty"
+
+
+def fit(target: Float8Tensor, source: torch.Tensor) -> Parts:
+    """`source`, dense or float8 and of the target's shape, on the target's grid. The result may alias `source`."""
+    elements, scale, grid = source, None, target._grid
+    if isinstance(source, Float8Tensor):
+        elements, scale, grid = source.qdata, source.scale, source._grid
+    if has_values(target.scale):
+        return _fit(target.scale, target._grid, target.qdata.dtype, elements, scale, grid)
+    return _fit_op(target.scale, json.dumps(target._grid), target.qdata.dtype, elements, scale, json.dumps(grid))
+
+
+@torch.library.custom_op("f8sub::fit", mutates_args=())
+def _fit_op(
+    held: torch.Tensor,
+    grid: str,
+    dtype: torch.dtype,
+    source: torch.Tensor,
+    source_scale: torch.Tensor | None,
+    source_grid: str,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Opaque to compilers, so that a compiled write rounds as an eager one does, and is checked when it runs."""
+    grids = [Grid.from_plain(*json.loads(text)) for text in (grid, source_grid)]
+    parts = _fit(held, grids[0], dtype, source, source_scale, grids[1])
+    codes, scale = (part.to(held.device, memory_format=torch.contiguous_format, copy=True) for part in parts)
+    return codes, scale
+
+
+@_fit_op.register_fake
+def _empty_parts(held: torch.Tensor, grid: str, dtype: torch.dtype, source: torch.Tensor, *_: object) -> Parts:
+    return held.new_empty(source.shape, dtype=dtype), held.new_empty(held.shape)
+
+
+def _fit(
+    held: torch.Tensor,
+    grid: Grid,
+    dtype: torch.dtype,
+    source: torch.Tensor,
+    source_scale: torch.Tensor | None,
+    source_grid: Grid,
+) -> Parts:
+    """`held`, `grid` and `dtype` are the target's scales, grid and float8 format."""
+    if source_scale is None:
+        return _fit_values(held, grid, dtype, source)
+    codes, source_scale = _in_format(source, source_scale, dtype)
+    scale = _regridded_exactly(source_scale, codes.shape, source_grid, grid)
+    if not grid.shares:
+        return codes, scale
+    scale = scale.to(held.device)
+    shared, used = _shared_cells(held, grid), _used_cells(held, grid, codes.shape)
+    may_set = (held == 0) & scale.isfinite()  # NaN would reach the zeros outside.
+    _require(~(shared & used) | may_set | _same(scale, held), _SHARED + "the source's scale is different")
+    return codes, torch.where(used, scale, held)
+
+
+def _fit_values(held: torch.Tensor, grid: Grid, dtype: torch.dtype, values: torch.Tensor) -> Parts:
+    amax = numerics.cell_amax(values, grid.axes)
+    scale = numerics.scale_for(amax, dtype)
+    if grid.shares:
+        shared = _shared_cells(held, grid)
+        reach = held.abs() * (formats.FORMATS[dtype].largest * _ROUNDING_HEADROOM)
+        is_kept = shared & ((held != 0) | (amax == 0))  # Zeros fit any scale, so they leave it to a later write.
+        is_in_range = torch.where(is_kept, amax <= reach, amax.isfinite())
+        is_in_range |= ~shared | ~_used_cells(held, grid, values.shape)
+        _require(is_in_range, _SHARED + "the source's values lie beyond that scale's range")
+        scale = torch.where(is_kept, held, scale)
+    return numerics.encode(values, scale, grid.axes, dtype), scale
+
+
+def _in_format(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> Parts:
+    if codes.dtype == dtype:
+        return codes, scale
+    if formats.FORMATS[codes.dtype].twin == dtype and formats.fits_twin(codes):
+        return formats.to_twin(codes, scale)
+    raise ValueError(
+        f"{dtype} cannot hold these {codes.dtype} codes exactly, and refine() does not change formats. Give the "
+        "target the source's format, or copy source.dequantize() to quantize it again."
+    )
+
+
+def _regridded_exactly(scale: torch.Tensor, shape: torch.Size, old: Grid, new: Grid) -> torch.Tensor:
+    regridded = numerics.regrid(scale, shape, old.axes, new.axes)
+    common = [common_axis(pair) for pair in zip(old.axes, new.axes, strict=True)]
+    if common != [axis.geometry for axis in new.axes]:
+        before = numerics.regrid(scale, shape, old.axes, common)
+        after = numerics.regrid(regridded, shape, new.axes, common)
+        _require(
+            _same(before, after),
+            f"the source, in blocks of {old.block_size(shape)} at offset {old.block_offset}, has several scales in "
+            f"one of the target's blocks of {new.block_size(shape)} at offset {new.block_offset}",
+        )
+    return regridded
+
+
+def _shared_cells(scale: torch.Tensor, grid: Grid) -> torch.Tensor:
+    shared = torch.full_like(scale, grid.shares_all, dtype=torch.bool)
+    for dim, axis in enumerate(grid.axes):
+        if axis.shares_first:
+            shared.select(dim, 0).fill_(True)
+        if axis.shares_last:
+            shared.select(dim, -1).fill_(True)
+    return shared
+
+
+def _used_cells(scale: torch.Tensor, grid: Grid, shape: torch.Size) -> torch.Tensor:
+    """A step longer than a block passes over cells, which belong to the parent alone."""
+    used = torch.ones_like(scale, dtype=torch.bool)
+    for dim, (axis, size) in enumerate(zip(grid.axes, shape, strict=True)):
+        if axis.step != 1:
+            reached = axis.cell(numerics.first_elements(axis, size, used.device))
+            used.movedim(dim, -1).logical_and_(reached == torch.arange(len(reached), device=used.device))
+    return used
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first == second) | (first.isnan() & second.isnan())
+
+
+def _require(holds: torch.Tensor, cause: str) -> None:
+    if holds.is_meta:  # torch itself refuses to copy out of a meta tensor.
+        return
+    if not has_values(holds):
+        raise ValueError(
+            f"This write must compare scales, which a CUDA graph cannot do. Write outside the graph, or {_WAY_OUT}."
+        )
+    if not holds.all():
+        raise ValueError(f"Cannot write exactly: {cause}. Nothing was changed. To make room, {_WAY_OUT}.")
