@@ -1,0 +1,192 @@
+"""One product for several weights that share an input.
+
+No fused weight is kept anywhere. `pack_` lays the weights end to end in one allocation, and each call looks at where
+they lie now. So nothing can go stale, not even in a compiled graph: weights that have moved apart get a product each.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+
+from .. import numerics
+from ..backends import ops
+from ..backends.choose import multiply
+from ..backends.product import Operands, Recipe, recipe_from_text
+from ..grid import Axis, Grid
+from ..specs import Prologue
+from ..tensor import Float8Tensor
+from ..tensor.dispatch import implements
+from ..tensor.products import as_rows, recipe_for
+
+Biases = Sequence[torch.Tensor | None]
+PrologueKind = Literal["rms_norm", "silu_mul"]
+
+# Dynamo records `project`, which Float8Tensor's dispatch turns into `joint_linear` on codes and scales.
+_library = torch.library.Library("f8sub", "FRAGMENT")
+_library.define(
+    "project(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor? norm_weight, str prologue, float eps) -> Tensor"
+)
+_library.define(
+    "joint_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, Tensor? norm_weight, str[] recipes) "
+    "-> Tensor"
+)
+
+
+def project(
+    x: torch.Tensor,
+    weights: Sequence[Float8Tensor],
+    biases: Biases,
+    kind: PrologueKind,
+    norm_weight: torch.Tensor | None = None,
+    eps: float = 0.0,
+) -> torch.Tensor:
+    """The prologue of x, times each weight, side by side along the last dimension. No gradient flows through it."""
+    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or _is_traced():
+        return torch.ops.f8sub.project.default(x, weights, biases, norm_weight, kind, eps)
+    rows, norm_weight, recipes = _prepared(x, weights, norm_weight, Prologue(kind, eps))
+    out = _multiply(rows, [w.qdata for w in weights], [w.scale for w in weights], biases, norm_weight, recipes)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+def _is_traced() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+@implements(torch.ops.f8sub.project.default)
+def _project_in_graph(
+    op: Any,
+    x: torch.Tensor,
+    weights: Sequence[Float8Tensor],
+    biases: Biases,
+    norm_weight: torch.Tensor | None,
+    kind: PrologueKind,
+    eps: float,
+) -> torch.Tensor:
+    rows, norm_weight, recipes = _prepared(x, weights, norm_weight, Prologue(kind, eps))
+    codes, scales, texts = [w.qdata for w in weights], [w.scale for w in weights], [r.to_text() for r in recipes]
+    if len(weights) == 1:
+        out = ops.linear(rows, None, codes[0], scales[0], biases[0], norm_weight, texts[0])
+    else:
+        out = torch.ops.f8sub.joint_linear.default(rows, codes, scales, biases, norm_weight, texts)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+def _prepared(
+    x: torch.Tensor, weights: Sequence[Float8Tensor], norm_weight: torch.Tensor | None, prologue: Prologue
+) -> tuple[torch.Tensor, torch.Tensor | None, list[Recipe]]:
+    """A prologue is part of a cast. Where there is no cast, it runs here."""
+    recipes = [recipe_for(x, weight, x.dtype) for weight in weights]
+    if any(recipe.cast is None for recipe in recipes):
+        return as_rows(numerics.apply_prologue(x, prologue, norm_weight)), None, recipes
+    return as_rows(x), norm_weight, [recipe._replace(prologue=prologue) for recipe in recipes]
+
+
+def _multiply(
+    x: torch.Tensor,
+    codes: Sequence[torch.Tensor],
+    scales: Sequence[torch.Tensor],
+    biases: Biases,
+    norm_weight: torch.Tensor | None,
+    recipes: Sequence[Recipe],
+) -> torch.Tensor:
+    if len(codes) == 1:
+        return multiply(recipes[0], Operands(x, None, codes[0], scales[0], biases[0], norm_weight))
+    present = [bias for bias in biases if bias is not None]
+    is_one_grid = recipes.count(recipes[0]) == len(recipes) and _cells_line_up(recipes[0].weight_axes[0], codes)
+    if is_one_grid and len(present) in (0, len(biases)) and (all_codes := _span(codes)) is not None:
+        bias = _joined(present) if present else None
+        return multiply(recipes[0], Operands(x, None, all_codes, _joined(scales), bias, norm_weight))
+    parts = zip(recipes, codes, scales, biases, strict=True)
+    return torch.cat([multiply(recipe, Operands(x, None, c, s, b, norm_weight)) for recipe, c, s, b in parts], 1)
+
+
+def _joint_linear(*arguments: Any) -> torch.Tensor:
+    return _multiply(*arguments[:-1], [recipe_from_text(text) for text in arguments[-1]])  # type: ignore[call-arg]
+
+
+def _empty_output(x: torch.Tensor, codes: Sequence[torch.Tensor], *others: Any) -> torch.Tensor:
+    for part in codes:
+        if part.device != x.device:  # Else a meta weight would give a real x uninitialized memory.
+            raise RuntimeError(f"A product's operands are on {x.device} and {part.device}; move them to one device")
+    return x.new_empty(x.shape[0], sum(part.shape[0] for part in codes))
+
+
+_library.impl("joint_linear", _joint_linear, "CompositeExplicitAutograd")
+torch.library.register_fake("f8sub::joint_linear", _empty_output, lib=_library)
+
+
+def _cells_line_up(rows: Axis, codes: Sequence[torch.Tensor]) -> bool:
+    """Whether `rows`, the row axis of each part, also describes the parts laid end to end."""
+    if rows.is_whole or (rows.offset, rows.step) != (0, 1):
+        return False
+    return rows.is_per_element or all(part.shape[0] % rows.block == 0 for part in codes[:-1])
+
+
+def _span(parts: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """What `torch.cat(parts)` holds, as a view, if the parts lie end to end in one allocation."""
+    first = parts[0]
+    end, rows, row_shape = first.data_ptr(), 0, first.shape[1:]
+    for part in parts:
+        if part.data_ptr() != end or part.dtype != first.dtype or not part.is_contiguous():
+            return None
+        if part.shape[1:] != row_shape:
+            return None
+        end += part.nbytes
+        rows += part.shape[0]
+    storage = first.untyped_storage()
+    if end > storage.data_ptr() + storage.nbytes():  # Separate allocations can be neighbours by chance.
+        return None
+    return first.as_strided((rows, *row_shape), (*row_shape, 1))
+
+
+def _joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """For scales and biases, which are small enough to copy."""
+    span = _span(parts)
+    return torch.cat(list(parts)) if span is None else span
+
+
+def why_apart(weights: Sequence[Float8Tensor], biases: Biases) -> str | None:
+    """Why one product cannot serve these weights, or None."""
+    facts: dict[str, list[object]] = {
+        "device": [weight.device for weight in weights],
+        "dtype": [weight.dtype for weight in weights],
+        "input width": [weight.shape[1] for weight in weights],
+        "config": [(w.qdata.dtype, w.activation, w.mm_config, w._grid.unshared().axes[1]) for w in weights],
+        "bias": [bias is None or (bias.dtype, bias.device) for bias in biases],
+    }
+    return next((f"the projections differ in {fact}" for fact, values in facts.items() if len(set(values)) > 1), None)
+
+
+def pack_(weights: Sequence[Float8Tensor], biases: Biases) -> None:
+    """Move weights that one product can serve into one allocation, and their biases into another. No value changes."""
+    if weights[0].is_meta:
+        return
+    with torch.inference_mode(weights[0].is_inference()), torch.no_grad():
+        grid = Grid((_common_rows(weights), weights[0]._grid.axes[1])).unshared()
+        codes = [weight.qdata for weight in weights]
+        is_on_grid = all(weight._grid == grid for weight in weights)
+        if not is_on_grid or _span(codes) is None or _span([weight.scale for weight in weights]) is None:
+            scales = [numerics.regrid(w.scale, w.shape, w._grid.axes, grid.axes) for w in weights]
+            raw = _end_to_end([part.view(torch.uint8) for part in codes])  # torch has few kernels for float8 itself.
+            for weight, part, scale in zip(weights, raw, _end_to_end(scales), strict=True):
+                weight.data = weight._like(part.view(weight.qdata.dtype), scale, grid)
+        present = [bias for bias in biases if bias is not None]
+        if present and _span(present) is None:
+            for bias, part in zip(present, _end_to_end(present), strict=True):
+                bias.data = part
+
+
+def _common_rows(weights: Sequence[Float8Tensor]) -> Axis:
+    """A row axis on which no two weights share a scale, so that each can still be written."""
+    axes = [weight._grid.axes[0] for weight in weights]
+    if any(axis.is_whole or axis.step != 1 for axis in axes):
+        return Axis(1)
+    edges = itertools.accumulate(weight.shape[0] for weight in weights[:-1])
+    return Axis(math.gcd(*edges, *(axis.block for axis in axes), *(axis.offset for axis in axes)))
+
+
+def _end_to_end(parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [copy.detach() for copy in torch.cat(list(parts)).contiguous().split([len(part) for part in parts])]
