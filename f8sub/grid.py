@@ -6,10 +6,10 @@ per-element and whole-axis cases, which token dimensions take, avoid comparing t
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 WHOLE = 0
-Index = TypeVar("Index")  # An int, or a tensor of them.
+Index = Any  # An int, or a tensor of them.
 
 
 class Axis(NamedTuple):
@@ -40,8 +40,8 @@ class Axis(NamedTuple):
 
     def cell(self, index: Index) -> Index:
         if self.is_whole:
-            return index * 0  # type: ignore[operator]
-        return (index * self.step + self.offset) // self.block  # type: ignore[operator]
+            return index * 0
+        return (index * self.step + self.offset) // self.block
 
     def cells(self, size: int) -> int:
         if self.is_whole:

@@ -15,11 +15,16 @@ from .views import alias, empty_view, viewed
 
 aten = torch.ops.aten
 
+_WAY_OUT = "If a compiled function returns this view, take it outside or return its clone(); else call dequantize()."
+
 
 @implements(aten.as_strided.default)
 def _as_strided(
     op: Any, tensor: Float8Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Float8Tensor:
+    if tensor.storage_offset() != 0:
+        # torch.compile counts the offset from this tensor, from its storage, or from both, by release and alignment.
+        raise NotImplementedError(f"as_strided is ambiguous for a shard that starts inside its storage. {_WAY_OUT}")
     codes = op(tensor.qdata, size, stride, storage_offset)
     if codes.numel() == 0:
         return empty_view(tensor, codes)
@@ -30,8 +35,7 @@ def _as_strided(
             view = _in_order_of(codes, view)
             return alias(tensor, codes, view.scale, view._grid)
     raise NotImplementedError(
-        f"No slice or reshape of {tensor!r} was found with size {tuple(size)} and strides {tuple(stride)}. If a "
-        "compiled function returns this view, take it outside or return its clone(); otherwise call dequantize()."
+        f"No slice or reshape of {tensor!r} was found with size {tuple(size)} and strides {tuple(stride)}. {_WAY_OUT}"
     )
 
 
@@ -57,7 +61,7 @@ def _in_order_of(codes: torch.Tensor, view: torch.Tensor) -> Any:
 
 def _boxes(source: torch.Tensor, wanted: torch.Tensor) -> Iterator[torch.Tensor]:
     """Slices that reach from the first wanted element to the last: of `source`, or of a reshape of it."""
-    first = int(wanted.storage_offset() - source.storage_offset())
+    first = int(wanted.storage_offset())
     last = first + sum((length - 1) * stride for length, stride in zip(wanted.shape, wanted.stride(), strict=True))
     for shape in _shapes_to_try(source, wanted.stride()):
         if (parent := viewed(source, shape)) is not None:

@@ -62,11 +62,13 @@ def test_views_that_stay_inside_the_graph():
 
 
 def test_a_shard_as_the_input():
-    function = compiled(lambda w: (w[60:, 1::2].t(), w[100]), "inductor")
     weight = Float8Tensor.from_hp(uneven(384, 320), BLOCKS)
+    copy, view = compiled(lambda w: w[60:, 1::2].clone()), compiled(lambda w: w[60:, 1::2])
     for shard in (weight[:200, 9:], weight[128:328, 9:], weight.t()[5::3]):
-        for view, expected in zip(function(shard), (shard[60:, 1::2].t(), shard[100]), strict=True):
-            assert_exact(view, expected)
+        assert_exact(copy(shard), shard[60:, 1::2])
+    assert_exact(view(weight[:200]), weight[60:200, 1::2])
+    with pytest.raises(NotImplementedError, match=r"starts inside its storage.*clone\(\)"):
+        view(weight[128:328])
 
 
 @pytest.mark.parametrize("granularity", [PerRow(), PerTensor(), PerBlock([1, 128])])
@@ -184,8 +186,8 @@ def test_as_strided_finds_the_view_that_has_the_strides(expression):
     assert_exact(weight.as_strided(view.shape, view.stride(), view.storage_offset()), view)
 
 
-@pytest.mark.parametrize("layout", [((4,), (9,), 16), ((3, 3), (1, 1), 16), ((2, 8), (8, 1), 0), ((2, 8), (8, 1), 40)])
+@pytest.mark.parametrize("layout", [((4,), (9,), 0), ((3, 3), (1, 1), 16), ((2, 8), (8, 1), 24)])
 def test_as_strided_refuses_diagonals_overlaps_and_elements_outside(layout):
-    shard = Float8Tensor.from_hp(uneven(8, 8), PerBlock([4, 4]))[2:6]
+    shard = Float8Tensor.from_hp(uneven(8, 8), PerBlock([4, 4]))[:4]
     with pytest.raises(NotImplementedError, match=r"dequantize\(\)"):
         shard.as_strided(*layout)
