@@ -1,15 +1,39 @@
-"""Times the layer set on a GPU, beside bf16, compiled torchao and bare `torch._scaled_mm`. Prints Markdown."""
+"""Times the layer set on a GPU, beside bf16, compiled torchao, bare `_scaled_mm` and installed peers, as Markdown."""
 
 import argparse
+import json
 import os
 from collections import Counter
 from importlib.metadata import version
 
 import peers
 import torch
-from timer import LAYER_SET, copies_of, device_times, host_times, prepare_together_measure_alone
+from timer import LAYER_SET, copies_of, device_times, host_times, parse_shape, prepare_together_measure_alone
 
-CONTENDERS = {"f8sub": peers.ours, "bf16": peers.bf16, "torchao": peers.torchao, "_scaled_mm": peers.bare_scaled_mm}
+CONTENDERS = {
+    "f8sub": peers.ours,
+    "f8sub, fast accumulation": peers.ours_fast,
+    "f8sub, no cast": peers.our_product,
+    "bf16": peers.bf16,
+    "torchao": peers.torchao,
+    "`_scaled_mm`, no cast": peers.bare_scaled_mm,
+    "DeepGEMM, no cast": peers.deep_gemm,
+    "GemLite": peers.gemlite,
+}
+SPEED_UPS = [
+    ("f8sub", "torchao"),
+    ("f8sub, fast accumulation", "torchao"),
+    ("f8sub, no cast", "DeepGEMM, no cast"),
+    ("f8sub", "GemLite"),
+    ("f8sub", "bf16"),
+]
+# An H100's measured ceilings: bytes, and operations on float8 and on bf16, in a µs.
+BYTES, FLOAT8_OPERATIONS, BF16_OPERATIONS = 3.1e6, 1474e6, 772e6
+
+
+def floor(granularity, tokens, shapes):
+    operations = BF16_OPERATIONS if granularity == "weight-only" else FLOAT8_OPERATIONS
+    return sum(n * k for n, k in shapes) * max(1 / BYTES, 2 * tokens / operations)
 
 
 def random_operands(tokens, n, k):
@@ -17,10 +41,10 @@ def random_operands(tokens, n, k):
 
 
 def prepare(job):
-    granularity, tokens = job
-    names = ["f8sub", "bf16"] if granularity == "weight-only" else CONTENDERS
+    granularity, tokens, shapes, names = job
+    names = [name for name in names if (name, granularity) != ("torchao", "weight-only")]
     layers = []
-    for n, k in LAYER_SET:
+    for n, k in shapes:
         x, dense = random_operands(tokens, n, k)
         adapters = {name: adapter for name in names if (adapter := CONTENDERS[name](x, dense, granularity))}
         expected = x @ dense.T
@@ -31,24 +55,37 @@ def prepare(job):
         layers.append((n * k, adapters))
 
     def measure():
-        totals = Counter()
-        for elements, adapters in layers:
-            cold = {name: (call, copies_of(make, elements * size)) for name, (call, make, size) in adapters.items()}
-            totals.update(device_times(cold))
-        return totals
+        return [
+            device_times({name: (call, copies_of(make, size * count)) for name, (call, make, size) in adapters.items()})
+            for count, adapters in layers
+        ]
 
     return measure
 
 
-def print_table(title, tokens, times):
-    print(f"\n| {title} | " + " | ".join(map(str, tokens)) + " |\n|---|" + "--:|" * len(tokens))
-    names = [name for name in CONTENDERS if any(name in cell for cell in times)]
-    for name in names:
-        print(
-            f"| {name}, µs | " + " | ".join(f"{cell[name]:.0f}" if name in cell else "refused" for cell in times) + " |"
+def print_table(granularity, shapes, layer_times):
+    """`layer_times` has, for each token count, each layer's times."""
+    totals = {tokens: sum(map(Counter, layers), Counter()) for tokens, layers in layer_times.items()}
+
+    def print_row(title, needed, cell):
+        cells = [
+            cell(tokens, times) if all(name in times for name in needed) else "" for tokens, times in totals.items()
+        ]
+        if any(cells):
+            print(f"| {title} | {' | '.join(cells)} |")
+
+    print(f"\n| {granularity}, tokens | {' | '.join(map(str, totals))} |\n|---|" + "--:|" * len(totals))
+    for name in CONTENDERS:
+        print_row(
+            name,
+            [name],
+            lambda tokens, times, name=name: (
+                f"{times[name]:.0f} ({floor(granularity, tokens, shapes) / times[name]:.0%})"
+            ),
         )
-    for name in (name for name in ("torchao", "bf16") if name in names):
-        print(f"| speed-up over {name} | " + " | ".join(f"{cell[name] / cell['f8sub']:.2f}" for cell in times) + " |")
+    for ours, peer in SPEED_UPS:
+        title = f"**{ours} over {peer.partition(',')[0]}**"
+        print_row(title, [ours, peer], lambda _, times, ours=ours, peer=peer: f"{times[peer] / times[ours]:.2f}")
 
 
 @torch.no_grad()
@@ -62,12 +99,29 @@ def print_host_times():
         print(f"| {granularity} | " + " | ".join(f"{time:.0f}" for time in times.values()) + " |")
 
 
+@torch.no_grad()
+def print_eager_times():
+    print("\n| eager layer set, one token, wall µs | f8sub | bf16 | ratio |\n|---|--:|--:|--:|")
+    layers = [tuple(random_operands(1, n, k)) for n, k in LAYER_SET]
+    for granularity in [*peers.GRANULARITIES, "weight-only"]:
+        contenders = {}
+        for adapter in peers.ours, peers.bf16:
+            calls = peers.ready_calls(adapter(x, dense, granularity) for x, dense in layers).values()
+            contenders[adapter] = lambda calls=calls: [call() for call in calls]
+        ours, bf16 = host_times(contenders, calls=100, until_done=True).values()
+        print(f"| {granularity} | {ours:.0f} | {bf16:.0f} | {ours / bf16:.2f} |")
+
+
 def main():
     everything = [*peers.GRANULARITIES, "weight-only"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 64, 256, 1024, 4096])
+    parser.add_argument("--tokens", type=int, nargs="*", default=[1, 16, 64, 256, 1024, 4096])
     parser.add_argument("--granularity", nargs="+", choices=everything, default=everything)
-    parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 18), help="for compiling")
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=LAYER_SET, metavar="NxK")
+    parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER", help="by part of its name")
+    parser.add_argument("--layers", type=argparse.FileType("w"), help="write each layer's times to this JSON file")
+    parser.add_argument("--eager", action="store_true", help="also time eager calls")
+    parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16), help="for compiling")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU; bench/cpu.py runs without one.\n")
@@ -76,11 +130,19 @@ def main():
     print(
         torch.cuda.get_device_name(), *(f"{name} {version(name)}" for name in ("torch", "triton", "torchao")), sep=", "
     )
-    jobs = [(granularity, tokens) for granularity in options.granularity for tokens in options.tokens]
-    times = dict(zip(jobs, prepare_together_measure_alone(prepare, jobs, options.processes), strict=True))
-    for granularity in options.granularity:
-        print_table(f"{granularity}, tokens", options.tokens, [times[granularity, tokens] for tokens in options.tokens])
-    print_host_times()
+    names = [name for name in CONTENDERS if not any(part in name for part in options.without)]
+    cells = [(granularity, tokens) for granularity in options.granularity for tokens in options.tokens]
+    if cells:
+        jobs = [(*cell, options.shapes, names) for cell in cells]
+        times = dict(zip(cells, prepare_together_measure_alone(prepare, jobs, options.processes), strict=True))
+        print("\nµs for", *(f"{n}×{k}" for n, k in options.shapes), "together, and the floor's share of that time")
+        for granularity in options.granularity:
+            print_table(granularity, options.shapes, {tokens: times[granularity, tokens] for tokens in options.tokens})
+        if options.layers:
+            json.dump(list(times.items()), options.layers)
+    if options.eager:
+        print_host_times()
+        print_eager_times()
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ weight element)`, where `call(make_weight())` runs the linear. It returns None w
 """
 
 import functools
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -56,17 +57,68 @@ def torchao(x, dense, granularity, compiled=True):
     return lambda weight: run(x, weight), lambda: quantized_weight(dense, config, quantization.quantize_), 1
 
 
+def ours_fast(x, dense, granularity):
+    """Block scales are always applied in float32, so they have no fast mode."""
+    if granularity not in ("PerTensor", "PerRow"):
+        return None
+    return ours(x, dense, granularity, f8sub.Float8MMConfig(use_fast_accum=True))
+
+
+def _cast_beforehand(x, dense, granularity):
+    """Both operands, with x's block scales column-major and aligned, as every block kernel wants them."""
+    x, weight = map(Float8Tensor.from_hp, (x, dense), GRANULARITIES[granularity])
+    if granularity == "blocks":
+        scale = x.scale.new_empty_strided(x.scale.shape, (1, len(x) + -len(x) % 4)).copy_(x.scale)
+        x = Float8Tensor(x.qdata, scale, x.block_size, x.dtype)
+    return x, weight
+
+
+def our_product(x, dense, granularity):
+    if granularity != "blocks":
+        return None
+    x, weight = _cast_beforehand(x, dense, granularity)
+    return lambda weight: F.linear(x, weight), weight.clone, 1
+
+
 def bare_scaled_mm(x, dense, granularity):
-    """The product alone, with precise accumulation: the activations are cast beforehand."""
+    """The product alone, with precise accumulation."""
     if granularity == "weight-only" or (granularity == "blocks" and len(x) % 4):
         return None
-    x, weight = map(Float8Tensor.from_hp, (x, dense), GRANULARITIES[granularity])
-    x_scale = x.scale.t().contiguous().t() if granularity == "blocks" else x.scale
+    x, weight = _cast_beforehand(x, dense, granularity)
 
     def call(codes):
-        return torch._scaled_mm(x.qdata, codes.t(), x_scale, weight.scale.t(), out_dtype=torch.bfloat16)
+        return torch._scaled_mm(x.qdata, codes.t(), x.scale, weight.scale.t(), out_dtype=torch.bfloat16)
 
     return call, weight.qdata.clone, 1
+
+
+def deep_gemm(x, dense, granularity):
+    """The product alone. Needs sgl-deep-gemm==0.1.4.post1, apache-tvm-ffi==0.1.11 and CUDA_HOME."""
+    if granularity != "blocks" or not find_spec("deep_gemm"):
+        return None
+    from deep_gemm import fp8_gemm_nt
+
+    x, weight = _cast_beforehand(x, dense, granularity)
+
+    def call(weight):
+        out = dense.new_empty(len(x), len(dense))
+        fp8_gemm_nt((x.qdata, x.scale), (weight.qdata, weight.scale), out, compiled_dims="nk")
+        return out
+
+    return call, weight.clone, 1
+
+
+def gemlite(x, dense, granularity):
+    if granularity != "weight-only" or len(x) > 16 or not find_spec("gemlite"):
+        return None
+    from gemlite.helper import A16W8_FP8
+
+    weight = Float8Tensor.from_hp(dense, PerRow())
+
+    def make_layer():
+        return A16W8_FP8(dtype=dense.dtype).from_weights(weight.qdata.clone(), scales=weight.scale.to(dense.dtype))
+
+    return lambda layer: layer(x), make_layer, 1
 
 
 def ready_calls(adapters):

@@ -12,6 +12,11 @@ LAYER_SET = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 COLD_BYTES = 300e6  # Six times an H100's L2 cache.
 
 
+def parse_shape(text):
+    n, k = text.split("x")
+    return int(n), int(k)
+
+
 def copies_of(make_weight, weight_bytes):
     """So many weights that none is still in the cache when its turn comes again."""
     return [make_weight() for _ in range(max(2, int(COLD_BYTES // weight_bytes) + 1))]
@@ -49,8 +54,8 @@ def _captured(call, weights):
     return graph
 
 
-def host_times(contenders, calls, rounds=9):
-    """Median µs that the CPU spends in each `name: call`. Work queued on a GPU is not waited for."""
+def host_times(contenders, calls, rounds=9, until_done=False):
+    """Median µs that the CPU spends in each `name: call`. Work queued on a GPU is waited for only `until_done`."""
     samples = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
@@ -60,6 +65,8 @@ def host_times(contenders, calls, rounds=9):
             start = time.perf_counter()
             for _ in range(calls):
                 call()
+            if until_done:
+                torch.cuda.synchronize()
             samples[name].append((time.perf_counter() - start) * 1e6 / calls)
     return {name: statistics.median(times) for name, times in samples.items()}
 

@@ -1,19 +1,22 @@
-"""Times candidate tiles of the Triton product, to fit the rule in f8sub/kernels/tiles.py.
+"""Times candidate tiles, cast included, to fit the rules in f8sub/kernels/tiles.py.
 
-A sweep is `GRANULARITY:TOKENS:field=a,b:...`, over fields of MatmulTile; the others keep the rule's choice. Example:
+A sweep is `RULE:GRANULARITY:TOKENS:field=a,b:...`. RULE is stream, pipeline or matmul; the fields are those of its
+tile, and the others keep the rule's choice. Example:
 
-    python bench/tune.py PerRow:16:features=32,64:unroll=1,2:stages=4,6
+    python bench/tune.py stream:PerRow:1,16:fold=1,2:stages=3,5 pipeline:blocks:1024:piece=64:pieces=2,3
 """
 
 import argparse
 import functools
 import itertools
 import os
+import sys
 from unittest import mock
 
 import peers
 import torch
-from timer import LAYER_SET, copies_of, device_times, prepare_together_measure_alone
+import torch.nn.functional as F
+from timer import LAYER_SET, copies_of, device_times, parse_shape, prepare_together_measure_alone
 from triton.runtime.errors import OutOfResources
 
 from f8sub import Float8MMConfig
@@ -21,50 +24,67 @@ from f8sub.backends import choose
 from f8sub.kernels import tiles
 
 
-@functools.lru_cache(maxsize=len(LAYER_SET))
-def cold_weights(granularity, n, k):
+@functools.lru_cache(maxsize=8)
+def cold_weights(granularity, backend, n, k):
     dense = torch.randn(n, k, dtype=torch.bfloat16, device="cuda")
-    return copies_of(peers.ours(None, dense, granularity, Float8MMConfig(backend="triton"))[1], n * k)
+    return copies_of(peers.ours(None, dense, granularity, Float8MMConfig(backend=backend))[1], n * k)
 
 
 def prepare(job):
-    granularity, tokens, changes = job
-    rule = tiles.for_matmul
+    rule_name, granularity, token_counts, changes, shapes = job
+    rule = getattr(tiles, f"for_{rule_name}")
 
-    def time_layer(n, k, is_trial):
+    def with_tile(action, tokens, n, k):
         x = torch.randn(tokens, k, dtype=torch.bfloat16, device="cuda")
-        weights = cold_weights(granularity, n, k)[: 1 if is_trial else None]
+        weights = cold_weights(granularity, "triton" if rule_name == "matmul" else "gluon", n, k)
         choose._plans.clear()
-        with mock.patch.object(tiles, "for_matmul", lambda *problem: rule(*problem)._replace(**changes)):
-            return device_times({0: (lambda weight: torch.nn.functional.linear(x, weight), weights)}, rounds=3)[0]
+        with (
+            mock.patch.object(tiles, f"for_{rule_name}", lambda *problem: rule(*problem)._replace(**changes)),
+            mock.patch.object(tiles, "streams", lambda *problem: rule_name == "stream"),
+        ):
+            return action(x, weights)
+
+    def error(x, weights):
+        expected = x[-64:] @ weights[0][-512:].dequantize().T
+        return ((F.linear(x, weights[0])[-64:, -512:] - expected).norm() / expected.norm()).item()
+
+    def time(x, weights):
+        return device_times({0: (lambda weight: F.linear(x, weight), weights)}, rounds=3)[0]
 
     try:
-        for n, k in LAYER_SET:
-            time_layer(n, k, is_trial=True)
-    except OutOfResources:
-        return lambda: None
-    return lambda: [time_layer(n, k, is_trial=False) for n, k in LAYER_SET]
+        errors = [with_tile(error, tokens, *shape) for tokens in token_counts for shape in shapes]
+        failure = None if all(error < 0.03 for error in errors) else f"wrong results: {errors}"
+    except (OutOfResources, RuntimeError) as refusal:
+        failure = " ".join(str(refusal).split())[-160:]
+    if failure:
+        print(granularity, changes, failure, file=sys.stderr)
+        return dict
+    return lambda: {tokens: [with_tile(time, tokens, *shape) for shape in shapes] for tokens in token_counts}
 
 
-def jobs_of(sweep):
-    granularity, tokens, *fields = sweep.split(":")
+def jobs_of(sweep, shapes):
+    rule, granularity, tokens, *fields = sweep.split(":")
     values = {name: map(int, listed.split(",")) for name, listed in (field.split("=") for field in fields)}
     return [
-        (granularity, int(count), dict(zip(values, choice, strict=True)))
+        (rule, granularity, list(map(int, tokens.split(","))), dict(zip(values, choice, strict=True)), shapes)
         for choice in itertools.product(*values.values())
-        for count in tokens.split(",")
     ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sweeps", nargs="+")
-    jobs = [job for sweep in parser.parse_args().sweeps for job in jobs_of(sweep)]
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=LAYER_SET, metavar="NxK")
+    options = parser.parse_args()
+    jobs = [job for sweep in options.sweeps for job in jobs_of(sweep, options.shapes)]
     results = prepare_together_measure_alone(prepare, jobs, min(os.cpu_count(), 16))
-    print("granularity tokens | µs for", *(f"{n}×{k}" for n, k in LAYER_SET), "| sum | tile")
-    timed = [(*job[:2], sum(times), times, job[2]) for job, times in zip(jobs, results, strict=True) if times]
-    for granularity, tokens, total, times, changes in sorted(timed, key=lambda row: row[:3]):
-        tile = " ".join(f"{name}={value}" for name, value in changes.items())
+    rows = [
+        (granularity, tokens, sum(times), times, " ".join([rule, *(f"{name}={to}" for name, to in changes.items())]))
+        for (rule, granularity, _, changes, _), result in zip(jobs, results, strict=True)
+        for tokens, times in result.items()
+    ]
+    print("granularity tokens | µs for", *(f"{n}×{k}" for n, k in options.shapes), "| sum | tile")
+    for granularity, tokens, total, times, tile in sorted(rows):
         print(granularity, tokens, "|", *(f"{time:.1f}" for time in times), f"| {total:.1f} |", tile)
 
 

@@ -41,6 +41,7 @@ class Gpu:
         return f"{self.name} ({self.arch})"
 
 
+@torch.compiler.assume_constant_result
 def describe(device: torch.device) -> Gpu | None:
     """The GPU behind `device`, or None if it is no CUDA or ROCm device."""
     if device.type != "cuda":
@@ -66,12 +67,17 @@ def native_dtype(dtype: torch.dtype, gpu: Gpu | None) -> torch.dtype:
     return FORMATS[dtype].twin
 
 
-def float8_refusal(gpu: Gpu, *dtypes: torch.dtype) -> str | None:
-    """Why `gpu` cannot multiply codes of `dtypes`, with the ways out; None if it can."""
+def float8_refusal(gpu: Gpu, *dtypes: torch.dtype, only_decodes: bool = False) -> str | None:
+    """Why `gpu` cannot multiply codes of `dtypes`, with the ways out; None if it can.
+
+    A weight-only product `only_decodes` its codes, which Ampere can do without float8 arithmetic.
+    """
     ways_out = "set mm_config=Float8MMConfig(emulate=True) to compute in float32, run on the CPU, or call dequantize_"
-    if not gpu.has_float8:
+    can_decode = gpu.capability >= 80
+    if not gpu.has_float8 and not (only_decodes and can_decode):
+        ways_out = f"use Float8WeightOnlyConfig, {ways_out}" if can_decode else ways_out
         return f"{gpu} has no float8 arithmetic, which needs compute capability 8.9 or MI300 and later: {ways_out}"
     for dtype in dtypes:
-        if (native := native_dtype(dtype, gpu)) != dtype:
-            return f"{gpu} has no arithmetic for {dtype}: quantize to {native}, {ways_out}"
+        if FORMATS[dtype].is_fnuz != gpu.uses_fnuz:
+            return f"{gpu} has no arithmetic for {dtype}: quantize to {FORMATS[dtype].twin}, {ways_out}"
     return None

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from .formats import FORMATS, SMALLEST_SCALE
 from .grid import Axis
+from .specs import Prologue
 
 
 def first_elements(axis: Axis, size: int, device: torch.device) -> torch.Tensor:
@@ -87,3 +88,15 @@ def quantize(
 
 def dequantize(codes: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
     return codes.float().mul_(spread(scale, codes.shape, axes))
+
+
+def apply_prologue(x: torch.Tensor, prologue: Prologue | None, norm_weight: torch.Tensor | None) -> torch.Tensor:
+    """RMSNorm of x, or SiLU of its left half times its right half, rounded where transformers' Llama rounds."""
+    if prologue is None:
+        return x
+    if prologue.kind == "silu_mul":
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
+    values = x.float()
+    normalized = (values * torch.rsqrt(values.square().mean(-1, keepdim=True) + prologue.eps)).to(x.dtype)
+    return normalized if norm_weight is None else normalized * norm_weight

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import KW_ONLY, asdict, dataclass, fields
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from .formats import dtype_name, dtype_named
 
-BACKEND_NAMES = ("reference", "scaled_mm", "triton")
+BACKEND_NAMES = ("reference", "scaled_mm", "triton", "gluon")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Float8MMConfig:
         emulate: Compute in float32, on any device, from the same codes and scales.
         use_fast_accum: Allow the tensor cores' low-precision accumulator, which can lose 10% on same-sign data.
         pad_inner_dim: Zero-pad K on each call where that lets `torch._scaled_mm` take the product.
-        backend: Use "reference", "scaled_mm" or "triton", and raise where it cannot run. None chooses.
+        backend: Use "reference", "scaled_mm", "triton" or "gluon", and raise where it cannot run. None chooses.
     """
 
     emulate: bool = False
@@ -54,6 +54,14 @@ class ActivationSpec:
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "ActivationSpec":
         return cls(**plain | {"dtype": dtype_named(plain["dtype"])})
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """Work that a cast does on its input first, to save a pass through memory. See `numerics.apply_prologue`."""
+
+    kind: Literal["rms_norm", "silu_mul"]
+    eps: float = 0.0
 
 
 def checked_mm_config(mm_config: object) -> Float8MMConfig:

@@ -84,6 +84,11 @@ def _per_granularity(g):
         "weight-only-few": Case(g, 2, 200, 576, weight_only=True),
         "weight-only-many": Case(g, 130, 200, 384, FP16, weight_only=True),
         "weight-only-float32": Case(g, 40, 130, 300, FP32, weight_only=True, view=lambda w: w[:, 7:]),
+        "weight-only-one-token": Case(g, 1, 1000, 2048, weight_only=True, bias=False),
+        "weight-only-tiles": Case(g, 600, 2952, 592, weight_only=True),
+        "folded": Case(g, 3, 203, 4096),
+        "long-k": Case(g, 60, 136, 5008, FP16),
+        "several-tiles-each": Case(g, 700, 6664, 272, bias=False),
         "e5m2-activations": Case(g, 68, 64, 512, config={"activation_dtype": E5M2}, scaled_mm=True),
     }
 

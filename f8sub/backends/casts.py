@@ -9,49 +9,70 @@ import torch
 from .. import hardware, kernels, numerics
 from ..grid import WHOLE, Axis, Grid
 from ..kernels import tiles
+from ..kernels.operands import Matrix
+from ..specs import Prologue
+from .product import Product
 
 
 class CastPlan(NamedTuple):
-    kernel: str
-    scale_strides: tuple[int, ...]
-    run: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]  # Gives contiguous codes, and scales.
+    is_triton: bool
+    codes: Matrix
+    run: Callable[[torch.Tensor, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]  # From x and a norm's weight.
+
+    def then(self, kernel: str) -> str:
+        return f"{'Triton cast' if self.is_triton else 'cast in plain torch'}, then {kernel}"
 
 
 def plan_cast(
     x: torch.Tensor,
     axes: tuple[Axis, Axis],
     dtype: torch.dtype,
-    amax_bounds: tuple[float, float],
     gpu: hardware.Gpu | None,
+    amax_bounds: tuple[float, float] = (0.0, math.inf),
+    prologue: Prologue | None = None,
     *,
-    rows: int | None = None,
-    column_major_scales: bool = False,
+    is_for_blocks: bool = False,
 ) -> CastPlan:
-    """A cast for matrices laid out like `x`. With `rows`, the results are that tall, and undefined past x's rows."""
-    tokens, columns = x.shape
-    shape = (rows or tokens, columns)
+    """A cast for matrices laid out like `x`, to contiguous codes.
+
+    `is_for_blocks` gives what block products read best: column-major scales, and undefined rows up to a multiple of
+    four, which align each column of scales.
+    """
+    tokens, columns = len(x), x.shape[1] // (2 if prologue and prologue.kind == "silu_mul" else 1)
+    shape = (tokens + -tokens % 4 if is_for_blocks else tokens, columns)
     scale_shape = Grid(axes).scale_shape(shape)
-    scale_strides = (1, scale_shape[0]) if column_major_scales else (scale_shape[1], 1)
+    scale_strides = (1, scale_shape[0]) if is_for_blocks else (scale_shape[1], 1)
+    result = Matrix(tokens, columns, dtype, (columns, 1), axes, scale_strides)
     device = x.device
 
-    if kernels.refusal(gpu, dtype) is None and tiles.can_cast(tokens, columns, axes) and x.dtype != torch.float64:
+    def fill_in_torch(x: torch.Tensor, norm_weight: torch.Tensor | None, *outputs: torch.Tensor) -> None:
+        parts = numerics.quantize(numerics.apply_prologue(x, prologue, norm_weight), axes, dtype, *amax_bounds)
+        for output, part in zip(outputs, parts, strict=True):
+            output[: len(part)] = part
+
+    fill: Callable[..., None] = fill_in_torch
+    tile = tiles.for_cast(tokens, columns, axes, needs_rows=prologue is not None and prologue.kind == "rms_norm")
+    if tile is not None and kernels.refusal(gpu, dtype) is None and x.dtype != torch.float64:
         from ..kernels.cast import Cast
 
-        name, fill = "Triton cast", Cast(x, axes, dtype, amax_bounds, scale_strides, gpu).__call__
-    else:
-        name = "cast in plain torch"
+        fill = Cast(Matrix(*x.shape, x.dtype, x.stride()), result, tile, amax_bounds, prologue, gpu).fill  # type: ignore[call-arg, arg-type]
 
-        def fill(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> None:
-            for whole, part in zip((codes, scales), numerics.quantize(x, axes, dtype, *amax_bounds), strict=True):
-                whole[: len(part)] = part
-
-    def run(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def run(x: torch.Tensor, norm_weight: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         codes = torch.empty(shape, dtype=dtype, device=device)
         scales = torch.empty_strided(scale_shape, scale_strides, dtype=torch.float32, device=device)
-        fill(x, codes, scales)
+        fill(x, norm_weight, codes, scales)
         return codes, scales
 
-    return CastPlan(name, scale_strides, run)
+    return CastPlan(fill is not fill_in_torch, result, run)
+
+
+def plan_cast_of(product: Product, *, is_for_blocks: bool = False) -> CastPlan | None:
+    """The cast of a product's x, if it has one."""
+    recipe = product.recipe
+    if recipe.cast is None or recipe.x_axes is None:
+        return None
+    settings = recipe.x_axes, product.x_dtype, product.gpu, recipe.amax_bounds, recipe.prologue
+    return plan_cast(product.operands.x, *settings, is_for_blocks=is_for_blocks)
 
 
 def cast(
@@ -63,5 +84,5 @@ def cast(
     if gpu is None or values.numel() == 0 or row_axes not in ({Axis(1)}, {Axis(WHOLE)}):
         return numerics.quantize(values, axes, dtype, lower, upper)
     matrix = values.flatten(0, -2)
-    codes, scales = plan_cast(matrix, (row_axes.pop(), axes[-1]), dtype, (lower, upper), gpu).run(matrix)
+    codes, scales = plan_cast(matrix, (row_axes.pop(), axes[-1]), dtype, gpu, (lower, upper)).run(matrix, None)
     return codes.view(values.shape), scales.view(Grid(axes).scale_shape(values.shape))

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from .. import hardware
-from . import reference, scaled_mm, triton
-from .product import Backend, Operands, Plan, Product, Recipe
+from ..kernels import Refused
+from . import gluon, reference, scaled_mm, triton
+from .product import Backend, Operands, Product, Recipe
 
-BACKENDS: dict[str, Backend] = {"reference": reference, "scaled_mm": scaled_mm, "triton": triton}
+BACKENDS: dict[str, Backend] = {"reference": reference, "scaled_mm": scaled_mm, "triton": triton, "gluon": gluon}
 
 _MOST_PLANS = 8192  # A server meets a new token count on most requests.
-_plans: dict[Hashable, Callable[..., torch.Tensor]] = {}
-_refused_by_torch: dict[Hashable, str] = {}
+_plans: dict[Hashable, Callable[[Operands], torch.Tensor]] = {}
+_refused_when_run: dict[Hashable, dict[str, str]] = {}
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,25 @@ class Explanation:
         return "\n".join([choice, f"  activations: {self.activations}", *others])
 
 
+def _fastest_first(product: Product) -> list[str]:
+    names = ["gluon", "triton"]
+    beat_scaled_mm = 2 if triton.is_faster(product) else 1 if gluon.is_faster(product) else 0
+    return [*names[:beat_scaled_mm], "scaled_mm", *names[beat_scaled_mm:], "reference"]
+
+
 def _verdicts(product: Product) -> Iterator[tuple[str, str | None]]:
     """Every backend, fastest first, with its reason for not running the product."""
-    config, device = product.recipe.mm_config, product.operands.weight.device
-    forced = "reference" if config.emulate else config.backend
-    if 0 in product.mnk:
-        forced = "reference"  # There is nothing to multiply.
-    order = ["triton", "scaled_mm"] if triton.is_faster(product) else ["scaled_mm", "triton"]
-    for name in [*order, "reference"]:
-        if forced is not None:
-            yield name, BACKENDS[name].refusal(product) if name == forced else f"{forced} is required"
-        elif (name == "reference") != (device.type == "cpu"):
-            yield name, "it needs a GPU" if device.type == "cpu" else "off the CPU it is slow, and needs emulate=True"
-        elif name == "scaled_mm" and (refused := _refused_by_torch.get(_layout_key(product.recipe, *product.operands))):
-            yield name, refused
+    config, is_cpu = product.recipe.mm_config, product.operands.weight.is_cpu
+    is_empty = 0 in product.mnk
+    forced = "reference" if config.emulate or is_empty else config.backend
+    refused = _refused_when_run.get(_layout_key(product.recipe, product.operands), {})
+    for name in _fastest_first(product):
+        if forced not in (None, name):
+            yield name, "there is nothing to multiply" if is_empty else f"mm_config asks for {forced}"
+        elif forced is None and (name == "reference") != is_cpu:
+            yield name, "it needs a GPU" if is_cpu else "off the CPU it is slow, and needs emulate=True"
         else:
-            yield name, BACKENDS[name].refusal(product)
+            yield name, refused.get(name) or BACKENDS[name].refusal(product)
 
 
 def choose(product: Product) -> tuple[str | None, dict[str, str]]:
@@ -61,44 +65,38 @@ def explain_product(product: Product, activations: str) -> Explanation:
     return Explanation(name, name and BACKENDS[name].plan(product).kernel, activations, passed_over)
 
 
-def _layout_key(recipe: Recipe, *operands: torch.Tensor | None) -> Hashable:
+def _layout_key(recipe: Recipe, operands: Operands) -> Hashable:
     """Everything that a plan may depend on."""
     return recipe, *[t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in operands]
 
 
-def multiply(recipe: Recipe, *operands: torch.Tensor | None) -> torch.Tensor:
-    """x · weightᵀ + bias, for the fields of `Operands`."""
-    key = _layout_key(recipe, *operands)
+def multiply(recipe: Recipe, operands: Operands) -> torch.Tensor:
+    """x · weightᵀ + bias."""
+    key = _layout_key(recipe, operands)
     run = _plans.get(key)
     if run is not None:
-        return run(*operands)
-    checked = _checked(Operands(*operands))  # type: ignore[arg-type]
-    plan, out = _run_first(Product(recipe, checked, hardware.describe(checked.weight.device)), key)
-    if len(_plans) >= _MOST_PLANS:
-        _plans.clear()
-        _refused_by_torch.clear()
-    _plans[key] = plan.run
-    return out
-
-
-def _checked(operands: Operands) -> Operands:
+        return run(operands)
     devices = {str(tensor.device) for tensor in operands if tensor is not None}
     if len(devices) > 1:
         raise RuntimeError(f"A product's operands are on {' and '.join(sorted(devices))}; move them to one device")
-    return operands
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+        _refused_when_run.clear()
+    return _plan_and_run(Product(recipe, operands, hardware.describe(operands.weight.device)), key)
 
 
-def _run_first(product: Product, key: Hashable) -> tuple[Plan, torch.Tensor]:
-    name, reasons = choose(product)
-    if name is None:
-        m, n, k = product.mnk
-        lines = "".join(f"\n  {backend}: {reason}" for backend, reason in reasons.items())
-        raise RuntimeError(f"No backend can multiply {m}×{k} activations by this {n}×{k} float8 weight:{lines}")
-    plan = BACKENDS[name].plan(product)
-    try:
-        return plan, plan.run(*product.operands)
-    except scaled_mm.Refused as refusal:  # What torch accepts varies with the card and the CUDA version.
-        if product.recipe.mm_config.backend is not None:
-            raise
-        _refused_by_torch[key] = str(refusal)
-    return _run_first(product, key)
+def _plan_and_run(product: Product, key: Hashable) -> torch.Tensor:
+    while True:
+        name, reasons = choose(product)
+        if name is None:
+            m, n, k = product.mnk
+            lines = "".join(f"\n  {backend}: {reason}" for backend, reason in reasons.items())
+            raise RuntimeError(f"No backend can multiply {m}×{k} activations by this {n}×{k} float8 weight:{lines}")
+        try:
+            run = BACKENDS[name].plan(product).run
+            out = run(product.operands)
+        except Refused as refusal:  # What torch accepts and Gluon compiles varies with the card and the versions.
+            _refused_when_run.setdefault(key, {})[name] = str(refusal)
+        else:
+            _plans[key] = run
+            return out

@@ -9,48 +9,37 @@ import torch
 from ..grid import Axis, Grid
 from .casts import cast
 from .choose import multiply
-from .product import recipe_from_text
+from .product import Operands, recipe_from_text
 
 _library = torch.library.Library("f8sub", "DEF")
 _library.define(
-    "linear(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, str recipe) -> Tensor"
+    "linear(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, Tensor? norm_weight, "
+    "str recipe) -> Tensor"
 )
 _library.define("quantize(Tensor values, int[] blocks, ScalarType dtype) -> (Tensor, Tensor)")
 
 
-def _linear(
-    x: torch.Tensor,
-    x_scale: torch.Tensor | None,
-    weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    recipe: str,
-) -> torch.Tensor:
-    """x[M, K] · weight[N, K]ᵀ + bias; or a batch of such products, with one more dimension on all but the bias."""
-    parsed = recipe_from_text(recipe)
-    if x.dim() == 2:
-        return multiply(parsed, x, x_scale, weight, weight_scale, bias)
-    out = _empty_output(x, x_scale, weight, weight_scale, bias, recipe)
-    for i in range(len(x)):
-        out[i] = multiply(parsed, x[i], None if x_scale is None else x_scale[i], weight[i], weight_scale[i], bias)
+def _linear(*arguments: Any) -> torch.Tensor:
+    """x[M, K] · weight[N, K]ᵀ + bias; or a batch of such products, with one more dimension on codes and scales."""
+    operands, recipe = Operands(*arguments[:-1]), recipe_from_text(arguments[-1])
+    if operands.x.dim() == 2:
+        return multiply(recipe, operands)
+    out = _empty_output(*arguments)
+    for i in range(len(out)):
+        out[i] = multiply(
+            recipe, Operands(*(part if part is None else part[i] for part in operands[:4]), *operands[4:])
+        )  # type: ignore[arg-type, call-arg]
     return out
 
 
-def _empty_output(
-    x: torch.Tensor,
-    x_scale: torch.Tensor | None,
-    weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    recipe: str,
-) -> torch.Tensor:
+def _empty_output(x: torch.Tensor, x_scale: torch.Tensor | None, weight: torch.Tensor, *others: Any) -> torch.Tensor:
     if x.device != weight.device:  # Else a meta weight would give a real x uninitialized memory.
         raise RuntimeError(f"A product's operands are on {x.device} and {weight.device}; move them to one device")
-    return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=recipe_from_text(recipe).out_dtype)
+    return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=recipe_from_text(others[-1]).out_dtype)
 
 
 def _save_for_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, _, weight, weight_scale, _, ctx.recipe = inputs
+    _, _, weight, weight_scale, _, _, ctx.recipe = inputs
     ctx.save_for_backward(weight, weight_scale)
 
 
@@ -58,10 +47,14 @@ def _gradient(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     """For exported programs. Elsewhere, autograd sees the Float8Tensor's own mm and not this op."""
     weight, weight_scale = ctx.saved_tensors
     recipe = recipe_from_text(ctx.recipe)
+    if recipe.prologue is not None:
+        raise RuntimeError(
+            "No gradient flows through a fused layer that was exported; export it with gradients enabled"
+        )
     transposed = recipe._replace(weight_axes=recipe.weight_axes[::-1], x_axes=None, cast=None)
-    grad_x = linear(grad, None, weight.mT, weight_scale.mT, None, transposed.to_text())
-    wants_x, _, _, _, wants_bias, _ = ctx.needs_input_grad
-    return grad_x if wants_x else None, None, None, None, grad.flatten(0, -2).sum(0) if wants_bias else None, None
+    grad_x = linear(grad, None, weight.mT, weight_scale.mT, None, None, transposed.to_text())
+    wants_x, _, _, _, wants_bias, _, _ = ctx.needs_input_grad
+    return grad_x if wants_x else None, None, None, None, grad.flatten(0, -2).sum(0) if wants_bias else None, None, None
 
 
 def _quantize(values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

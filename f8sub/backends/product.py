@@ -5,15 +5,16 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from ..formats import dtype_name, dtype_named
 from ..grid import WHOLE, Axis
 from ..hardware import Gpu, native_dtype
+from ..kernels.operands import Matrix
 from ..kernels.tiles import MMA_DEPTH, longest_step
-from ..specs import ActivationSpec, Float8MMConfig
+from ..specs import ActivationSpec, Float8MMConfig, Prologue
 
 MatrixAxes = tuple[Axis, Axis]
 
@@ -26,6 +27,7 @@ class Recipe(NamedTuple):
     cast: ActivationSpec | None  # How x becomes codes; None if it arrives as codes or stays dense.
     mm_config: Float8MMConfig
     out_dtype: torch.dtype
+    prologue: Prologue | None = None  # Only with a cast.
 
     @property
     def amax_bounds(self) -> tuple[float, float]:
@@ -40,6 +42,7 @@ class Recipe(NamedTuple):
                 "cast": self.cast and self.cast.to_plain(),
                 "mm_config": asdict(self.mm_config),
                 "out_dtype": dtype_name(self.out_dtype),
+                "prologue": self.prologue and asdict(self.prologue),
             }
         )
 
@@ -53,6 +56,7 @@ def recipe_from_text(text: str) -> Recipe:
         plain["cast"] and ActivationSpec.from_plain(plain["cast"]),
         Float8MMConfig(**plain["mm_config"]),
         dtype_named(plain["out_dtype"]),
+        plain["prologue"] and Prologue(**plain["prologue"]),
     )
 
 
@@ -93,6 +97,7 @@ class Operands(NamedTuple):
     weight: torch.Tensor
     weight_scale: torch.Tensor
     bias: torch.Tensor | None
+    norm_weight: torch.Tensor | None = None  # For an rms_norm prologue: K elements of x's dtype.
 
 
 class Product(NamedTuple):
@@ -117,10 +122,35 @@ class Product(NamedTuple):
         weight_dtype = self.operands.weight.dtype
         return (weight_dtype,) if self.recipe.x_axes is None else (weight_dtype, self.x_dtype)
 
+    @property
+    def x_matrix(self) -> Matrix:
+        """x as it is given."""
+        x, scale = self.operands[:2]
+        return _matrix(x) if scale is None else _matrix(x, self.recipe.x_axes, scale.stride())
+
+    @property
+    def weight_matrix(self) -> Matrix:
+        return _matrix(self.operands.weight, self.recipe.weight_axes, self.operands.weight_scale.stride())
+
+    @property
+    def has_standard_blocks(self) -> bool:
+        """Whether the weight is in 128×128 blocks from its first element on, and x dense or in 1×128 groups."""
+        x_axes, weight_axes = self.recipe.x_axes, self.recipe.weight_axes
+        return weight_axes == (Axis(128), Axis(128)) and x_axes in (None, (Axis(1), Axis(128)))
+
+    @property
+    def has_one_scale_along_k(self) -> bool:
+        x_axes, k = self.recipe.x_axes, self.mnk[2]
+        return self.recipe.weight_axes[1].cells(k) == 1 and (x_axes is None or x_axes[1].cells(k) == 1)
+
+
+def _matrix(tensor: torch.Tensor, *grid: Any) -> Matrix:
+    return Matrix(tensor.shape[0], tensor.shape[1], tensor.dtype, tensor.stride(), *grid)
+
 
 class Plan(NamedTuple):
     kernel: str  # In words, for `explain`.
-    run: Callable[..., torch.Tensor]  # Takes the fields of Operands; returns a contiguous [M, N] tensor.
+    run: Callable[[Operands], torch.Tensor]  # Returns a contiguous [M, N] tensor.
 
 
 class Backend(Protocol):

@@ -7,7 +7,7 @@ import torch
 from .. import numerics
 from ..formats import Decoder
 from ..grid import Axis
-from .product import Plan, Product, Recipe
+from .product import Operands, Plan, Product, Recipe
 
 # The weight is decoded this many elements at a time. On a CPU, a slice then stays in the cache.
 _CPU_SLICE = 1 << 19
@@ -22,15 +22,9 @@ def plan(product: Product) -> Plan:
     return Plan("float32 product on slices of the weight", functools.partial(_run, product.recipe, product.x_dtype))
 
 
-def _run(
-    recipe: Recipe,
-    x_dtype: torch.dtype,
-    x: torch.Tensor,
-    x_scale: torch.Tensor | None,
-    weight: torch.Tensor,
-    weight_scale: torch.Tensor,
-    bias: torch.Tensor | None,
-) -> torch.Tensor:
+def _run(recipe: Recipe, x_dtype: torch.dtype, operands: Operands) -> torch.Tensor:
+    x, x_scale, weight, weight_scale, bias, norm_weight = operands
+    x = numerics.apply_prologue(x, recipe.prologue, norm_weight)
     if recipe.x_axes is not None:
         if recipe.cast is not None:
             x, x_scale = numerics.quantize(x, recipe.x_axes, x_dtype, *recipe.amax_bounds)

@@ -1,23 +1,28 @@
 """`torch._scaled_mm`, for the products that it is known to compute correctly."""
 
+import threading
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 
 from .. import numerics
-from ..grid import Axis
 from ..hardware import float8_refusal
-from .casts import plan_cast
-from .product import MatrixAxes, Plan, Product
+from ..kernels import Refused
+from .casts import plan_cast_of
+from .product import MatrixAxes, Operands, Plan, Product
 
 Scaling = Literal["tensor", "row", "block"]
 
-_BLOCK_AXES = (Axis(1), Axis(128)), (Axis(128), Axis(128))
+
+class _Started(threading.local):
+    """The devices on which this thread has run cuBLAS. Its start-up would spoil a graph capture."""
+
+    def __init__(self) -> None:
+        self.devices: set[torch.device] = set()
 
 
-class Refused(RuntimeError):
-    """torch raised on a call that this backend took for valid."""
+_started = _Started()
 
 
 def _scaling(product: Product) -> Scaling | None:
@@ -25,10 +30,9 @@ def _scaling(product: Product) -> Scaling | None:
     x_axes, weight_axes = product.recipe.x_axes, product.recipe.weight_axes
     if x_axes is None:
         return None
-    _, n, k = product.mnk
-    if x_axes[1].cells(k) == weight_axes[1].cells(k) == 1:
-        return "tensor" if x_axes[0].is_whole and weight_axes[0].cells(n) == 1 else "row"
-    return "block" if (x_axes, weight_axes) == _BLOCK_AXES else None
+    if product.has_one_scale_along_k:
+        return "tensor" if x_axes[0].is_whole and weight_axes[0].cells(product.mnk[1]) == 1 else "row"
+    return "block" if product.has_standard_blocks else None
 
 
 def _k_padding(k: int, scaling: Scaling) -> int:
@@ -39,7 +43,7 @@ def _k_padding(k: int, scaling: Scaling) -> int:
 
 
 def refusal(product: Product) -> str | None:
-    recipe, (x, _, weight, _, _), gpu = product
+    recipe, (x, _, weight, _, _, _), gpu = product
     m, n, k = product.mnk
     if gpu is None:
         return "it needs a CUDA or ROCm GPU"
@@ -71,28 +75,24 @@ def refusal(product: Product) -> str | None:
 
 
 def plan(product: Product) -> Plan:
-    recipe, (x, _, _, _, _), gpu = product
+    recipe, device = product.recipe, product.operands.x.device
     m, n, k = product.mnk
     scaling, x_axes = _scaling(product), recipe.x_axes
     if scaling is None or x_axes is None:
         raise ValueError(refusal(product))
-    rows = m + -m % 4 if scaling == "block" else m
     padding = _k_padding(k, scaling)
-    cast = recipe.cast and plan_cast(
-        x, x_axes, product.x_dtype, recipe.amax_bounds, gpu, rows=rows, column_major_scales=scaling == "block"
-    )
+    cast = plan_cast_of(product, is_for_blocks=scaling == "block")
     is_fast = recipe.mm_config.use_fast_accum and scaling != "block"
 
-    def run(
-        x: torch.Tensor,
-        x_scale: torch.Tensor,
-        weight: torch.Tensor,
-        weight_scale: torch.Tensor,
-        bias: torch.Tensor | None,
-    ) -> torch.Tensor:
+    def run(operands: Operands) -> torch.Tensor:
+        x, x_scale, weight, weight_scale, bias, norm_weight = operands
+        if device not in _started.devices:
+            if torch.cuda.is_current_stream_capturing():
+                raise Refused("cuBLAS cannot start during graph capture; make one call before capturing")
+            _started.devices.add(device)
         fuses_bias = bias is not None and recipe.out_dtype != torch.float32
         if cast is not None:
-            x, x_scale = cast.run(x)
+            x, x_scale = cast.run(x, norm_weight)
         if scaling == "row":
             x_scale, weight_scale = _per_row(x_scale, x, x_axes), _per_row(weight_scale, weight, recipe.weight_axes)
         if padding:
@@ -114,11 +114,11 @@ def plan(product: Product) -> Plan:
             if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                 raise
             raise Refused(f"torch._scaled_mm refused it: {str(error).partition(chr(10))[0]}") from error
-        out = out if rows == m else out[:m]
+        out = out if len(out) == m else out[:m]
         return out if bias is None or fuses_bias else out.add_(bias)
 
     kernel = f"torch._scaled_mm with {scaling} scales" + (f", K padded to {k + padding}" if padding else "")
-    return Plan(kernel if cast is None else f"{cast.kernel}, then {kernel}", run)
+    return Plan(cast.then(kernel) if cast else kernel, run)
 
 
 def _per_row(scale: torch.Tensor, codes: torch.Tensor, axes: MatrixAxes) -> torch.Tensor:

@@ -1,17 +1,19 @@
-"""Our own kernels: any shape, any strides, any grid."""
+"""Our portable kernels: any shape, any strides, any grid."""
+
+from collections.abc import Callable
 
 import torch
 
 from .. import kernels
 from ..kernels import tiles
-from .casts import plan_cast
-from .product import Plan, Product
+from .casts import CastPlan, plan_cast_of
+from .product import Operands, Plan, Product
 
 
 def refusal(product: Product) -> str | None:
     if product.recipe.out_dtype == torch.float64:
         return "it has no float64 kernels"
-    return kernels.refusal(product.gpu, *product.code_dtypes)
+    return kernels.refusal(product.gpu, *product.code_dtypes, only_decodes=product.recipe.x_axes is None)
 
 
 def is_faster(product: Product) -> bool:
@@ -20,34 +22,24 @@ def is_faster(product: Product) -> bool:
 
 
 def plan(product: Product) -> Plan:
-    from ..kernels.matmul import Matrix, plan_matmul
+    from ..kernels.matmul import plan_matmul
 
-    recipe, (x, x_scale, weight, weight_scale, _), gpu = product
-    m, n, k = product.mnk
-    cast = None
-    if recipe.x_axes is None:
-        x_matrix = Matrix(m, x.dtype, x.stride())
-    elif x_scale is not None:
-        x_matrix = Matrix(m, x.dtype, x.stride(), recipe.x_axes, x_scale.stride())
-    else:
-        cast = plan_cast(x, recipe.x_axes, product.x_dtype, recipe.amax_bounds, gpu)
-        x_matrix = Matrix(m, product.x_dtype, (k, 1), recipe.x_axes, cast.scale_strides)
-    weight_matrix = Matrix(n, weight.dtype, weight.stride(), recipe.weight_axes, weight_scale.stride())
-    is_precise = not recipe.mm_config.use_fast_accum
-    kernel, launch = plan_matmul(x_matrix, weight_matrix, k, recipe.out_dtype, is_precise, gpu)
+    recipe, cast = product.recipe, plan_cast_of(product)
+    x, is_precise = cast.codes if cast else product.x_matrix, not recipe.mm_config.use_fast_accum
+    return cast_then(product, cast, *plan_matmul(x, product.weight_matrix, recipe.out_dtype, is_precise, product.gpu))
 
-    def run(
-        x: torch.Tensor,
-        x_scale: torch.Tensor | None,
-        weight: torch.Tensor,
-        weight_scale: torch.Tensor,
-        bias: torch.Tensor | None,
-    ) -> torch.Tensor:
+
+def cast_then(product: Product, cast: CastPlan | None, kernel: str, launch: Callable[..., None]) -> Plan:
+    """The plan that runs `cast`, if there is one, and directly afterwards `launch`."""
+    shape, dtype, device = product.mnk[:2], product.recipe.out_dtype, product.operands.x.device
+
+    def run(operands: Operands) -> torch.Tensor:
+        x, x_scale, weight, weight_scale, bias, norm_weight = operands
         bias = None if bias is None else bias.contiguous()
         if cast is not None:
-            x, x_scale = cast.run(x)
-        out = weight_scale.new_empty((m, n), dtype=recipe.out_dtype)
-        launch(x, x if x_scale is None else x_scale, weight, weight_scale, bias, out)
+            x, x_scale = cast.run(x, norm_weight)
+        out = torch.empty(shape, dtype=dtype, device=device)
+        launch(x, x_scale, weight, weight_scale, bias, out)
         return out
 
-    return Plan(kernel if cast is None else f"{cast.kernel}, then {kernel}", run)
+    return Plan(cast.then(kernel) if cast else kernel, run)

@@ -1,6 +1,7 @@
-"""Triton kernels on plain tensors. Only this file and `tiles` import without Triton."""
+"""Triton kernels on plain tensors. Only this file, `operands` and `tiles` import without Triton."""
 
 import functools
+import importlib
 
 import torch
 
@@ -8,21 +9,30 @@ from ..formats import FORMATS
 from ..hardware import Gpu, float8_refusal
 
 
+class Refused(RuntimeError):
+    """A library turned down a plan that its backend took for valid. The next backend is then tried."""
+
+
 @functools.cache
-def _import_failure() -> str | None:
+def _import_failure(module: str) -> str | None:
     try:
-        import triton.language  # noqa: F401
-    except ImportError as error:
-        return f"Triton cannot be imported ({error}); install triton"
+        importlib.import_module(module, __name__)
+    except (ImportError, AttributeError) as error:
+        return str(error)
     return None
 
 
-def refusal(gpu: Gpu | None, *code_dtypes: torch.dtype) -> str | None:
+def gluon_failure() -> str | None:
+    failure = _import_failure(".hopper.gluon_api")
+    return failure and f"this Triton's Gluon cannot be used ({failure})"
+
+
+def refusal(gpu: Gpu | None, *code_dtypes: torch.dtype, only_decodes: bool = False) -> str | None:
     """Why no kernel can handle codes of these dtypes here, or None. Without a GPU, kernels need the interpreter."""
-    if failure := _import_failure():
-        return failure
+    if failure := _import_failure("triton.language"):
+        return f"Triton cannot be imported ({failure}); install triton"
     if gpu is not None:
-        return float8_refusal(gpu, *code_dtypes)
+        return float8_refusal(gpu, *code_dtypes, only_decodes=only_decodes)
     from triton import knobs
 
     if not knobs.runtime.interpret or any(FORMATS[dtype].is_fnuz for dtype in code_dtypes):

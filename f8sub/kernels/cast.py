@@ -1,7 +1,8 @@
 """Casting a [tokens, K] matrix to float8, bit for bit as `numerics.quantize` does.
 
-The matrix is read as a sequence of *groups*: runs of WIDTH columns, row after row. A program takes GROUPS of them.
-Rows and 1×128 blocks are each one group, which stays in registers between finding its amax and being encoded.
+A *group* is the columns of a row that share a scale: all of them, or 128. It stays in registers between finding its
+amax and being encoded. The matrix is read as a sequence of *runs*, row after row, a few to a program. A run is one
+group, except under RMSNorm, which needs the whole row.
 """
 
 from typing import NamedTuple
@@ -11,34 +12,55 @@ import triton
 import triton.language as tl
 
 from ..formats import FORMATS, SMALLEST_SCALE
-from ..grid import Axis
 from ..hardware import Gpu
-from . import tiles
+from ..specs import Prologue
 from .launch import Launch, await_inputs
+from .operands import Matrix
+from .tiles import CastTile
 
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 
-class _Groups(NamedTuple):
+class _Runs(NamedTuple):
     columns: int
     per_row: int
-    offset: int  # The first group of a row starts this far before column 0.
+    offset: int  # The first run of a row starts this far before column 0.
     row_stride: int
     column_stride: int
-    width: tl.constexpr
     per_program: tl.constexpr
+    groups: tl.constexpr  # In a run.
+    group_width: tl.constexpr
+    prologue: tl.constexpr
+    eps: float
 
 
 @triton.jit
-def _load_tile(x: tl.tensor, tokens: tl.tensor, groups: _Groups, tile: tl.tensor) -> tl.tuple:
-    """A program's groups in float32, with each one's row, place in the row, columns and mask."""
-    group = tile * groups.per_program + tl.arange(0, groups.per_program)[:, None]
-    row, place = (group // groups.per_row).to(tl.int64), group % groups.per_row
-    column = place * groups.width - groups.offset + tl.arange(0, groups.width)[None, :]
-    inside = (row < tokens) & (column >= 0) & (column < groups.columns)
-    values = tl.load(x + row * groups.row_stride + column.to(tl.int64) * groups.column_stride, inside, other=0.0)
-    return values.to(tl.float32), row, place, column, inside
+def _load_tile(
+    x: tl.tensor, norm_weight: tl.tensor | None, tokens: tl.tensor, runs: _Runs, tile: tl.tensor
+) -> tl.tuple:
+    """A program's [run, group, column] in float32, after the prologue; with their rows, groups, columns and mask."""
+    run = tile * runs.per_program + tl.arange(0, runs.per_program)[:, None, None]
+    row = (run // runs.per_row).to(tl.int64)
+    group = run % runs.per_row * runs.groups + tl.arange(0, runs.groups)[None, :, None]
+    column = group * runs.group_width - runs.offset + tl.arange(0, runs.group_width)[None, None, :]
+    has_column = (column >= 0) & (column < runs.columns)
+    inside = (row < tokens) & has_column
+    row_start = x + row * runs.row_stride
+    values = tl.load(row_start + column.to(tl.int64) * runs.column_stride, inside, other=0.0).to(tl.float32)
+    if runs.prologue == "silu_mul":
+        up = tl.load(row_start + (column + runs.columns).to(tl.int64) * runs.column_stride, inside, other=0.0)
+        values = _rounded(_rounded(values / (1.0 + tl.exp(-values)), x) * up.to(tl.float32), x)
+    elif runs.prologue == "rms_norm":  # A run is a whole row.
+        weight = tl.load(norm_weight + column, has_column, other=0.0).to(tl.float32)
+        mean_square = tl.sum(tl.sum(values * values, 2, keep_dims=True), 1, keep_dims=True) / runs.columns
+        values = tl.where(inside, _rounded(_rounded(values * tl.rsqrt(mean_square + runs.eps), x) * weight, x), 0.0)
+    return values, row, group, column, inside
+
+
+@triton.jit
+def _rounded(values: tl.tensor, x: tl.tensor) -> tl.tensor:
+    return values.to(x.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit
@@ -48,30 +70,39 @@ def _magnitude_bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _peak_of_tiles(x: tl.tensor, tokens: tl.tensor, groups: _Groups, first: tl.tensor, step: tl.tensor) -> tl.tensor:
-    peak = tl.zeros((groups.per_program, groups.width), tl.int32)
-    for tile in range(first, tl.cdiv(tokens * groups.per_row, groups.per_program), step):
-        peak = tl.maximum(peak, _magnitude_bits(_load_tile(x, tokens, groups, tile)[0]))
+def _peak_of_tiles(
+    x: tl.tensor, norm_weight: tl.tensor | None, tokens: tl.tensor, runs: _Runs, first: tl.tensor, step: tl.tensor
+) -> tl.tensor:
+    peak = tl.zeros((runs.per_program, runs.groups, runs.group_width), tl.int32)
+    for tile in range(first, tl.cdiv(tokens * runs.per_row, runs.per_program), step):
+        peak = tl.maximum(peak, _magnitude_bits(_load_tile(x, norm_weight, tokens, runs, tile)[0]))
     return tl.max(peak)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def find_peaks(
-    x: tl.tensor, peaks: tl.tensor, tokens: tl.tensor, groups: _Groups, DEPENDENT_LAUNCH: tl.constexpr
+    x: tl.tensor,
+    norm_weight: tl.tensor | None,
+    peaks: tl.tensor,
+    tokens: tl.tensor,
+    runs: _Runs,
+    DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """Each program's share of a large tensor's amax. `cast_groups` combines them, so no atomics are needed."""
+    """Each program's share of a large tensor's amax. `cast` combines them, so no atomics are needed."""
     await_inputs(DEPENDENT_LAUNCH)
-    tl.store(peaks + tl.program_id(0), _peak_of_tiles(x, tokens, groups, tl.program_id(0), tl.num_programs(0)))
+    peak = _peak_of_tiles(x, norm_weight, tokens, runs, tl.program_id(0), tl.num_programs(0))
+    tl.store(peaks + tl.program_id(0), peak)
 
 
 @triton.jit(do_not_specialize=["tokens", "scale_row_stride", "scale_group_stride"])
-def cast_groups(
+def cast(
     x: tl.tensor,
+    norm_weight: tl.tensor | None,
     codes: tl.tensor,
     scales: tl.tensor,
     peaks: tl.tensor | None,
     tokens: tl.tensor,
-    groups: _Groups,
+    runs: _Runs,
     scale_row_stride: tl.tensor,
     scale_group_stride: tl.tensor,
     amax_lower: tl.tensor,
@@ -82,67 +113,70 @@ def cast_groups(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """With ONE_SCALE, the amax comes from `peaks`; or, if there are none, every program scans the small tensor."""
-    await_inputs(DEPENDENT_LAUNCH)
-    values, row, place, column, inside = _load_tile(x, tokens, groups, tl.program_id(0))
+    await_inputs(DEPENDENT_LAUNCH, FOLLOWS_OURS=PEAKS > 0)
+    values, row, group, column, inside = _load_tile(x, norm_weight, tokens, runs, tl.program_id(0))
     if not ONE_SCALE:
-        peak = tl.max(_magnitude_bits(values), 1, keep_dims=True)
+        peak = tl.max(_magnitude_bits(values), 2, keep_dims=True)
     elif PEAKS:
         peak = tl.max(tl.load(peaks + tl.arange(0, PEAKS)))
     else:
-        peak = _peak_of_tiles(x, tokens, groups, 0, 1)
+        peak = _peak_of_tiles(x, norm_weight, tokens, runs, 0, 1)
 
     is_finite = peak < _INFINITY_BITS
     amax = tl.minimum(tl.maximum(peak.to(tl.float32, bitcast=True), amax_lower), amax_upper)
     scale = tl.maximum(amax * (1.0 / LARGEST_CODE), _SMALLEST_SCALE)
     scaled = tl.clamp(values * tl.div_rn(1.0, scale), -LARGEST_CODE, LARGEST_CODE)
-    tl.store(codes + row * groups.columns + column, tl.where(is_finite, scaled, 0.0).to(codes.dtype.element_ty), inside)
+    tl.store(codes + row * runs.columns + column, tl.where(is_finite, scaled, 0.0).to(codes.dtype.element_ty), inside)
 
     scale = tl.where(is_finite, scale, float("nan"))
     if ONE_SCALE:
         tl.store(scales, scale, tl.program_id(0) == 0)
     else:
-        tl.store(scales + row * scale_row_stride + place.to(tl.int64) * scale_group_stride, scale, row < tokens)
+        has_group = (row < tokens) & (group * runs.group_width - runs.offset < runs.columns)
+        tl.store(scales + row * scale_row_stride + group.to(tl.int64) * scale_group_stride, scale, has_group)
 
 
 class Cast:
-    """Casts matrices laid out like `x`. See `tiles.can_cast` for the grids that it takes."""
+    """Casts matrices laid out like `x`, which is twice as wide as the codes under a silu_mul prologue."""
 
     def __init__(
         self,
-        x: torch.Tensor,
-        axes: tuple[Axis, Axis],
-        dtype: torch.dtype,
+        x: Matrix,
+        codes: Matrix,
+        tile: CastTile,
         amax_bounds: tuple[float, float],
-        scale_strides: tuple[int, ...],
+        prologue: Prologue | None,
         gpu: Gpu | None,
     ) -> None:
-        tokens, columns = x.shape
-        tile = tiles.for_cast(tokens, columns, axes)
-        per_row = triton.cdiv(axes[1].offset + columns, tile.width)
-        groups = _Groups(
-            columns, per_row, axes[1].offset, *x.stride(), tl.constexpr(tile.width), tl.constexpr(tile.groups)
+        offset = 0 if codes.axes is None else codes.axes[1].offset
+        per_row = triton.cdiv(offset + codes.columns, tile.groups * tile.group_width)
+        constants = tile.runs, tile.groups, tile.group_width, prologue.kind if prologue else ""
+        runs = _Runs(
+            codes.columns, per_row, offset, *x.strides, *map(tl.constexpr, constants), prologue.eps if prologue else 0.0
         )
-        shared = {"warps": tile.warps, "tokens": tokens, "groups": groups}
+        shared = {"warps": tile.warps, "tokens": x.rows, "runs": runs}
         self._peaks = tile.peaks
         self._find_peaks = Launch(find_peaks, tile.peaks, gpu, **shared)
         self._cast = Launch(
-            cast_groups,
-            triton.cdiv(tokens * per_row, tile.groups),
+            cast,
+            triton.cdiv(x.rows * per_row, tile.runs),
             gpu,
             **shared,
-            scale_row_stride=scale_strides[0],
-            scale_group_stride=scale_strides[1],
+            scale_row_stride=codes.scale_strides[0],
+            scale_group_stride=codes.scale_strides[1],
             amax_lower=amax_bounds[0],
             amax_upper=amax_bounds[1],
-            LARGEST_CODE=FORMATS[dtype].largest,
+            LARGEST_CODE=FORMATS[codes.dtype].largest,
             ONE_SCALE=tile.has_one_scale,
             PEAKS=tile.peaks,
         )
 
-    def __call__(self, x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> None:
-        """Fill contiguous `codes` and `scales`."""
-        peaks = None
+    def fill(
+        self, x: torch.Tensor, norm_weight: torch.Tensor | None, codes: torch.Tensor, scales: torch.Tensor
+    ) -> None:
+        device, peaks = x.get_device(), None
+        norm_weight = norm_weight if norm_weight is None else norm_weight.contiguous()
         if self._peaks:
             peaks = scales.new_empty(self._peaks, dtype=torch.int32)
-            self._find_peaks(x, peaks)
-        self._cast(x, codes, scales, peaks)
+            self._find_peaks(device, x, norm_weight, peaks)
+        self._cast(device, x, norm_weight, codes, scales, peaks)

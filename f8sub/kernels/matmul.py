@@ -1,10 +1,10 @@
 """x[M, K] · weight[N, K]ᵀ + bias, for any shape, strides and scale grid.
 
 A program computes one output tile, walking K in steps that never cross a scale block. Both operands go through
-the same code, each described by a `_Layout`, so the two kernels differ only in which one takes the wide side of
-the tensor core and in the order of their tiles.
+the same code, each described by a `_Layout`, so the kernels for few and for many tokens differ only in their tiles.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 
 from ..formats import dtype_name
-from ..grid import WHOLE, Axis
 from ..hardware import Gpu
 from . import tiles
 from .launch import Launch, await_inputs
+from .operands import Matrix, ScaleRows
 
 # When an operand's scales are applied.
 _NEVER = tl.constexpr(0)  # It is dense.
@@ -27,15 +27,11 @@ _TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.
 
 
 class _Layout(NamedTuple):
-    """An operand's strides and scale grid. An axis with one scale has step 0."""
+    """An operand's strides and scale grid."""
 
     row_stride: int
     k_stride: int
-    scale_row_stride: int
-    scale_k_stride: int
-    row_block: int
-    row_offset: int
-    row_step: int
+    scales: ScaleRows
     k_block: tl.constexpr
     k_offset: int
     k_step: int
@@ -52,6 +48,7 @@ class _Walk(NamedTuple):
     unroll: tl.constexpr
     is_ragged: tl.constexpr
     is_precise: tl.constexpr
+    stages: tl.constexpr  # Named in the loop, the depth of the pipeline applies to scales as well as codes.
 
 
 @triton.jit
@@ -63,7 +60,7 @@ def _row_scales(
         return 0
     else:
         row = first_row if layout.tile_shares_scales else tl.minimum(rows, count - 1)
-        return scales + (row * layout.row_step + layout.row_offset) // layout.row_block * layout.scale_row_stride
+        return scales + (row * layout.scales.step + layout.scales.offset) // layout.scales.block * layout.scales.stride
 
 
 @triton.jit
@@ -71,7 +68,7 @@ def _scales_at(row_scales: tl.tensor, layout: _Layout, k: tl.tensor, walk: _Walk
     if walk.is_ragged:
         k = tl.minimum(tl.maximum(k, 0), walk.size - 1)
     cell = (k * layout.k_step + layout.k_offset) // layout.k_block
-    return tl.load(row_scales + cell.to(tl.int64) * layout.scale_k_stride)
+    return tl.load(row_scales + cell.to(tl.int64) * layout.scales.k_stride)
 
 
 @triton.jit
@@ -86,11 +83,21 @@ def _load_step(
 ) -> tl.tensor:
     inside = has_row & (k >= 0) & (k < walk.size) if walk.is_ragged else has_row
     tile = tl.load(row_starts + k.to(tl.int64) * layout.k_stride, inside, other=0.0)
+    if tile.dtype == tl.uint8:
+        tile = _decoded_e4m3(tile)
     if layout.scaling == _EACH_ELEMENT:
         tile = tile.to(tl.float32) * _scales_at(row_scales, layout, k, walk)
-    if DECODE_TO is not None:
-        tile = tile.to(DECODE_TO)
-    return tile
+    if tl.bfloat16 == DECODE_TO and tile.dtype != DECODE_TO:
+        tile = tile.to(tl.float32)  # The direct conversion runs at a quarter of the rate.
+    return tile if DECODE_TO is None else tile.to(DECODE_TO)
+
+
+@triton.jit
+def _decoded_e4m3(raw: tl.tensor) -> tl.tensor:
+    """For cards without the type. In float16's fields the bits mean code / 256; only NaN needs its own case."""
+    magnitude = (raw & 0x7F).to(tl.uint16)
+    bits = (raw & 0x80).to(tl.uint16) << 8 | tl.where(magnitude == 0x7F, 0xFF, magnitude) << 7
+    return bits.to(tl.float16, bitcast=True) * 256
 
 
 @triton.jit
@@ -114,7 +121,9 @@ def _tile_product(
     b_row_scales = _row_scales(b_scales, wide_layout, b_first, b_rows, b_count)
 
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for start in range(-walk.lead, walk.size, walk.step * walk.unroll):
+    for start in tl.range(
+        -walk.lead, walk.size, walk.step * walk.unroll, num_stages=walk.stages if walk.stages else None
+    ):
         for substep in tl.static_range(walk.unroll):
             first_k = start + substep * walk.step
             k = first_k + tl.arange(0, walk.step)
@@ -171,20 +180,20 @@ def matmul(
     walk: _Walk,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
-    FEW_TOKENS: tl.constexpr,
+    WEIGHT_IS_TALL: tl.constexpr,
     DECODE_TO: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """One [TOKENS, FEATURES] tile of the output.
 
-    A tensor-core instruction is 64 rows tall but may be narrow. With FEW_TOKENS the weight therefore takes the
-    tall side, and no work goes into padding tokens: the kernel then runs as fast as the weight can be read.
+    A tensor-core instruction is 64 rows tall but may be narrow, and only its tall operand may come from registers.
+    So the weight takes the tall side when there are few tokens to fill it, or when the weight is decoded.
     """
     await_inputs(DEPENDENT_LAUNCH)
     token_tile, feature_tile = _tile_position(tl.cdiv(tokens, TOKENS), tl.cdiv(features, FEATURES))
     x_rows = (x, x_scales, tokens, token_tile.to(tl.int64) * TOKENS)
     weight_rows = (weight, weight_scales, features, feature_tile.to(tl.int64) * FEATURES)
-    if FEW_TOKENS:
+    if WEIGHT_IS_TALL:
         total, feature, token = _tile_product(
             weight_rows, weight_layout, FEATURES, x_rows, x_layout, TOKENS, walk, DECODE_TO
         )
@@ -204,32 +213,19 @@ def _tile_position(token_tiles: tl.tensor, feature_tiles: tl.tensor) -> tl.tuple
     return band * BAND + place % height, place // height
 
 
-class Matrix(NamedTuple):
-    """What the kernel must know of an operand before it has the data. A dense one has no axes."""
-
-    rows: int
-    dtype: torch.dtype
-    strides: tuple[int, ...]
-    axes: tuple[Axis, Axis] | None = None
-    scale_strides: tuple[int, ...] = (0, 0)
-
-
 def plan_matmul(
-    x: Matrix, weight: Matrix, k: int, out_dtype: torch.dtype, is_precise: bool, gpu: Gpu | None
-) -> tuple[str, Launch]:
-    """A description, and a launch that takes (x, x scales, weight, weight scales, contiguous bias, out).
-
-    A dense x is passed as its own scales.
-    """
-    scaled = [matrix.axes[1] for matrix in (x, weight) if matrix.axes is not None and matrix.axes[1].cells(k) > 1]
+    x: Matrix, weight: Matrix, out_dtype: torch.dtype, is_precise: bool, gpu: Gpu | None
+) -> tuple[str, Callable[..., None]]:
+    """A description, and a launch that takes (x, x scales or None, weight, weight scales, contiguous bias, out)."""
+    k = weight.columns
+    scaled = [matrix.k_axis for matrix in (x, weight) if not matrix.k_axis.is_whole]
     longest_step = tiles.longest_step(scaled)
     is_float8 = x.axes is not None and longest_step is not None
     decode_to = None if is_float8 else (out_dtype if x.axes else x.dtype)
-    tile = tiles.for_matmul(
-        x.rows, weight.rows, k, longest_step if scaled else None, decode_to, bool(scaled) and not longest_step, gpu
-    )
+    tile = tiles.for_matmul(x.rows, weight.rows, k, longest_step if scaled else k, decode_to, gpu)
     lead = scaled[0].offset % tile.step if scaled and longest_step else 0
     is_ragged = lead != 0 or k % (tile.step * tile.unroll) != 0
+    scale_stages = tile.stages if scaled and longest_step and x.rows <= tiles.FEW_TOKENS else None
     launch = Launch(
         matmul,
         triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows, tile.features),
@@ -238,39 +234,33 @@ def plan_matmul(
         stages=tile.stages,
         tokens=x.rows,
         features=weight.rows,
-        x_layout=_layout(x, k, tile.tokens, longest_step is not None),
-        weight_layout=_layout(weight, k, tile.features, longest_step is not None),
-        walk=_Walk(k, lead, *map(tl.constexpr, (tile.step, tile.unroll, is_ragged, is_precise))),
+        x_layout=_layout(x, tile.tokens, longest_step is not None),
+        weight_layout=_layout(weight, tile.features, longest_step is not None),
+        walk=_Walk(k, lead, *map(tl.constexpr, (tile.step, tile.unroll, is_ragged, is_precise, scale_stages or 0))),
         TOKENS=tile.tokens,
         FEATURES=tile.features,
-        FEW_TOKENS=tile.has_few_tokens,
+        WEIGHT_IS_TALL=tile.weight_is_tall,
         DECODE_TO=decode_to and _TRITON_DTYPES[decode_to],
     )
-    arithmetic = (
-        "float8 tensor cores" if decode_to is None else f"codes decoded to {dtype_name(decode_to)} in registers"
-    )
-    kind = "few-token" if tile.has_few_tokens else "general"
-    return f"{kind} kernel, {tile.tokens}×{tile.features}×{tile.step * tile.unroll} tiles, {arithmetic}", launch
+    as_bytes = gpu is not None and not gpu.has_float8 and weight.dtype == torch.float8_e4m3fn
+
+    def run(x: torch.Tensor, x_scales: torch.Tensor | None, weight: torch.Tensor, *others: torch.Tensor | None) -> None:
+        weight = weight.view(torch.uint8) if as_bytes else weight
+        launch(x.get_device(), x, x if x_scales is None else x_scales, weight, *others)
+
+    kind = "few-token" if x.rows <= tiles.FEW_TOKENS else "general"
+    arithmetic = f"codes decoded to {dtype_name(decode_to)} in registers" if decode_to else "float8 tensor cores"
+    return f"{kind} kernel, {tile.tokens}×{tile.features} tiles, {arithmetic}", run
 
 
-def _layout(matrix: Matrix, k: int, tile_rows: int, steps_fit_blocks: bool) -> _Layout:
-    one_scale = Axis(1, 0, 0)
-    rows, along_k = matrix.axes or (Axis(WHOLE), Axis(WHOLE))
+def _layout(matrix: Matrix, tile_rows: int, steps_fit_blocks: bool) -> _Layout:
+    along_k, rows = matrix.k_axis, matrix.scale_rows
     if matrix.axes is None:
         scaling = _NEVER
-    elif along_k.cells(k) == 1:
-        scaling, along_k = _AFTER_SUM, one_scale
+    elif along_k.is_whole:
+        scaling = _AFTER_SUM
     else:
         scaling = _EACH_STEP if steps_fit_blocks else _EACH_ELEMENT
-    tile_shares_scales = rows.step == 1 and rows.block % tile_rows == 0 and rows.offset % tile_rows == 0
-    rows, along_k = (one_scale if axis.is_whole else axis for axis in (rows, along_k))
-    return _Layout(
-        *matrix.strides,
-        *matrix.scale_strides,
-        *rows[:3],
-        tl.constexpr(along_k.block),
-        along_k.offset,
-        along_k.step,
-        scaling,
-        tl.constexpr(tile_shares_scales),
-    )
+    tile_shares_scales = rows.step == 0 or (rows.step == 1 and rows.block % tile_rows == rows.offset % tile_rows == 0)
+    k_grid = tl.constexpr(along_k.block), along_k.offset, along_k.step
+    return _Layout(*matrix.strides, rows, *k_grid, scaling, tl.constexpr(tile_shares_scales))

@@ -8,12 +8,16 @@ import torch
 
 from ..grid import Axis
 from ..hardware import Gpu
+from .operands import Matrix
 
 MMA_DEPTH = 32  # One float8 tensor-core instruction sums this many terms, which must share a scale.
+STEP = 128  # The usual step along K: one scale block, and one 128-byte swizzled row of codes.
+DECODING_STEP = 64  # One such row of 16-bit activations.
 FEW_TOKENS = 64
 
-_LONGEST_GROUP = 1 << 16  # What one program can hold in registers.
-_LARGEST_SCANNED_TENSOR = 1 << 15  # Up to here, reading a tensor once per program is quicker than a second launch.
+_SPARE_SHARED_MEMORY = 1024  # For barriers and changes of layout.
+_LONGEST_RUN = 1 << 16  # What one program can hold in registers.
+_LARGEST_SCANNED_TENSOR = 1 << 14  # Up to here, reading a tensor once per program is quicker than a second launch.
 
 
 def _next_power_of_two(size: int) -> int:
@@ -21,38 +25,36 @@ def _next_power_of_two(size: int) -> int:
 
 
 class CastTile(NamedTuple):
-    width: int
+    runs: int
     groups: int
+    group_width: int
     warps: int
     has_one_scale: bool = False
     peaks: int = 0
 
 
-def can_cast(tokens: int, columns: int, axes: tuple[Axis, Axis]) -> bool:
-    """Whether the cast kernel takes this grid: one scale, one a row, or one for each 2ⁿ columns of a row."""
+def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: bool) -> CastTile | None:
+    """None unless the kernel takes this grid: one scale, one a row, or one for each 2ⁿ columns of a row."""
     rows, along_k = axes
-    if not 0 < tokens * columns < 1 << 35 or max(tokens, columns) >= 1 << 27:  # Groups are counted in 32 bits.
-        return False
-    if rows.is_whole:
-        return along_k.is_whole
-    width = _next_power_of_two(columns) if along_k.is_whole else along_k.block
-    is_regular = along_k.is_whole or (along_k.step == 1 and width >= 32 and width == _next_power_of_two(width))
-    return rows.is_per_element and is_regular and width <= _LONGEST_GROUP
+    row_width = _next_power_of_two(along_k.offset + columns)
+    has_one_scale = rows.is_whole and tokens > 1
+    group_width = row_width if along_k.is_whole else along_k.block
+    if has_one_scale and not needs_rows:
+        group_width = min(group_width, 512)
+    width = max(row_width, group_width) if needs_rows else group_width
+    is_regular = along_k.is_whole or (rows.is_per_element and along_k.step == 1 and group_width % 32 == 0)
+    if not is_regular or rows.block > 1 or width > _LONGEST_RUN or group_width != _next_power_of_two(group_width):
+        return None
+    if not 0 < tokens * columns < 1 << 35 or max(tokens, columns) >= 1 << 27:  # Runs are counted in 32 bits.
+        return None
 
-
-def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis]) -> CastTile:
-    rows, along_k = axes
-    if rows.is_whole:
-        width = min(_next_power_of_two(columns), 512)
-        if tokens * columns <= _LARGEST_SCANNED_TENSOR:
-            return CastTile(width, 16384 // width, 16, has_one_scale=True)
-        peaks = 64 if tokens <= FEW_TOKENS else 1024
-        return CastTile(width, 4096 // width, 4, has_one_scale=True, peaks=peaks)
-    width = _next_power_of_two(columns) if along_k.is_whole else along_k.block
     # With few tokens the cast is pure latency, so each thread gets less to do.
     per_thread = 8 if tokens <= FEW_TOKENS else 32
-    elements = max(width, 128 * per_thread)
-    return CastTile(width, elements // width, min(16, elements // (32 * per_thread)))
+    is_scanned = has_one_scale and tokens * columns <= _LARGEST_SCANNED_TENSOR
+    elements = max(width, 8192 if is_scanned else 128 * per_thread)
+    peaks = min(_next_power_of_two(-(-tokens * columns // elements)), 1024) if has_one_scale and not is_scanned else 0
+    warps = min(16, elements // (32 * per_thread))
+    return CastTile(elements // width, width // group_width, group_width, warps, has_one_scale, peaks)
 
 
 class MatmulTile(NamedTuple):
@@ -62,36 +64,84 @@ class MatmulTile(NamedTuple):
     unroll: int
     warps: int
     stages: int
-    has_few_tokens: bool
+    weight_is_tall: bool
 
 
 def longest_step(k_axes: Sequence[Axis]) -> int | None:
     """The longest step along K that stays inside a block of each axis; None if the tensor cores need a longer one."""
     if any(axis.step != 1 for axis in k_axes):
         return None
-    step = math.gcd(128, *(axis.block for axis in k_axes), *(axis.offset - k_axes[0].offset for axis in k_axes))
+    step = math.gcd(STEP, *(axis.block for axis in k_axes), *(axis.offset - k_axes[0].offset for axis in k_axes))
     return step if step >= MMA_DEPTH else None
 
 
 def for_matmul(
-    tokens: int,
-    features: int,
-    k: int,
-    step_limit: int | None,
-    decode_to: torch.dtype | None,
-    dequantizes: bool,
-    gpu: Gpu | None,
+    tokens: int, features: int, k: int, step_limit: int | None, decode_to: torch.dtype | None, gpu: Gpu | None
 ) -> MatmulTile:
+    """For the portable kernel. Without a `step_limit`, scales are applied to each element."""
     processors, shared_memory = (gpu.processors, gpu.shared_memory) if gpu else (1, 1 << 18)
-    width = 1 if decode_to is None else decode_to.itemsize
-    step = min(step_limit or 128, 32 if dequantizes else 128 // width)
+    itemsize = 1 if decode_to is None else decode_to.itemsize
+    step = max(MMA_DEPTH, min(_next_power_of_two(step_limit or 1), STEP // itemsize))
     if tokens <= FEW_TOKENS:
-        tile_features = 64 if features >= 64 * processors else 32
-        tile = MatmulTile(max(16, _next_power_of_two(tokens)), tile_features, step, 2 if k > step else 1, 4, 5, True)
-    elif width == 4 or dequantizes or tokens * features < 128 * 128 * processors // 2:
-        tile = MatmulTile(64, 64, step, 1, 4, 4, False)
+        height = 32 if decode_to and features < 64 * processors else 64
+        tile = MatmulTile(max(16, _next_power_of_two(tokens)), height, step, 2 if k > step else 1, 4, 5, True)
+    elif itemsize == 4 or step_limit is None or tokens * features < 128 * 128 * processors // 2:
+        tile = MatmulTile(64, 64, step, 1, 4, 5, decode_to is not None)
     else:
-        tile = MatmulTile(128, 128, step, 1, 8, 4, False)
-    stage_bytes = (tile.tokens + tile.features) * tile.step * tile.unroll * width
-    stages = 2 if gpu and gpu.is_amd else min(tile.stages, shared_memory // stage_bytes - 1)
-    return tile._replace(stages=stages)
+        tile = MatmulTile(128, 128, step, 1, 8, 4, decode_to is not None)
+    stage_bytes = (tile.tokens + tile.features) * tile.step * tile.unroll * itemsize
+    return tile._replace(stages=2 if gpu and gpu.is_amd else max(2, min(tile.stages, shared_memory // stage_bytes - 1)))
+
+
+class StreamTile(NamedTuple):
+    tokens: int
+    fold: int
+    unroll: int
+    stages: int
+
+
+def for_stream(x: Matrix, weight: Matrix, gpu: Gpu) -> StreamTile:
+    return StreamTile(min(64, _next_power_of_two(x.rows)), 1, 2, 5)
+
+
+class PipelineTile(NamedTuple):
+    """See `hopper.pipeline.Tiling` and `hopper.tiled._Summing`."""
+
+    piece: int
+    pieces: int
+    span: int = 0
+    in_flight: int = 0
+    tall_in_registers: bool = False
+    band: int = 16
+    most_stages: int = 8
+
+    @property
+    def width(self) -> int:
+        return self.piece * self.pieces
+
+    @property
+    def registers(self) -> int:
+        """For a computing thread. Taking no more than it needs leaves room on the SM for the cast beside it."""
+        partials = (self.in_flight + 1) * self.piece // 2 if self.span else 0
+        return min(232, self.width // 2 + partials + (16 * max(self.span, 1) if self.tall_in_registers else 0) + 56)
+
+    @property
+    def mean_registers(self) -> int:
+        """What each thread is launched with, before the loading warp group hands most of its own to the others."""
+        return -(-(2 * self.registers + 40) // 24) * 8
+
+    def count(self, tall_rows: int, wide_rows: int) -> int:
+        return -(-tall_rows // 128) * -(-wide_rows // self.width)
+
+    def stages(self, stage_bytes: int, out_bytes: int, gpu: Gpu) -> int:
+        return min(self.most_stages, (gpu.shared_memory - out_bytes - _SPARE_SHARED_MEMORY) // stage_bytes)
+
+
+def for_pipeline(x: Matrix, weight: Matrix, is_precise: bool, gpu: Gpu) -> PipelineTile:
+    if x.axes is None:
+        return PipelineTile(128, 2, tall_in_registers=True)
+    return PipelineTile(128, 2, int(is_precise or not weight.k_axis.is_whole))
+
+
+def streams(tokens: int, features: int, k: int, decodes: bool, has_blocks: bool, gpu: Gpu) -> bool:
+    return tokens <= FEW_TOKENS

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 from ..backends.choose import multiply
-from ..backends.product import make_recipe
+from ..backends.product import Operands, make_recipe
 from .dispatch import intercepts
 from .float8_tensor import Float8Tensor
 from .products import as_rows
@@ -22,11 +22,9 @@ def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any
     if out or not _is_plain_linear(input, weight, bias) or _is_observed(input, weight, bias):
         return _product(function, input, weight, bias, **out)
     recipe = make_recipe(weight._grid.axes, None, weight.activation, weight.mm_config, input.dtype)
-    if input.dim() == 2:
-        return multiply(recipe, input, None, weight.qdata, weight.scale, bias)
-    return multiply(recipe, as_rows(input), None, weight.qdata, weight.scale, bias).view(
-        *input.shape[:-1], weight.shape[0]
-    )
+    is_matrix = input.dim() == 2
+    result = multiply(recipe, Operands(input if is_matrix else as_rows(input), None, weight.qdata, weight.scale, bias))
+    return result if is_matrix else result.view(*input.shape[:-1], result.shape[1])
 
 
 def _is_plain_linear(x: Any, weight: Any, bias: Any) -> bool:

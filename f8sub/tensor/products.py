@@ -37,7 +37,7 @@ def project(
         # matmul broadcasts one weight over the batch when x is not contiguous.
         return project(x.flatten(0, 1), weight[0], bias, out_dtype).unflatten(0, x.shape[:2])  # type: ignore[arg-type]
     recipe = recipe_for(x, weight, out_dtype or weight.dtype)
-    return ops.linear(*codes_and_scale(x), *codes_and_scale(weight), bias, recipe.to_text())
+    return ops.linear(*codes_and_scale(x), *codes_and_scale(weight), bias, None, recipe.to_text())
 
 
 def _check_dtypes(*operands: torch.Tensor | None) -> None:

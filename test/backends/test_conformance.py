@@ -1,12 +1,15 @@
 """One suite for all backends. The reference is held to float64 arithmetic, and the others to the reference."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from product_cases import CASES
-from support import relative_error
+from support import GPUS, relative_error
 
-from f8sub import Float8Tensor, explain, numerics
+from f8sub import Float8Tensor, explain, hardware, numerics
+from f8sub.backends import choose
 from f8sub.tensor.products import recipe_for
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -59,10 +62,25 @@ def test_triton(case, kernel_device):
 
 @pytest.mark.gpu
 @each_case
-def test_scaled_mm_is_right_or_raises(case):
-    x, weight, bias = case.build("cuda", "scaled_mm")
+@pytest.mark.parametrize("backend", ["scaled_mm", "gluon"])
+def test_a_specialized_backend_is_right_or_raises(case, backend):
+    x, weight, bias = case.build("cuda", backend)
     if explain(x, weight, bias).backend is None:
         with pytest.raises(RuntimeError, match="No backend"):
             F.linear(x, weight, bias)
     else:
-        assert_conforms(case, torch.device("cuda"), "scaled_mm")
+        assert_conforms(case, torch.device("cuda"), backend)
+
+
+@pytest.mark.parametrize("name", ["row-weight-only-few", "block-weight-only-many", "e5m2-weight-only"])
+def test_decoding_without_a_float8_type(name, kernel_device, monkeypatch):
+    """What Ampere runs."""
+    case = CASES[name]
+    x, weight, bias = case.build(kernel_device, "triton")
+    weight.qdata[3, 5] = math.nan
+    expected = F.linear(x.cpu().double(), weight.dequantize(torch.float64).cpu(), bias.cpu().double())
+    monkeypatch.setattr(hardware, "describe", lambda device: GPUS["A100"])
+    monkeypatch.setattr(choose, "_plans", {})
+    actual = F.linear(x, weight, bias)
+    assert actual[:, 3].isnan().all()
+    assert relative_error(actual[:, 4:], expected[:, 4:]) < ROUNDING[case.dtype]

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support import GRANULARITIES, assert_exact, each_granularity, quantized, relative_error, uneven
 
 from f8sub import Float8MMConfig, Float8Tensor, PerRow, explain
+from f8sub.backends import gluon
 
 pytestmark = pytest.mark.gpu
 
@@ -91,6 +92,7 @@ def test_another_backend_runs_what_torch_refuses(monkeypatch):
         raise RuntimeError("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
 
     x, weight = uneven(173, 256, device="cuda"), quantized(uneven(112, 256, device="cuda"), PerRow())
+    monkeypatch.setattr(gluon, "refusal", lambda product: "as on another card")
     assert explain(x, weight).backend == "scaled_mm"
     monkeypatch.setattr(torch, "_scaled_mm", refuse)
     assert relative_error(F.linear(x, weight), F.linear(x.cpu(), weight.cpu())) < 5e-4

@@ -35,8 +35,8 @@ def main(card, *names):
     triton.runtime.driver.set_active(DescribedDriver(gpu))
     hardware.describe = lambda device: gpu
 
-    def compile_only(launch, *tensors):
-        kernel = launch._kernel.warmup(*tensors, *launch._arguments, grid=launch._grid, **launch._options)
+    def compile_only(launch, device, *tensors):
+        kernel = launch.compile(*tensors)
         assembly = kernel.asm["amdgcn" if gpu.is_amd else "ptx"]
         facts = {"case": name, "kernel": kernel.name, "shared": kernel.metadata.shared}
         print(json.dumps(facts | {"mma": "mma" in assembly or "mfma" in assembly}), flush=True)

@@ -4,11 +4,12 @@ import math
 
 import pytest
 import torch
-from support import uneven
+from support import relative_error, uneven
 
 from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor, hardware, numerics
 from f8sub.backends.casts import plan_cast
 from f8sub.grid import WHOLE, Axis
+from f8sub.specs import Prologue
 
 GRIDS = {
     "tensor": (Axis(WHOLE), Axis(WHOLE)),
@@ -21,13 +22,29 @@ each_grid = pytest.mark.parametrize("axes", GRIDS.values(), ids=GRIDS)
 
 
 def assert_casts_like_reference(x, axes, dtype=torch.float8_e4m3fn, bounds=(0.0, math.inf), **layout):
-    plan = plan_cast(x, axes, dtype, bounds, hardware.describe(x.device), **layout)
-    assert plan.kernel == "Triton cast"
+    plan = plan_cast(x, axes, dtype, hardware.describe(x.device), bounds, **layout)
+    assert plan.is_triton
     expected_codes, expected_scales = numerics.quantize(x.cpu(), axes, dtype, *bounds)
     for _ in range(2):  # The second call skips Triton's JIT.
-        codes, scales = (part.cpu() for part in plan.run(x))
+        codes, scales = (part.cpu() for part in plan.run(x, None))
         torch.testing.assert_close(scales[: len(expected_scales)], expected_scales, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(codes[: len(x)].view(torch.uint8), expected_codes.view(torch.uint8))
+
+
+@each_grid
+@pytest.mark.parametrize("prologue", [Prologue("rms_norm", 0.5), Prologue("silu_mul")], ids=lambda p: p.kind)
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_a_prologue_gives_the_codes_of_its_separate_result(kernel_device, axes, prologue, tokens):
+    """Sums and exponentials may differ in their last float32 bit, which on rare elements tips a rounding."""
+    x, norm_weight = uneven(tokens, 1400, dtype=torch.bfloat16, block=64), torch.randn(1400, dtype=torch.bfloat16)
+    expected = numerics.quantize(numerics.apply_prologue(x, prologue, norm_weight), axes, torch.float8_e4m3fn)
+    x, norm_weight = x.to(kernel_device), norm_weight.to(kernel_device)
+    plan = plan_cast(x, axes, torch.float8_e4m3fn, hardware.describe(kernel_device), prologue=prologue)
+    assert plan.is_triton
+    codes, scales = (part.cpu() for part in plan.run(x, norm_weight))
+    assert (scales == expected[1]).float().mean() > 0.99
+    assert (codes.float() == expected[0].float()).float().mean() > 0.998
+    assert relative_error(numerics.dequantize(codes, scales, axes), numerics.dequantize(*expected, axes)) < 3e-3
 
 
 @each_grid
@@ -66,7 +83,7 @@ def test_bad_numbers_survive_an_upper_bound(kernel_device, axes, bad, tokens):
 
 def test_padded_rows_with_column_major_scales(kernel_device):
     x = uneven(7, 512, dtype=torch.bfloat16, device=kernel_device)
-    assert_casts_like_reference(x, GRIDS["1x128"], rows=8, column_major_scales=True)
+    assert_casts_like_reference(x, GRIDS["1x128"], is_for_blocks=True)
 
 
 def test_the_longest_row_that_fits_in_registers(kernel_device):

@@ -1,0 +1,152 @@
+"""The weight-only product for many tokens. The weight is the tall operand, since only that may come from registers.
+
+Each warp group decodes its 64 rows of codes to x's dtype, once for all the tile's tokens. While one group decodes,
+the other has the tensor core.
+"""
+
+from collections.abc import Callable
+
+import torch
+import triton
+
+from ...hardware import Gpu
+from ..launch import Launch
+from ..operands import Matrix, ScaleRows
+from ..tiles import DECODING_STEP, STEP, PipelineTile
+from .common import as_dtype, await_previous_kernel, decoded_codes, first_scales, mma_layout
+from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from .pipeline import (
+    GROUP_ROWS,
+    GROUPS,
+    Extent,
+    Ring,
+    Tiling,
+    allocate_ring,
+    await_stage,
+    load,
+    store_piece,
+    tile_corner,
+    tile_count,
+)
+
+_STEPS_IN_A_BLOCK = gl.constexpr(STEP // DECODING_STEP)
+
+
+@gluon.jit
+def _compute(
+    weight_scales: gl.tensor,
+    weight_grid: ScaleRows,
+    bias: gl.tuple,
+    out: tma.tensor_descriptor,
+    out_buffer: gl.shared_memory_descriptor,
+    ring: Ring,
+    extent: Extent,
+    tiling: Tiling,
+    HAS_BLOCKS: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
+    DTYPE: gl.constexpr = ring.wide.dtype
+    MMA: gl.constexpr = mma_layout(tiling.piece, DTYPE)
+    features = extent.tall_rows
+    await_previous_kernel()
+    turn = 0
+    for tile in range(gl.program_id(0), tile_count(extent, tiling), gl.num_programs(0)):
+        first_feature, first_token = tile_corner(tile, extent, tiling)
+        first_feature += GROUP * GROUP_ROWS
+        feature = first_feature + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, MMA))[:, None]
+        scales = first_scales(weight_scales, weight_grid, first_feature if HAS_BLOCKS else feature, features)
+        scale = gl.load(scales)
+        if len(bias):
+            feature_bias = gl.load(bias[0] + feature, feature < features)
+        totals = ()
+        for _ in gl.static_range(tiling.pieces):
+            totals += (gl.zeros((GROUP_ROWS, tiling.piece), gl.float32, MMA),)
+
+        for step in range(tiling.steps):
+            stage = await_stage(ring, turn + step, tiling)
+            values = decoded_codes(ring.tall.index(stage * GROUPS + GROUP), MMA)
+            if HAS_BLOCKS:  # Rounded as `dequantize` rounds, which spares a second set of accumulators.
+                values = values.to(gl.float32) * scale
+                next_block = gl.minimum(step + 1, tiling.steps - 1) // _STEPS_IN_A_BLOCK
+                scale = gl.load(scales + next_block * weight_grid.k_stride)
+            values = as_dtype(values, DTYPE)
+            pending = ()
+            for piece in gl.static_range(tiling.pieces):
+                x = ring.wide.index(stage * tiling.pieces + piece).permute((1, 0))
+                pending += (warpgroup_mma(values, x, totals[piece], is_async=True),)
+            totals = [warpgroup_mma_wait(0, (total,)) for total in pending]
+            mbarrier.arrive(ring.freed.index(stage))
+        turn += tiling.steps
+
+        for piece in gl.static_range(tiling.pieces):
+            result = totals[piece] if HAS_BLOCKS else totals[piece] * scale
+            if len(bias):
+                result += feature_bias
+            store_piece(out, out_buffer, result.permute((1, 0)), first_token + piece * tiling.piece, first_feature, 0)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def decoding(
+    x: tma.tensor_descriptor,
+    weight: tma.tensor_descriptor,
+    weight_scales: gl.tensor,
+    bias: gl.tensor | None,
+    out: tma.tensor_descriptor,
+    tokens: gl.tensor,
+    features: gl.tensor,
+    weight_grid: ScaleRows,
+    tiling: Tiling,
+    HAS_BLOCKS: gl.constexpr,
+    REGISTERS: gl.constexpr,
+) -> None:
+    ring = allocate_ring(weight, x, tiling)
+    first_buffer = gl.allocate_shared_memory(out.dtype, [tiling.piece, GROUP_ROWS], out.layout)
+    second_buffer = gl.allocate_shared_memory(out.dtype, [tiling.piece, GROUP_ROWS], out.layout)
+    extent = Extent(features, tokens)
+    biases = () if bias is None else (bias,)
+    gl.warp_specialize(
+        [
+            (_compute, (weight_scales, weight_grid, biases, out, first_buffer, ring, extent, tiling, HAS_BLOCKS, 0)),
+            (_compute, (weight_scales, weight_grid, biases, out, second_buffer, ring, extent, tiling, HAS_BLOCKS, 1)),
+            (load, (weight, x, (), ring, extent, tiling, False)),
+        ],
+        [4, 1],
+        [REGISTERS, 40],
+    )
+
+
+def plan_decoding(
+    x: Matrix, weight: Matrix, out_dtype: torch.dtype, tile: PipelineTile, gpu: Gpu
+) -> Callable[..., None]:
+    """A launch that takes (x, None, weight, weight scales, contiguous bias, out)."""
+    x_view = TmaView(x.dtype, [x.rows, x.columns], list(x.strides), [tile.piece, DECODING_STEP])
+    weight_view = TmaView(weight.dtype, [weight.rows, weight.columns], list(weight.strides), [64, DECODING_STEP])
+    out_view = TmaView(out_dtype, [x.rows, weight.rows], [weight.rows, 1], [tile.piece, 64])
+    stages = tile.stages((128 + 2 * tile.width) * DECODING_STEP, 128 * tile.piece * out_dtype.itemsize, gpu)
+    constants = DECODING_STEP, tile.piece, tile.pieces, stages, tile.band
+    launch = Launch(
+        decoding,
+        min(gpu.processors, tile.count(weight.rows, x.rows)),
+        gpu,
+        warps=4,
+        registers=tile.mean_registers,
+        tokens=x.rows,
+        features=weight.rows,
+        weight_grid=weight.scale_rows,
+        tiling=Tiling(triton.cdiv(weight.columns, DECODING_STEP), *map(gl.constexpr, constants)),
+        HAS_BLOCKS=not weight.k_axis.is_whole,
+        REGISTERS=tile.registers,
+    )
+
+    def run(
+        x: torch.Tensor,
+        _: None,
+        weight: torch.Tensor,
+        weight_scales: torch.Tensor,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+    ) -> None:
+        launch(x.get_device(), x_view(x), weight_view(weight), weight_scales, bias, out_view(out))
+
+    return run

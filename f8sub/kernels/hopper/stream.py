@@ -1,0 +1,201 @@
+"""The product for few tokens, which takes as long as reading the weight does.
+
+A program is one warp group. Its tile has the weight on the tensor core's tall side, 64 rows, and the tokens on the
+side that may be narrow. It keeps a ring of TMA loads in flight, and starts those of the weight while the cast that
+precedes it is still running.
+
+A weight with few rows would leave most SMs idle. So both operands are *folded*: [rows, K] is read as
+[rows × FOLD, K / FOLD], which is the same memory. A tile then covers only 64 / FOLD features, and an output is the
+sum of the FOLD accumulator entries in which the two operands' parts of K match. The other entries are wasted, on
+tensor cores that have nothing else to do. Unlike split-K, this needs no workspace and no atomics.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton
+
+from ...hardware import Gpu
+from ..launch import Launch
+from ..operands import Matrix, ScaleRows
+from ..tiles import STEP, StreamTile
+from .common import allocate_barriers, as_dtype, await_previous_kernel, decoded_codes, first_scales, mma_layout
+from .gluon_api import TmaView, barrier, gl, gluon, mbarrier, rows_of, tma, warpgroup_mma, warpgroup_mma_wait
+
+_STEP = gl.constexpr(STEP)
+_ROWS = gl.constexpr(64)
+
+
+class _Shape(NamedTuple):
+    steps: int  # Along the folded K.
+    columns: gl.constexpr  # Tokens in a tile, times `fold`.
+    fold: gl.constexpr
+    unroll: gl.constexpr  # Steps in a stage of the ring.
+    stages: gl.constexpr
+    scale_steps: gl.constexpr  # With block scales, `steps` rounded up to a power of two; else 0.
+
+
+@gluon.jit
+def _fetch(
+    source: tma.tensor_descriptor, ring: gl.tensor, row: gl.tensor, turn: gl.tensor, arrived: gl.tensor, shape: _Shape
+) -> None:
+    """Start loading one operand's share of a stage."""
+    stage = turn % shape.stages
+    for substep in gl.static_range(shape.unroll):
+        corner = [row, (turn * shape.unroll + substep) * _STEP]
+        tma.async_copy_global_to_shared(
+            source, corner, arrived.index(stage), ring.index(stage * shape.unroll + substep)
+        )
+
+
+@gluon.jit
+def _block_scales(
+    x_scales: gl.tensor | None,
+    x_grid: ScaleRows,
+    first_token: gl.tensor,
+    tokens: gl.tensor,
+    weight_scales: gl.tensor,
+    weight_k_stride: gl.tensor,
+    shape: _Shape,
+) -> gl.shared_memory_descriptor:
+    """Each step's combined scale for each column. Loading them one step at a time would stall the ring."""
+    ACROSS: gl.constexpr = min(shape.columns, 32)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    step = gl.arange(0, shape.scale_steps, gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, shape.columns, gl.SliceLayout(0, LAYOUT))[None, :]
+    block = column % shape.fold * shape.steps + gl.minimum(step, shape.steps - 1)
+    scale = gl.load(weight_scales + block * weight_k_stride)
+    if x_scales is not None:
+        scale *= gl.load(
+            first_scales(x_scales, x_grid, first_token + column // shape.fold, tokens) + block * x_grid.k_stride
+        )
+    return rows_of(gl.allocate_shared_memory(gl.float32, scale.shape, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]), scale))
+
+
+@gluon.jit
+def _unfolded(total: gl.tensor, FOLD: gl.constexpr) -> gl.tensor:
+    if FOLD > 1:
+        row = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))[:, None]
+        column = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))[None, :]
+        matching = gl.where(row % FOLD == column % FOLD, total, 0.0)
+        total = matching.reshape(total.shape[0] // FOLD, FOLD, total.shape[1] // FOLD, FOLD).sum(3).sum(1)
+    return total
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def stream(
+    x: tma.tensor_descriptor,
+    x_scales: gl.tensor | None,
+    weight: tma.tensor_descriptor,
+    weight_scales: gl.tensor,
+    bias: gl.tensor | None,
+    out: gl.tensor,
+    tokens: gl.tensor,
+    features: gl.tensor,
+    x_grid: ScaleRows,
+    weight_grid: ScaleRows,
+    shape: _Shape,
+    FOLLOWS_CAST: gl.constexpr,
+) -> None:
+    """Without `x_scales`, x is dense and the weight is decoded in registers."""
+    TOKENS: gl.constexpr = shape.columns // shape.fold
+    FEATURES: gl.constexpr = _ROWS // shape.fold
+    STAGE_BYTES: gl.constexpr = shape.unroll * _STEP * (_ROWS + shape.columns * x.dtype.primitive_bitwidth // 8)
+    MMA: gl.constexpr = mma_layout(shape.columns, x.dtype)
+    ACROSS: gl.constexpr = min(FEATURES, 32)
+    OUTPUT: gl.constexpr = gl.BlockedLayout([1, 1], [ACROSS, 32 // ACROSS], [1, 4], [0, 1])
+
+    token_tiles = gl.cdiv(tokens, TOKENS)
+    first_token, first_feature = gl.program_id(0) % token_tiles * TOKENS, gl.program_id(0) // token_tiles * FEATURES
+    x_row, weight_row = first_token * shape.fold, first_feature * shape.fold
+    x_ring = gl.allocate_shared_memory(x.dtype, [shape.stages * shape.unroll, shape.columns, _STEP], x.layout)
+    weight_ring = gl.allocate_shared_memory(weight.dtype, [shape.stages * shape.unroll, _ROWS, _STEP], weight.layout)
+    arrived = allocate_barriers(shape.stages, 1)
+    turns = gl.cdiv(shape.steps, shape.unroll)
+
+    # Our cast lets this kernel start only once all earlier work is done. Any other kernel might be writing the weight.
+    if not FOLLOWS_CAST:
+        await_previous_kernel()
+    for turn in range(gl.minimum(turns, shape.stages)):
+        mbarrier.expect(arrived.index(turn), STAGE_BYTES)
+        _fetch(weight, weight_ring, weight_row, turn, arrived, shape)
+        if not FOLLOWS_CAST:
+            _fetch(x, x_ring, x_row, turn, arrived, shape)
+    if FOLLOWS_CAST:
+        await_previous_kernel()
+        for turn in range(gl.minimum(turns, shape.stages)):
+            _fetch(x, x_ring, x_row, turn, arrived, shape)
+
+    feature = first_feature + gl.arange(0, FEATURES, gl.SliceLayout(1, OUTPUT))[:, None]
+    token = first_token + gl.arange(0, TOKENS, gl.SliceLayout(0, OUTPUT))[None, :]
+    feature_scale, token_scale, feature_bias = 1.0, 1.0, 0.0
+    if bias is not None:
+        feature_bias = gl.load(bias + feature, feature < features)
+    if shape.scale_steps:
+        tile_scales = first_scales(weight_scales, weight_grid, first_feature, features)
+        step_scales = _block_scales(x_scales, x_grid, first_token, tokens, tile_scales, weight_grid.k_stride, shape)
+    else:
+        feature_scale = gl.load(first_scales(weight_scales, weight_grid, feature, features))
+        if x_scales is not None:
+            token_scale = gl.load(first_scales(x_scales, x_grid, token, tokens))
+
+    zeros = gl.zeros((_ROWS, shape.columns), gl.float32, MMA)
+    total = zeros
+    for turn in range(turns):
+        stage = turn % shape.stages
+        mbarrier.wait(arrived.index(stage), turn // shape.stages & 1)
+        pending = ()
+        for substep in gl.static_range(shape.unroll):
+            slot = stage * shape.unroll + substep
+            if x_scales is None:
+                tall = as_dtype(decoded_codes(weight_ring.index(slot), MMA), x.dtype)
+            else:
+                tall = weight_ring.index(slot)
+            pending += (warpgroup_mma(tall, x_ring.index(slot).permute((1, 0)), zeros, use_acc=False, is_async=True),)
+        for substep in gl.static_range(shape.unroll):  # Each step joins the total in float32.
+            partial = warpgroup_mma_wait(shape.unroll - 1 - substep, (pending[substep],))
+            if shape.scale_steps:
+                partial *= step_scales.index(turn * shape.unroll + substep).load(gl.SliceLayout(0, MMA))[None, :]
+            total += partial
+        if turn + shape.stages < turns:
+            barrier()  # All four warps are done with this stage.
+            mbarrier.expect(arrived.index(stage), STAGE_BYTES)
+            _fetch(weight, weight_ring, weight_row, turn + shape.stages, arrived, shape)
+            _fetch(x, x_ring, x_row, turn + shape.stages, arrived, shape)
+
+    result = gl.convert_layout(_unfolded(total, shape.fold), OUTPUT) * feature_scale * token_scale + feature_bias
+    inside = (token < tokens) & (feature < features)
+    gl.store(out + token.to(gl.int64) * features + feature, result.to(out.dtype.element_ty), inside)
+
+
+def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool, gpu: Gpu) -> Callable[..., None]:
+    """A launch that takes (x, x scales or None, weight, weight scales, contiguous bias, out)."""
+    tile = tile._replace(tokens=max(tile.tokens, 8 // tile.fold))  # The narrowest MMA.
+    depth = weight.columns // tile.fold
+    steps = triton.cdiv(depth, STEP)
+    scale_steps = 0 if weight.k_axis.is_whole else triton.next_power_of_2(max(steps, tile.unroll))
+
+    def folded(matrix: Matrix, box_rows: int) -> TmaView:
+        row_stride = matrix.strides[0] if tile.fold == 1 else depth
+        return TmaView(matrix.dtype, [matrix.rows * tile.fold, depth], [row_stride, 1], [box_rows, STEP])
+
+    x_view, weight_view = folded(x, tile.tokens * tile.fold), folded(weight, 64)
+    constants = tile.tokens * tile.fold, tile.fold, tile.unroll, tile.stages, scale_steps
+    launch = Launch(
+        stream,
+        triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows * tile.fold, 64),
+        gpu,
+        warps=4,
+        tokens=x.rows,
+        features=weight.rows,
+        x_grid=x.scale_rows,
+        weight_grid=weight.scale_rows,
+        shape=_Shape(steps, *map(gl.constexpr, constants)),
+        FOLLOWS_CAST=follows_cast,
+    )
+
+    def run(x: torch.Tensor, x_scales: torch.Tensor | None, weight: torch.Tensor, *others: torch.Tensor | None) -> None:
+        launch(x.get_device(), x_view(x), x_scales, weight_view(weight), *others)
+
+    return run
