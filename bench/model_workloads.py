@@ -38,7 +38,7 @@ SHAPES = {
 
 
 def llama_config(options):
-    hidden, intermediate, heads, vocabulary = (128, 256, 4, 512) if options.tiny else (4096, 14336, 32, 128256)
+    hidden, intermediate, heads, vocabulary = (192, 320, 4, 512) if options.tiny else (4096, 14336, 32, 128256)
     return LlamaConfig(
         hidden_size=hidden,
         intermediate_size=intermediate,
@@ -57,9 +57,11 @@ def quantize_(layer, contender):
     if contender == "torchao":
         from torchao import quantization
 
-        if not torch.cuda.is_available():  # It refuses a CPU, on which it runs well enough to try this script.
+        granularity = quantization.PerRow()
+        if next(layer.parameters()).is_cpu:  # It refuses a CPU, where PerTensor runs well enough to try this script.
             quantization.quant_api._check_hardware_support = lambda granularity: None
-        config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=quantization.PerRow())
+            granularity = quantization.PerTensor()
+        config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=granularity)
         quantization.quantize_(layer, config)
     elif contender != "bf16":
         f8sub.quantize_(layer, f8sub.Float8DynamicConfig(f8sub.PerRow()))

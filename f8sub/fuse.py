@@ -9,7 +9,18 @@ from torch import nn
 
 from .backends.product import why_x_stays_dense
 from .fusion import joint, probes
-from .fusion.modules import ATTENTION, MLP, FusedLinear, FusedMLP, FusedRMSNorm, Parent, Site, is_hooked, parameters_of
+from .fusion.modules import (
+    ATTENTION,
+    MLP,
+    DirectLinear,
+    FusedLinear,
+    FusedMLP,
+    FusedRMSNorm,
+    Parent,
+    Site,
+    is_hooked,
+    parameters_of,
+)
 from .layers import local_part
 from .report import _grouped
 from .tensor import Float8Tensor
@@ -67,6 +78,8 @@ def _fuse_layer(layer: Any, prefix: str, owners: Counter[int], report: FuseRepor
             continue
         projections = _join_projections(layer, site)
         note(site.norm, "part of the next cast", _why_no_cast(projections[0].weight))
+        if site is ATTENTION and not _why_not_float8_linear("o_proj", getattr(layer.self_attn, "o_proj", None)):
+            layer.self_attn.o_proj.__class__ = DirectLinear
         if site is MLP and note("mlp.act_fn", "part of the next cast", _why_activation_is_left(layer)):
             layer.mlp.__class__ = FusedMLP
             layer.mlp.silu_type = type(layer.mlp.act_fn)

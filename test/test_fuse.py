@@ -447,6 +447,45 @@ def test_a_compiled_graph_is_fused_and_never_stale(device, products):
         assert_same_logits(compiled, plain)
 
 
+def layer_tail(model, x):
+    layer = layer_of(model)
+    return layer.mlp(layer.post_attention_layernorm(layer.self_attn.o_proj(x)))
+
+
+def test_a_dynamic_graph_takes_no_wrappers_and_follows_the_config():
+    torch.compiler.reset()
+    wrappers = []
+
+    def backend(graph, inputs):
+        wrappers.append(sum(isinstance(value, f8sub.Float8Tensor) for value in inputs))
+        return graph
+
+    compiled = torch.compile(layer_tail, fullgraph=True, dynamic=True, backend=backend)
+    for config in PER_ROW, Float8DynamicConfig(PerRow(), activation_dtype=torch.float8_e5m2):
+        fused, plain = pair(config=config)
+        for tokens in 3, 9:
+            x = torch.randn(tokens, 192, dtype=torch.bfloat16)
+            assert_exact(compiled(fused, x), layer_tail(plain, x))
+    assert wrappers == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["down_proj", "up_proj"])
+def test_a_graph_sees_its_own_write(name):
+    def write_and_run(model, x):
+        getattr(layer_of(model).mlp, name).weight.add_(x[0, 0])
+        return layer_tail(model, x)
+
+    torch.compiler.reset()
+    (fused, plain), x = pair(), torch.randn(3, 192, dtype=torch.bfloat16)
+    assert_exact(torch.compile(write_and_run, fullgraph=True, backend="aot_eager")(fused, x), write_and_run(plain, x))
+
+
+def test_a_weight_only_model_compiles():
+    torch.compiler.reset()
+    (fused, plain), x = pair(config=Float8WeightOnlyConfig()), torch.randn(3, 192, dtype=torch.bfloat16)
+    assert_exact(torch.compile(layer_tail, fullgraph=True, backend="aot_eager")(fused, x), layer_tail(plain, x))
+
+
 def test_an_exported_program_is_fused(products):
     fused, plain = pair()
     ids = token_ids(5)

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .. import numerics
 from ..backends import ops
 from ..backends.choose import multiply
-from ..backends.product import Operands, Recipe, recipe_from_text
+from ..backends.product import Operands, Recipe, make_recipe, recipe_from_text
 from ..grid import Axis, Grid
 from ..specs import Prologue
 from ..tensor import Float8Tensor
@@ -22,12 +23,12 @@ from ..tensor.dispatch import implements
 from ..tensor.products import as_rows, recipe_for
 
 Biases = Sequence[torch.Tensor | None]
-PrologueKind = Literal["rms_norm", "silu_mul"]
+PrologueKind = Literal["rms_norm", "silu_mul"] | None
 
-# Dynamo records `project`, which Float8Tensor's dispatch turns into `joint_linear` on codes and scales.
+# A tracer records `project`, which Float8Tensor's dispatch turns into `joint_linear` on codes and scales.
 _library = torch.library.Library("f8sub", "FRAGMENT")
 _library.define(
-    "project(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor? norm_weight, str prologue, float eps) -> Tensor"
+    "project(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor? norm_weight, str? prologue, float eps) -> Tensor"
 )
 _library.define(
     "joint_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, Tensor? norm_weight, str[] recipes) "
@@ -39,14 +40,17 @@ def project(
     x: torch.Tensor,
     weights: Sequence[Float8Tensor],
     biases: Biases,
-    kind: PrologueKind,
+    kind: PrologueKind = None,
     norm_weight: torch.Tensor | None = None,
     eps: float = 0.0,
 ) -> torch.Tensor:
     """The prologue of x, times each weight, side by side along the last dimension. No gradient flows through it."""
+    if torch.compiler.is_dynamo_compiling() and (texts := _recipes_for_dynamo(kind, guard_scalar(eps), *weights)):
+        out = _in_graph(as_rows(x), weights, biases, norm_weight, texts.split("\n"))
+        return out.view(*x.shape[:-1], out.shape[1])
     if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or _is_traced():
         return torch.ops.f8sub.project.default(x, weights, biases, norm_weight, kind, eps)
-    rows, norm_weight, recipes = _prepared(x, weights, norm_weight, Prologue(kind, eps))
+    rows, norm_weight, recipes = _prepared(x, weights, norm_weight, kind and Prologue(kind, eps))
     out = _multiply(rows, [w.qdata for w in weights], [w.scale for w in weights], biases, norm_weight, recipes)
     return out.view(*x.shape[:-1], out.shape[1])
 
@@ -65,17 +69,41 @@ def _project_in_graph(
     kind: PrologueKind,
     eps: float,
 ) -> torch.Tensor:
-    rows, norm_weight, recipes = _prepared(x, weights, norm_weight, Prologue(kind, eps))
-    codes, scales, texts = [w.qdata for w in weights], [w.scale for w in weights], [r.to_text() for r in recipes]
-    if len(weights) == 1:
-        out = ops.linear(rows, None, codes[0], scales[0], biases[0], norm_weight, texts[0])
-    else:
-        out = torch.ops.f8sub.joint_linear.default(rows, codes, scales, biases, norm_weight, texts)
+    rows, norm_weight, recipes = _prepared(x, weights, norm_weight, kind and Prologue(kind, eps))
+    out = _in_graph(rows, weights, biases, norm_weight, [recipe.to_text() for recipe in recipes])
     return out.view(*x.shape[:-1], out.shape[1])
 
 
+def _in_graph(
+    x: torch.Tensor, weights: Sequence[Float8Tensor], biases: Biases, norm_weight: torch.Tensor | None, texts: list[str]
+) -> torch.Tensor:
+    codes, scales = [weight.qdata for weight in weights], [weight.scale for weight in weights]
+    if len(weights) == 1:
+        return ops.linear(x, None, codes[0], scales[0], biases[0], norm_weight, texts[0])
+    return torch.ops.f8sub.joint_linear.default(x, codes, scales, biases, norm_weight, texts)
+
+
+@torch.compiler.assume_constant_result  # Dynamo guards all that a recipe depends on, as the weight's metadata.
+def _recipes_for_dynamo(kind: PrologueKind, eps: float, *weights: Float8Tensor) -> str:
+    """One line for each weight, if the graph may take their codes and scales in their place; else nothing.
+
+    A compiled call unwraps each Float8Tensor input in Python, which for a whole model takes longer than a GPU's step.
+    """
+    from torch._dynamo.symbolic_convert import InstructionTranslator  # Slow to import.
+
+    # torch does not know that a wrapper aliases its parts, so it would miss a write that the graph has made through it.
+    inputs = InstructionTranslator.current_tx().output.graph.find_nodes(op="placeholder")
+    untouched = {id(node.meta["grapharg"].example) for node in inputs if "grapharg" in node.meta and not node.users}
+    if torch.compiler.is_exporting() or any(id(weight) not in untouched for weight in weights):
+        return ""
+    recipes = [make_recipe(w._grid.axes, None, w.activation, w.mm_config, w.dtype) for w in weights]
+    if kind and any(recipe.cast is None for recipe in recipes):
+        return ""
+    return "\n".join(recipe._replace(prologue=kind and Prologue(kind, eps)).to_text() for recipe in recipes)
+
+
 def _prepared(
-    x: torch.Tensor, weights: Sequence[Float8Tensor], norm_weight: torch.Tensor | None, prologue: Prologue
+    x: torch.Tensor, weights: Sequence[Float8Tensor], norm_weight: torch.Tensor | None, prologue: Prologue | None
 ) -> tuple[torch.Tensor, torch.Tensor | None, list[Recipe]]:
     """A prologue is part of a cast. Where there is no cast, it runs here."""
     recipes = [recipe_for(x, weight, x.dtype) for weight in weights]

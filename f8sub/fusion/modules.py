@@ -51,6 +51,17 @@ class Parent:
         return Parent, (self.get(),)
 
 
+class DirectLinear(nn.Linear):
+    """An nn.Linear that gives a compiled graph its codes and scales, which cost less to pass in than their wrapper."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            weights, biases = parameters_of([self])
+            if _can_bypass(input, weights, biases) and input.size(-1) == weights[0].shape[1]:
+                return joint.project(input, weights, biases)
+        return super().forward(input)
+
+
 class FusedLinear(nn.Linear):
     """Takes its columns from the output of a FusedRMSNorm. On any other input it is an nn.Linear."""
 
