@@ -51,12 +51,14 @@ def dequantize_(model: nn.Module) -> None:
 
 @register_quantize_module_handler(Float8DynamicConfig)
 @register_quantize_module_handler(Float8WeightOnlyConfig)
-def _quantize_for_torchao(module: nn.Module, config: Config) -> nn.Module:
+def _quantize_for_torchao(module: nn.Module, config: Config, *, parameter_name: str | None = None) -> nn.Module:
     """torchao's `quantize_` calls this for each module that its filter takes, and looks no further inside."""
     slots = layers.slots_of(module, "")
     if not slots:
         raise ValueError(f"f8sub cannot quantize a {type(module).__name__}; leave it out with filter_fn")
-    if isinstance(module, nn.MultiheadAttention):
+    if parameter_name is not None:  # A pattern in a FqnToConfig also matches biases, which stay dense.
+        slots = [slot for slot in slots if slot.attribute == parameter_name]
+    elif isinstance(module, nn.MultiheadAttention):
         slots += layers.slots_of(module.out_proj, "out_proj")
     for slot in slots:
         if (reason := layers.why_impossible(slot)) not in (None, layers.ALREADY_QUANTIZED):
@@ -96,7 +98,12 @@ def _problem(slot: Slot, config: Config) -> str | None:
     is_emulated = mm_config is not None and (mm_config.emulate or mm_config.backend == "reference")
     # OCP codes are converted exactly for a fnuz card; the reverse is not always possible.
     fnuz = [config.weight_dtype] if FORMATS[config.weight_dtype].is_fnuz else []
-    if gpu is not None and not is_emulated and (refusal := hardware.float8_refusal(gpu, *fnuz)):
+    only_decodes = config.activation is None
+    if (
+        gpu is not None
+        and not is_emulated
+        and (refusal := hardware.float8_refusal(gpu, *fnuz, only_decodes=only_decodes))
+    ):
         return refusal
     if weight.is_meta or weight.numel() == 0:
         return None

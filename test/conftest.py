@@ -15,8 +15,14 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    if "PYTEST_XDIST_WORKER" in os.environ:
-        torch.set_num_threads(1)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_graphs_from_other_versions():
+    """torch 2.11 keys its cache of traced graphs without f8sub's source, and would replay what older code did."""
+    with torch._functorch.config.patch(enable_autograd_cache=torch.__version__ >= "2.13"):
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -25,7 +25,6 @@ class Case:
     x_view: Callable = lambda x: x  # Applied to a dense x that fits the viewed weight.
     config: dict = dataclasses.field(default_factory=dict)
     mm: dict = dataclasses.field(default_factory=dict)
-    scaled_mm: bool = False  # Whether torch._scaled_mm takes it on an H100.
 
     def build(self, device, backend):
         """x, weight and bias, with the same values on every call and device."""
@@ -61,58 +60,79 @@ def _fused(weight):
 
 def _per_granularity(g):
     return {
-        "one-token": Case(g, 1, 256, 512, scaled_mm=True),
-        "few-tokens": Case(g, 19, 144, 1024, FP16, bias=False, scaled_mm=True),
-        "many-tokens": Case(g, 203, 272, 512, scaled_mm=True),
-        "float32": Case(g, 132, 128, 512, FP32, scaled_mm=True),
-        "k576": Case(g, 68, 192, 576, FP32, scaled_mm=g != "block"),
-        "k576-padded": Case(g, 68, 192, 576, mm={"pad_inner_dim": True}, scaled_mm=True),
-        "k496": Case(g, 68, 192, 496, scaled_mm=True),
-        "k200-padded": Case(g, 70, 256, 200, FP32, mm={"pad_inner_dim": True}, scaled_mm=True),
+        "one-token": Case(g, 1, 256, 512),
+        "few-tokens": Case(g, 19, 144, 1024, FP16, bias=False),
+        "many-tokens": Case(g, 203, 272, 512),
+        "float32": Case(g, 132, 128, 512, FP32),
+        "k576": Case(g, 68, 192, 576, FP32),
+        "k576-padded": Case(g, 68, 192, 576, mm={"pad_inner_dim": True}),
+        "k496": Case(g, 68, 192, 496),
+        "k200-padded": Case(g, 70, 256, 200, FP32, mm={"pad_inner_dim": True}),
         "ragged-few": Case(g, 3, 131, 203, FP32),
         "ragged-many": Case(g, 131, 77, 333, FP16),
-        "fast": Case(g, 72, 128, 512, mm={"use_fast_accum": True}, scaled_mm=True),
-        "row-shard": Case(g, 80, 384, 512, FP32, view=lambda w: w[67:323], scaled_mm=g != "block"),
-        "aligned-row-shard": Case(g, 80, 384, 512, view=lambda w: w[128:], scaled_mm=True),
+        "fast": Case(g, 72, 128, 512, mm={"use_fast_accum": True}),
+        "row-shard": Case(g, 80, 384, 512, FP32, view=lambda w: w[67:323]),
+        "aligned-row-shard": Case(g, 80, 384, 512, view=lambda w: w[128:]),
         "k-shard-few": Case(g, 5, 160, 640, FP32, view=lambda w: w[:, 192:]),
         "k-shard-many": Case(g, 70, 160, 640, FP32, view=lambda w: w[3:, 37:600]),
-        "cloned-k-shard": Case(g, 72, 160, 1024, view=lambda w: w[:, 512:].clone(), scaled_mm=True),
+        "cloned-k-shard": Case(g, 72, 160, 1024, view=lambda w: w[:, 512:].clone()),
         "stepped": Case(g, 9, 400, 600, FP32, view=lambda w: w[1::3, 5::3]),
         "transposed-weight": Case(g, 70, 272, 144, view=lambda w: w.t()),
         "column-major-weight": Case(g, 7, 144, 256, FP32, view=lambda w: w.t().contiguous().t()),
-        "column-major-x": Case(g, 72, 64, 512, x_view=lambda x: x.t().contiguous().t(), scaled_mm=True),
+        "column-major-x": Case(g, 72, 64, 512, x_view=lambda x: x.t().contiguous().t()),
         "weight-only-few": Case(g, 2, 200, 576, weight_only=True),
         "weight-only-many": Case(g, 130, 200, 384, FP16, weight_only=True),
         "weight-only-float32": Case(g, 40, 130, 300, FP32, weight_only=True, view=lambda w: w[:, 7:]),
         "weight-only-one-token": Case(g, 1, 1000, 2048, weight_only=True, bias=False),
-        "weight-only-tiles": Case(g, 600, 2952, 592, weight_only=True),
         "folded": Case(g, 3, 203, 4096),
         "long-k": Case(g, 60, 136, 5008, FP16),
-        "several-tiles-each": Case(g, 700, 6664, 272, bias=False),
-        "e5m2-activations": Case(g, 68, 64, 512, config={"activation_dtype": E5M2}, scaled_mm=True),
+        "e5m2-activations": Case(g, 68, 64, 512, config={"activation_dtype": E5M2}),
     }
 
 
 CASES = {f"{g}-{name}": case for g in GRANULARITIES for name, case in _per_granularity(g).items()} | {
-    "e5m2-weight": Case("row", 68, 64, 256, config={"weight_dtype": E5M2}, scaled_mm=True),
+    "e5m2-weight": Case("row", 68, 64, 256, config={"weight_dtype": E5M2}),
     "e5m2-both": Case("row", 8, 64, 256, config={"activation_dtype": E5M2, "weight_dtype": E5M2}),
     "e5m2-weight-only": Case("block", 8, 64, 256, weight_only=True, config={"weight_dtype": E5M2}),
-    "bounded": Case("row", 68, 64, 256, config={"activation_value_lb": 4, "activation_value_ub": 9}, scaled_mm=True),
-    "one-block": Case("block", 68, 128, 128, FP32, scaled_mm=True),
+    "bounded": Case("row", 68, 64, 256, config={"activation_value_lb": 4, "activation_value_ub": 9}),
+    "one-block": Case("block", 68, 128, 128, FP32),
     "one-feature": Case("row", 5, 1, 16),
     "one-column": Case("row", 70, 16, 1, FP32),
-    "fused-tensors": Case("tensor", 68, 112, 256, view=_fused, scaled_mm=True),
+    "fused-tensors": Case("tensor", 68, 112, 256, view=_fused),
     "refined-to-1x32": Case("block", 68, 160, 256, FP32, view=lambda w: w.refine((1, 32))),
     "refined-too-fine": Case("block", 6, 160, 256, FP32, view=lambda w: w.refine((128, 8))),
     "rows-with-k-blocks": Case("row", 6, 160, 256, FP32, view=lambda w: w.refine((1, 64))),
-    "given-row-codes": Case("tensor", 68, 64, 256, x_view=_codes(PerRow()), scaled_mm=True),
-    "given-tensor-codes": Case("row", 68, 64, 256, x_view=_codes(PerTensor()), scaled_mm=True),
-    "given-group-codes": Case("block", 68, 256, 512, x_view=_codes(PerBlock([1, 128])), scaled_mm=True),
+    "given-row-codes": Case("tensor", 68, 64, 256, x_view=_codes(PerRow())),
+    "given-tensor-codes": Case("row", 68, 64, 256, x_view=_codes(PerTensor())),
+    "given-group-codes": Case("block", 68, 256, 512, x_view=_codes(PerBlock([1, 128]))),
     "given-block-codes": Case("row", 200, 64, 300, FP32, x_view=_codes(PerBlock([128, 128]))),
     "given-column-codes": Case("block", 6, 64, 300, FP32, x_view=_codes(PerRow(0))),
     "given-shifted-codes": Case("block", 68, 64, 300, x_view=_codes_from_column_16),
-    "large-tiles-row": Case("row", 1100, 1040, 256, scaled_mm=True),
+    "large-tiles-row": Case("row", 1100, 1040, 256),
     "large-tiles-block": Case("block", 1100, 1040, 256),
     "large-tiles-weight-only": Case("block", 1100, 1040, 256, weight_only=True),
-    "wide-few-tokens": Case("block", 33, 8704, 512, scaled_mm=True),
+}
+
+
+def _hopper_tiles(g):
+    return {
+        "weight-only-tiles": Case(g, 600, 2952, 592, weight_only=True),
+        "several-tiles-each": Case(g, 700, 6664, 272, bias=False),
+        "tiles-of-64": Case(g, 130, 4104, 400),
+        "tiles-of-128": Case(g, 250, 5000, 384, FP32),
+        "tiles-of-192": Case(g, 1000, 6000, 144, FP16),
+        "fast-tiles": Case(g, 1000, 4000, 272, mm={"use_fast_accum": True}),
+        "decoding-tiles-of-64": Case(g, 130, 4104, 400, FP16, weight_only=True),
+        "decoding-tiles-of-256": Case(g, 1000, 4000, 272, weight_only=True, bias=False),
+    }
+
+
+# Large enough to reach each tile of the Hopper pipeline, and so too slow for the interpreter.
+LARGE_CASES = {f"{g}-{name}": case for g in ("row", "block") for name, case in _hopper_tiles(g).items()} | {
+    "tensor-tiles": Case("tensor", 700, 6664, 272),
+    "fused-tensors-tiles": Case("tensor", 300, 4104, 256, view=_fused),
+    "k-shard-tiles": Case("row", 300, 4104, 512, view=lambda w: w[8:, 128:400]),
+    "e5m2-tiles": Case("row", 300, 4104, 256, config={"activation_dtype": E5M2, "weight_dtype": E5M2}),
+    "very-long-k": Case("block", 4, 256, 40960),
+    "wide-few-tokens": Case("block", 33, 8704, 512),
 }

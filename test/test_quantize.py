@@ -207,6 +207,20 @@ def test_an_old_gpu_is_named_with_the_ways_out(card, meta_is):
     assert quantize_(model, Float8DynamicConfig(mm_config=Float8MMConfig(emulate=True))).quantized == ["0", "2"]
 
 
+def test_ampere_takes_weight_only(meta_is):
+    meta_is("A100")
+    assert quantize_(mlp().to("meta"), Float8WeightOnlyConfig()).quantized == ["0", "2"]
+
+
+@pytest.mark.parametrize("key", ["0.weight", r"re:0\..*"])
+def test_torchaos_keys_may_name_parameters(key):
+    from torchao import quantization
+
+    model = mlp()
+    quantization.quantize_(model, quantization.FqnToConfig({key: ROWS}), filter_fn=None)
+    assert [type(p) is Float8Tensor for p in model.parameters()] == [True, False, False]
+
+
 @pytest.mark.parametrize("card", ["L40S", "H100", "B200", "MI300", "MI355"])
 def test_a_new_gpu_gets_its_own_format(card, meta_is):
     model = mlp().to("meta")

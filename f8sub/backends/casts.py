@@ -11,6 +11,7 @@ from ..grid import WHOLE, Axis, Grid
 from ..kernels import tiles
 from ..kernels.operands import Matrix
 from ..specs import Prologue
+from .allocation import allocator
 from .product import Product
 
 
@@ -43,7 +44,8 @@ def plan_cast(
     scale_shape = Grid(axes).scale_shape(shape)
     scale_strides = (1, scale_shape[0]) if is_for_blocks else (scale_shape[1], 1)
     result = Matrix(tokens, columns, dtype, (columns, 1), axes, scale_strides)
-    device = x.device
+    new_codes = allocator(shape, result.strides, dtype, x.device)
+    new_scales = allocator(scale_shape, scale_strides, torch.float32, x.device)
 
     def fill_in_torch(x: torch.Tensor, norm_weight: torch.Tensor | None, *outputs: torch.Tensor) -> None:
         parts = numerics.quantize(numerics.apply_prologue(x, prologue, norm_weight), axes, dtype, *amax_bounds)
@@ -58,8 +60,7 @@ def plan_cast(
         fill = Cast(Matrix(*x.shape, x.dtype, x.stride()), result, tile, amax_bounds, prologue, gpu).fill  # type: ignore[call-arg, arg-type]
 
     def run(x: torch.Tensor, norm_weight: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
-        codes = torch.empty(shape, dtype=dtype, device=device)
-        scales = torch.empty_strided(scale_shape, scale_strides, dtype=torch.float32, device=device)
+        codes, scales = new_codes(), new_scales()
         fill(x, norm_weight, codes, scales)
         return codes, scales
 
@@ -84,5 +85,6 @@ def cast(
     if gpu is None or values.numel() == 0 or row_axes not in ({Axis(1)}, {Axis(WHOLE)}):
         return numerics.quantize(values, axes, dtype, lower, upper)
     matrix = values.flatten(0, -2)
-    codes, scales = plan_cast(matrix, (row_axes.pop(), axes[-1]), dtype, gpu, (lower, upper)).run(matrix, None)
+    with torch.cuda.device(values.get_device()):
+        codes, scales = plan_cast(matrix, (row_axes.pop(), axes[-1]), dtype, gpu, (lower, upper)).run(matrix, None)
     return codes.view(values.shape), scales.view(Grid(axes).scale_shape(values.shape))

@@ -33,9 +33,8 @@ class Explanation:
 
 
 def _fastest_first(product: Product) -> list[str]:
-    names = ["gluon", "triton"]
-    beat_scaled_mm = 2 if triton.is_faster(product) else 1 if gluon.is_faster(product) else 0
-    return [*names[:beat_scaled_mm], "scaled_mm", *names[beat_scaled_mm:], "reference"]
+    portable = ["triton", "scaled_mm"] if triton.is_faster(product) else ["scaled_mm", "triton"]
+    return ["gluon", *portable, "reference"]
 
 
 def _verdicts(product: Product) -> Iterator[tuple[str, str | None]]:
@@ -72,6 +71,9 @@ def _layout_key(recipe: Recipe, operands: Operands) -> Hashable:
 
 def multiply(recipe: Recipe, operands: Operands) -> torch.Tensor:
     """x · weightᵀ + bias."""
+    if operands.weight.is_cuda and operands.weight.get_device() != torch._C._cuda_getDevice():
+        with torch.cuda.device(operands.weight.device):  # Plans allocate and launch on the current device.
+            return multiply(recipe, operands)
     key = _layout_key(recipe, operands)
     run = _plans.get(key)
     if run is not None:

@@ -25,7 +25,7 @@ def refusal(product: Product) -> str | None:
         return "TMA needs rows that are contiguous and 16-byte aligned"
     if max(m, n, k, operands.weight_scale.stride(0) * n, m * -(-k // 128)) >= 1 << 28:
         return "it counts rows and scales in 32 bits"
-    if tiles.streams(m, n, k, recipe.x_axes is None, not product.has_one_scale_along_k, gpu):
+    if tiles.streams(m, n, k, not product.has_one_scale_along_k, gpu):
         return None
     if n * recipe.out_dtype.itemsize % 16:
         return "TMA needs output rows that are 16-byte aligned"
@@ -42,11 +42,6 @@ def _is_copyable(matrix: torch.Tensor) -> bool:
     )
 
 
-def is_faster(product: Product) -> bool:
-    """Than `torch._scaled_mm`, where both can run."""
-    return True
-
-
 def plan(product: Product) -> Plan:
     from ..kernels.hopper.decoding import plan_decoding
     from ..kernels.hopper.stream import plan_stream
@@ -60,7 +55,7 @@ def plan(product: Product) -> Plan:
     x, weight = cast.codes if cast else product.x_matrix, product.weight_matrix
     follows_cast = cast is not None and cast.is_triton
     arithmetic = "float8 tensor cores" if x.axes else "codes decoded in registers"
-    if tiles.streams(*product.mnk, x.axes is None, has_blocks, gpu):
+    if tiles.streams(*product.mnk, has_blocks, gpu):
         stream = tiles.for_stream(x, weight, gpu)
         kernel = f"streaming kernel, {stream.tokens}×{64 // stream.fold} tiles"
         launch = plan_stream(x, weight, stream, follows_cast, gpu)

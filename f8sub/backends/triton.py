@@ -6,6 +6,7 @@ import torch
 
 from .. import kernels
 from ..kernels import tiles
+from .allocation import allocator
 from .casts import CastPlan, plan_cast_of
 from .product import Operands, Plan, Product
 
@@ -31,14 +32,15 @@ def plan(product: Product) -> Plan:
 
 def cast_then(product: Product, cast: CastPlan | None, kernel: str, launch: Callable[..., None]) -> Plan:
     """The plan that runs `cast`, if there is one, and directly afterwards `launch`."""
-    shape, dtype, device = product.mnk[:2], product.recipe.out_dtype, product.operands.x.device
+    m, n, _ = product.mnk
+    new_output = allocator((m, n), (n, 1), product.recipe.out_dtype, product.operands.x.device)
 
     def run(operands: Operands) -> torch.Tensor:
         x, x_scale, weight, weight_scale, bias, norm_weight = operands
         bias = None if bias is None else bias.contiguous()
         if cast is not None:
             x, x_scale = cast.run(x, norm_weight)
-        out = torch.empty(shape, dtype=dtype, device=device)
+        out = new_output()
         launch(x, x_scale, weight, weight_scale, bias, out)
         return out
 

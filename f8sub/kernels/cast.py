@@ -174,9 +174,9 @@ class Cast:
     def fill(
         self, x: torch.Tensor, norm_weight: torch.Tensor | None, codes: torch.Tensor, scales: torch.Tensor
     ) -> None:
-        device, peaks = x.get_device(), None
+        peaks = None
         norm_weight = norm_weight if norm_weight is None else norm_weight.contiguous()
         if self._peaks:
             peaks = scales.new_empty(self._peaks, dtype=torch.int32)
-            self._find_peaks(device, x, norm_weight, peaks)
-        self._cast(device, x, norm_weight, codes, scales, peaks)
+            self._find_peaks(x, norm_weight, peaks)
+        self._cast(x, norm_weight, codes, scales, peaks)

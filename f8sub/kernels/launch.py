@@ -1,5 +1,7 @@
 """Launching a kernel with little host time, and overlapping it with the kernel before."""
 
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +11,10 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..hardware import Gpu
 from . import Refused
+
+_MOST_DESCRIPTORS = 256  # A launch serves all layers of one shape.
+
+View = Callable[[torch.Tensor], Any]  # Makes a tensor into the descriptor that a kernel takes in its place.
 
 
 @triton.jit
@@ -27,7 +33,7 @@ def await_inputs(DEPENDENT_LAUNCH: tl.constexpr, FOLLOWS_OURS: tl.constexpr = Fa
 
 
 class Launch:
-    """A kernel with its grid and all but its leading tensor arguments bound.
+    """A kernel with its grid and all but its leading tensor arguments bound. It runs on the current device.
 
     The first call goes through Triton's JIT, and later ones straight to the launcher that it built. They must
     therefore pass tensors of the same dtypes, device and 16-byte alignment.
@@ -42,6 +48,7 @@ class Launch:
         warps: int,
         stages: int = 1,
         registers: int | None = None,
+        views: dict[str, View] | None = None,
         **arguments: Any,
     ) -> None:
         self._options: dict[str, Any] = {"num_warps": warps, "num_stages": stages}
@@ -50,26 +57,64 @@ class Launch:
         arguments["DEPENDENT_LAUNCH"] = "launch_pdl" in self._options
         self._kernel = kernel
         self._grid = (programs, 1, 1)
+        self._views = [(views or {}).get(name) for name in kernel.arg_names if name not in arguments]
         self._arguments = [arguments[name] for name in kernel.arg_names if name in arguments]
-        self._compiled: Any = None
+        self._relaunch: Callable[[Sequence[Any]], None] | None = None
 
-    def __call__(self, device: int, *tensors: Any) -> None:
-        compiled = self._compiled
-        if compiled is not None and device == torch._C._cuda_getDevice():
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            header = stream, compiled.function, compiled.packed_metadata, None, None, None  # No profiling hooks.
-            compiled.run(*self._grid, *header, *tensors, *self._arguments)
-            return
-        with torch.cuda.device(device):  # Triton launches on the current device, wherever the tensors are.
-            if device >= 0:
-                self._compiled = self.compile(*tensors)
-            self._kernel[self._grid](*tensors, *self._arguments, **self._options)
+    def __call__(self, *tensors: Any) -> None:
+        if self._relaunch is not None:
+            self._relaunch(tensors)
+        elif tensors[0].is_cuda:
+            compiled = self.compile(*tensors)
+            self._kernel[self._grid](*self._all_arguments(tensors), **self._options)
+            is_known = triton.__version__.startswith("3.6.") and not torch.version.hip
+            is_known = is_known and not compiled.run.profile_scratch_size
+            self._relaunch = (self._past_the_wrappers if is_known else self._past_the_jit)(
+                compiled, tensors[0].get_device()
+            )
+        else:
+            self._kernel[self._grid](*self._all_arguments(tensors))  # In the interpreter.
 
     def compile(self, *tensors: Any) -> Any:
         try:
-            return self._kernel.warmup(*tensors, *self._arguments, grid=self._grid, **self._options)
+            return self._kernel.warmup(*self._all_arguments(tensors), grid=self._grid, **self._options)
         except Exception as error:  # Gluon is experimental: a later Triton may reject a kernel in any way.
-            cause = str(error).strip().rpartition("\n")[2]
-            raise Refused(
-                f"{self._kernel.__name__} does not compile with Triton {triton.__version__}: {cause}"
-            ) from error
+            name, cause = self._kernel.__name__, str(error).strip().rpartition("\n")[2]
+            raise Refused(f"{name} does not compile with Triton {triton.__version__}: {cause}") from error
+
+    def _all_arguments(self, tensors: Sequence[Any]) -> list[Any]:
+        return [
+            view(tensor) if view else tensor for view, tensor in zip(self._views, tensors, strict=True)
+        ] + self._arguments
+
+    def _past_the_jit(self, compiled: Any, device: int) -> Callable[[Sequence[Any]], None]:
+        run = compiled[self._grid]
+        return lambda tensors: run(*self._all_arguments(tensors), stream=torch._C._cuda_getCurrentRawStream(device))
+
+    def _past_the_wrappers(self, compiled: Any, device: int) -> Callable[[Sequence[Any]], None]:
+        """Triton 3.6 wraps its C launcher in Python that outlasts the launch, and encodes each descriptor anew."""
+        from triton.backends.nvidia.driver import make_tensordesc_arg
+
+        launcher, grid, bound = compiled.run, self._grid, self._arguments
+        launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if any(self._views) else launcher.launch
+        # No cooperative grid, scratch memory, launch metadata or profiling hooks.
+        header = compiled.function, False, launcher.launch_pdl, None, None, compiled.packed_metadata, None, None, None
+        encodings = iter(compiled.metadata.tensordesc_meta or ())
+        slots: list[Any] = [view and (view, next(encodings), {}) for view in self._views]
+
+        def relaunch(tensors: Sequence[Any]) -> None:
+            leading = []
+            for tensor, slot in zip(tensors, slots):  # noqa: B905
+                address = tensor if tensor is None else tensor.data_ptr()
+                if slot is None:
+                    leading.append(address)
+                    continue
+                view, encoding, by_address = slot
+                if (fields := by_address.get(address)) is None:
+                    if len(by_address) >= _MOST_DESCRIPTORS:
+                        by_address.clear()
+                    fields = by_address[address] = make_tensordesc_arg(view(tensor), encoding)
+                leading += fields
+            launch(*grid, torch._C._cuda_getCurrentRawStream(device), *header, *leading, *bound)
+
+        return relaunch

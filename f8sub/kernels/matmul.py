@@ -246,7 +246,7 @@ def plan_matmul(
 
     def run(x: torch.Tensor, x_scales: torch.Tensor | None, weight: torch.Tensor, *others: torch.Tensor | None) -> None:
         weight = weight.view(torch.uint8) if as_bytes else weight
-        launch(x.get_device(), x, x if x_scales is None else x_scales, weight, *others)
+        launch(x, x if x_scales is None else x_scales, weight, *others)
 
     kind = "few-token" if x.rows <= tiles.FEW_TOKENS else "general"
     arithmetic = f"codes decoded to {dtype_name(decode_to)} in registers" if decode_to else "float8 tensor cores"

@@ -16,6 +16,7 @@ DECODING_STEP = 64  # One such row of 16-bit activations.
 FEW_TOKENS = 64
 
 _SPARE_SHARED_MEMORY = 1024  # For barriers and changes of layout.
+_LONGEST_STREAMED_BLOCKS = 1 << 15  # The streaming kernel keeps all of a tile's scales in shared memory.
 _LONGEST_RUN = 1 << 16  # What one program can hold in registers.
 _LARGEST_SCANNED_TENSOR = 1 << 14  # Up to here, reading a tensor once per program is quicker than a second launch.
 
@@ -100,20 +101,52 @@ class StreamTile(NamedTuple):
     stages: int
 
 
+def streams(tokens: int, features: int, k: int, has_blocks: bool, gpu: Gpu) -> bool:
+    """Whether the streaming kernel is faster than the pipeline, whose large tiles would leave SMs idle."""
+    if has_blocks and k > _LONGEST_STREAMED_BLOCKS:
+        return False
+    return tokens <= FEW_TOKENS or -(-tokens // 64) * -(-features // 64) <= gpu.processors
+
+
 def for_stream(x: Matrix, weight: Matrix, gpu: Gpu) -> StreamTile:
-    return StreamTile(min(64, _next_power_of_two(x.rows)), 1, 2, 5)
+    k, decodes = weight.columns, x.axes is None
+    is_packed = weight.strides[0] == k and (x.strides[0] == k or x.rows == 1)
+
+    def can_fold(fold: int) -> bool:
+        return is_packed and fold <= 8 and k % (fold * STEP) == 0 and k >= 2 * fold * STEP
+
+    def programs(tokens: int, fold: int) -> int:
+        return -(-x.rows // tokens) * -(-weight.rows * fold // 64)
+
+    # Up to 32 columns cost no time, and more programs share out the weight more evenly.
+    tokens, fold = min(64, _next_power_of_two(x.rows)), 1
+    while fold < 4 and 2 * fold * tokens <= 32 and can_fold(2 * fold):
+        fold *= 2
+    while 2 * programs(tokens, fold) <= gpu.processors:
+        if 2 * fold * tokens <= 64 and can_fold(2 * fold):
+            fold *= 2
+        elif tokens > 16:
+            tokens //= 2
+        else:
+            break
+
+    # A program alone on its SM needs a deep ring. Where there are more, a shallow one lets them run side by side.
+    is_alone = programs(tokens, fold) <= gpu.processors
+    unroll = 1 if decodes and not is_alone and tokens * fold > 32 else 2
+    stage_bytes = unroll * STEP * (64 + max(8, tokens * fold) * x.dtype.itemsize)
+    table_bytes = 0 if weight.k_axis.is_whole else 4 * max(8, tokens * fold) * _next_power_of_two(-(-k // fold // STEP))
+    room = gpu.shared_memory - table_bytes - _SPARE_SHARED_MEMORY
+    return StreamTile(tokens, fold, unroll, min(5 if is_alone else 3, room // stage_bytes))
 
 
 class PipelineTile(NamedTuple):
-    """See `hopper.pipeline.Tiling` and `hopper.tiled._Summing`."""
+    """See `hopper.pipeline.Tiling`."""
 
     piece: int
     pieces: int
-    span: int = 0
-    in_flight: int = 0
-    tall_in_registers: bool = False
+    unroll: int = 1
+    is_precise: bool = False  # A partial sum is kept beside the totals.
     band: int = 16
-    most_stages: int = 8
 
     @property
     def width(self) -> int:
@@ -122,8 +155,8 @@ class PipelineTile(NamedTuple):
     @property
     def registers(self) -> int:
         """For a computing thread. Taking no more than it needs leaves room on the SM for the cast beside it."""
-        partials = (self.in_flight + 1) * self.piece // 2 if self.span else 0
-        return min(232, self.width // 2 + partials + (16 * max(self.span, 1) if self.tall_in_registers else 0) + 56)
+        working = self.piece // 2 if self.is_precise else 16 * self.unroll
+        return min(232, self.width // 2 + working + 56)
 
     @property
     def mean_registers(self) -> int:
@@ -134,14 +167,36 @@ class PipelineTile(NamedTuple):
         return -(-tall_rows // 128) * -(-wide_rows // self.width)
 
     def stages(self, stage_bytes: int, out_bytes: int, gpu: Gpu) -> int:
-        return min(self.most_stages, (gpu.shared_memory - out_bytes - _SPARE_SHARED_MEMORY) // stage_bytes)
+        return min(8, (gpu.shared_memory - out_bytes - _SPARE_SHARED_MEMORY) // stage_bytes)
+
+
+# Each tile, and the µs that it takes at K = 4096 when every SM has one.
+_PRECISE_TILES = {
+    PipelineTile(128, 2, 2, is_precise=True): 25.0,
+    PipelineTile(64, 3, 2, is_precise=True): 21.5,
+    PipelineTile(128, 1, 2, is_precise=True): 15.0,
+    PipelineTile(64, 1, 1, is_precise=True): 9.5,
+}
+_FAST_TILES = {
+    PipelineTile(128, 2): 24.3,
+    PipelineTile(64, 3): 19.7,
+    PipelineTile(128, 1): 15.0,
+    PipelineTile(64, 1): 9.5,
+}
+_BLOCK_TILES = {
+    PipelineTile(128, 2, is_precise=True): 27.5,
+    PipelineTile(128, 1, is_precise=True): 15.0,
+    PipelineTile(64, 1, is_precise=True): 11.0,
+}
+_DECODING_TILES = {PipelineTile(128, 2): 42.0, PipelineTile(128, 1, 4): 27.0, PipelineTile(64, 1, 4): 18.5}
 
 
 def for_pipeline(x: Matrix, weight: Matrix, is_precise: bool, gpu: Gpu) -> PipelineTile:
+    """Wide tiles are the most efficient, but a last wave that fills few SMs takes as long as a full one."""
     if x.axes is None:
-        return PipelineTile(128, 2, tall_in_registers=True)
-    return PipelineTile(128, 2, int(is_precise or not weight.k_axis.is_whole))
-
-
-def streams(tokens: int, features: int, k: int, decodes: bool, has_blocks: bool, gpu: Gpu) -> bool:
-    return tokens <= FEW_TOKENS
+        costs, rows = _DECODING_TILES, (weight.rows, x.rows)
+    elif weight.k_axis.is_whole:
+        costs, rows = _PRECISE_TILES if is_precise else _FAST_TILES, (x.rows, weight.rows)
+    else:
+        costs, rows = _BLOCK_TILES, (x.rows, weight.rows)
+    return min(costs, key=lambda tile: -(-tile.count(*rows) // gpu.processors) * costs[tile])

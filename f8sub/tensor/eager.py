@@ -22,19 +22,23 @@ def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any
     if out or not _is_plain_linear(input, weight, bias) or _is_observed(input, weight, bias):
         return _product(function, input, weight, bias, **out)
     recipe = make_recipe(weight._grid.axes, None, weight.activation, weight.mm_config, input.dtype)
-    is_matrix = input.dim() == 2
-    result = multiply(recipe, Operands(input if is_matrix else as_rows(input), None, weight.qdata, weight.scale, bias))
-    return result if is_matrix else result.view(*input.shape[:-1], result.shape[1])
+    shape = input.shape
+    if len(shape) == 2:
+        return multiply(recipe, Operands(input, None, weight.qdata, weight.scale, bias))
+    result = multiply(recipe, Operands(as_rows(input), None, weight.qdata, weight.scale, bias))
+    return result.view(*shape[:-1], result.shape[1])
 
 
 def _is_plain_linear(x: Any, weight: Any, bias: Any) -> bool:
     """Whether the call is well formed. If it is not, the complete route broadcasts, or says what is wrong."""
     if type(x) not in _PLAIN or type(weight) is not Float8Tensor or type(weight.qdata) is not torch.Tensor:
         return False
-    shape, dtype = weight.shape, weight.dtype
-    if len(shape) != 2 or x.is_nested or x.is_sparse or x.is_meta or x.shape[-1:] != shape[1:] or x.dtype != dtype:
+    if x.is_nested or x.is_sparse or x.is_meta:
         return False
-    return bias is None or (type(bias) in _PLAIN and bias.shape == shape[:1] and bias.dtype == dtype)
+    shape, x_shape, dtype = weight.shape, x.shape, weight.dtype
+    if len(shape) != 2 or not x_shape or x_shape[-1] != shape[1] or x.dtype != dtype:
+        return False
+    return bias is None or (type(bias) in _PLAIN and bias.shape == (shape[0],) and bias.dtype == dtype)
 
 
 def _is_observed(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
@@ -59,17 +63,25 @@ def _is_observed(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | Non
     F.multi_head_attention_forward,
 )
 def _product(function: Any, *args: Any, **kwargs: Any) -> Any:
-    """Autocast would copy the whole weight on every call, only to give it another outer dtype."""
-    if torch._C._is_any_autocast_enabled() and kwargs.get("out") is None:
-        args = tuple(map(_as_autocast_wants, args))
-        kwargs = {name: _as_autocast_wants(value) for name, value in kwargs.items()}
+    if kwargs.get("out") is None:
+        args = tuple(map(_stand_in, args))
+        kwargs = {name: _stand_in(value) for name, value in kwargs.items()}
     return function(*args, **kwargs)
 
 
-def _as_autocast_wants(operand: Any) -> Any:
+def _stand_in(operand: Any) -> Any:
+    """An alias of a frozen weight, with autocast's dtype if that is on.
+
+    Autocast would copy the whole weight on every call, only to change its outer dtype. And autograd would hold on to
+    the parameter itself, which Module.to could then not swap.
+    """
     if not isinstance(operand, Float8Tensor) or operand.requires_grad or operand.is_meta:
         return operand
     device_type = operand.device.type
-    if operand.dtype == torch.float64 or not torch.is_autocast_enabled(device_type):
-        return operand
-    return alias(operand, operand.qdata, operand.scale, operand._grid, torch.get_autocast_dtype(device_type))
+    if (
+        operand.dtype != torch.float64
+        and torch._C._is_any_autocast_enabled()
+        and torch.is_autocast_enabled(device_type)
+    ):
+        return alias(operand, operand.qdata, operand.scale, operand._grid, torch.get_autocast_dtype(device_type))
+    return operand.detach() if torch.is_grad_enabled() else operand

@@ -144,4 +144,7 @@ def _require(holds: torch.Tensor, cause: str) -> None:
             f"This write must compare scales, which a CUDA graph cannot do. Write outside the graph, or {_WAY_OUT}."
         )
     if not holds.all():
-        raise ValueError(f"Cannot write exactly: {cause}. Nothing was changed. To make room, {_WAY_OUT}.")
+        raise ValueError(
+            f"Cannot write exactly: {cause}. Nothing was changed. To make room, {_WAY_OUT}. "
+            "To load a checkpoint piece by piece, call to_empty() first."
+        )

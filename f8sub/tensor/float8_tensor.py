@@ -179,7 +179,8 @@ class Float8Tensor(torch.Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         _refuse_written_view(self.qdata)
-        return ["qdata", "scale"], (self._grid, self.dtype, self.activation, self.mm_config)
+        with torch._C.DisableTorchFunctionSubclass():  # A compiled model flattens each weight on every call.
+            return ["qdata", "scale"], (self._grid, self.dtype, self.activation, self.mm_config)
 
     @staticmethod
     def __tensor_unflatten__(

@@ -126,7 +126,7 @@ def _expand(op: Any, tensor: Float8Tensor, size: Sequence[int], *, implicit: boo
 @implements(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
 def _view(op: Any, tensor: Float8Tensor, size: Sequence[int], *strides: Sequence[int]) -> Float8Tensor:
     codes = tensor.qdata.view(size)
-    if codes.numel() == 0:
+    if codes.numel() == 0 and codes.shape != tensor.qdata.shape:
         return empty_view(tensor, codes)
     grid = tensor._grid.reshape(tensor.qdata.shape, codes.shape)
     scale = None if grid is None else viewed(tensor.scale, grid.scale_shape(codes.shape))

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from product_cases import CASES
+from product_cases import CASES, LARGE_CASES
 from support import GPUS, relative_error
 
 from f8sub import Float8Tensor, explain, hardware, numerics
@@ -70,6 +70,14 @@ def test_a_specialized_backend_is_right_or_raises(case, backend):
             F.linear(x, weight, bias)
     else:
         assert_conforms(case, torch.device("cuda"), backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", LARGE_CASES.values(), ids=LARGE_CASES)
+def test_hoppers_large_tiles(case):
+    if hardware.describe(torch.device("cuda")).capability != 90:
+        pytest.skip("needs compute capability 9.0")
+    assert_conforms(case, torch.device("cuda"), "gluon")
 
 
 @pytest.mark.parametrize("name", ["row-weight-only-few", "block-weight-only-many", "e5m2-weight-only"])

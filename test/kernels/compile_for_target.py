@@ -1,19 +1,26 @@
-"""Compiles, without a GPU, every launch that the Triton backend would make on a described card.
+"""Compiles, without a GPU, the launches that a backend would make on a described card.
 
-Usage: compile_for_target.py CARD [CASE ...]. Prints one JSON line for each kernel.
+Usage: compile_for_target.py CARD BACKEND CASE...  Prints one JSON line for each kernel.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
-import torch.nn.functional as F
+import torch
 import triton
-from product_cases import CASES
+from product_cases import CASES, LARGE_CASES
 from support import GPUS
 from triton.backends.compiler import GPUTarget
 
-from f8sub import hardware
+from f8sub.backends.choose import BACKENDS
+from f8sub.backends.product import Operands, Product
+from f8sub.hardware import native_dtype
 from f8sub.kernels.launch import Launch
+from f8sub.specs import Prologue
+from f8sub.tensor.products import codes_and_scale, recipe_for
 
 
 class DescribedDriver:
@@ -30,20 +37,44 @@ class DescribedDriver:
         return 0
 
 
-def main(card, *names):
+def spilled_bytes(kernel):
+    if "cubin" not in kernel.asm:
+        return int(re.search(r"ScratchSize: (\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def product_of(name, gpu):
+    """A case's name may end in +rms_norm or +silu_mul."""
+    name, _, prologue = name.partition("+")
+    x, weight, bias = (CASES | LARGE_CASES)[name].build("cpu", None)
+    recipe = recipe_for(x, weight, x.dtype)._replace(prologue=Prologue(prologue, 1e-5) if prologue else None)
+    norm_weight = x[0].clone() if prologue == "rms_norm" else None
+    x, x_scale = codes_and_scale(torch.cat([x, x], 1) if prologue == "silu_mul" else x)
+    x = x if x_scale is None else x.view(native_dtype(x.dtype, gpu))
+    codes = weight.qdata.view(native_dtype(weight.qdata.dtype, gpu))
+    return Product(recipe, Operands(x, x_scale, codes, weight.scale, bias, norm_weight), gpu)
+
+
+def main(card, backend, *names):
     gpu = GPUS[card]
     triton.runtime.driver.set_active(DescribedDriver(gpu))
-    hardware.describe = lambda device: gpu
 
-    def compile_only(launch, device, *tensors):
+    def compile_only(launch, *tensors):
         kernel = launch.compile(*tensors)
-        assembly = kernel.asm["amdgcn" if gpu.is_amd else "ptx"]
-        facts = {"case": name, "kernel": kernel.name, "shared": kernel.metadata.shared}
-        print(json.dumps(facts | {"mma": "mma" in assembly or "mfma" in assembly}), flush=True)
+        uses_mma = re.search(r"mma\.|v_mfma", kernel.asm["amdgcn" if gpu.is_amd else "ptx"]) is not None
+        facts = {"case": name, "kernel": kernel.name, "shared": kernel.metadata.shared, "uses_mma": uses_mma}
+        print(json.dumps(facts | {"spilled": spilled_bytes(kernel)}), flush=True)
 
     Launch.__call__ = compile_only
-    for name in names or CASES:
-        F.linear(*CASES[name].build("cpu", "triton"))
+    for name in names:
+        product = product_of(name, gpu)
+        if refusal := BACKENDS[backend].refusal(product):
+            sys.exit(f"{name}: {refusal}")
+        BACKENDS[backend].plan(product).run(product.operands)
 
 
 if __name__ == "__main__":

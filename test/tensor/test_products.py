@@ -292,3 +292,11 @@ def test_malformed_products_name_their_cause(mode):
 def test_a_meta_product_has_the_right_shape():
     out = F.linear(torch.empty(2, 3, 16, device="meta"), quantized(torch.empty(8, 16, device="meta"), PerRow()))
     assert (out.shape, out.device.type) == ((2, 3, 8), "meta")
+
+
+def test_a_model_can_be_converted_while_an_output_is_alive():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    quantize_(model, Float8DynamicConfig(PerRow()))
+    out = model(torch.randn(2, 16))
+    assert out.grad_fn is not None
+    assert model.half()[1].weight.dtype == torch.float16

@@ -4,29 +4,31 @@ Each warp group decodes its 64 rows of codes to x's dtype, once for all the tile
 the other has the tensor core.
 """
 
-from collections.abc import Callable
-
 import torch
-import triton
 
 from ...hardware import Gpu
 from ..launch import Launch
 from ..operands import Matrix, ScaleRows
 from ..tiles import DECODING_STEP, STEP, PipelineTile
-from .common import as_dtype, await_previous_kernel, decoded_codes, first_scales, mma_layout
+from .common import as_dtype, decoded_codes, first_scales, mma_layout
 from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
     GROUP_ROWS,
-    GROUPS,
     Extent,
     Ring,
     Tiling,
     allocate_ring,
     await_stage,
+    begin_computing,
+    end_computing,
     load,
+    own_rows,
+    pass_turn,
     store_piece,
+    take_turn,
     tile_corner,
     tile_count,
+    tiling_for,
 )
 
 _STEPS_IN_A_BLOCK = gl.constexpr(STEP // DECODING_STEP)
@@ -34,8 +36,7 @@ _STEPS_IN_A_BLOCK = gl.constexpr(STEP // DECODING_STEP)
 
 @gluon.jit
 def _compute(
-    weight_scales: gl.tensor,
-    weight_grid: ScaleRows,
+    scaling: gl.tuple,
     bias: gl.tuple,
     out: tma.tensor_descriptor,
     out_buffer: gl.shared_memory_descriptor,
@@ -48,7 +49,8 @@ def _compute(
     DTYPE: gl.constexpr = ring.wide.dtype
     MMA: gl.constexpr = mma_layout(tiling.piece, DTYPE)
     features = extent.tall_rows
-    await_previous_kernel()
+    weight_scales, weight_grid, last_block = scaling
+    begin_computing(GROUP)
     turn = 0
     for tile in range(gl.program_id(0), tile_count(extent, tiling), gl.num_programs(0)):
         first_feature, first_token = tile_corner(tile, extent, tiling)
@@ -62,20 +64,27 @@ def _compute(
         for _ in gl.static_range(tiling.pieces):
             totals += (gl.zeros((GROUP_ROWS, tiling.piece), gl.float32, MMA),)
 
-        for step in range(tiling.steps):
-            stage = await_stage(ring, turn + step, tiling)
-            values = decoded_codes(ring.tall.index(stage * GROUPS + GROUP), MMA)
-            if HAS_BLOCKS:  # Rounded as `dequantize` rounds, which spares a second set of accumulators.
-                values = values.to(gl.float32) * scale
-                next_block = gl.minimum(step + 1, tiling.steps - 1) // _STEPS_IN_A_BLOCK
-                scale = gl.load(scales + next_block * weight_grid.k_stride)
-            values = as_dtype(values, DTYPE)
-            pending = ()
-            for piece in gl.static_range(tiling.pieces):
-                x = ring.wide.index(stage * tiling.pieces + piece).permute((1, 0))
-                pending += (warpgroup_mma(values, x, totals[piece], is_async=True),)
+        for first_step in range(0, tiling.steps, tiling.unroll):
+            stages, pending = (), totals
+            for substep in gl.static_range(tiling.unroll):  # Each step is decoded while the one before is multiplied.
+                step = first_step + substep
+                stages += (await_stage(ring, turn + step, tiling),)
+                values = decoded_codes(own_rows(ring.tall, stages[-1], GROUP), MMA)
+                if HAS_BLOCKS:  # Rounded as `dequantize` rounds, which spares a second set of accumulators.
+                    values = values.to(gl.float32) * scale
+                    next_block = gl.minimum((step + 1) // _STEPS_IN_A_BLOCK, last_block)
+                    scale = gl.load(scales + next_block * weight_grid.k_stride)
+                values = as_dtype(values, DTYPE)
+                take_turn(GROUP)
+                started = ()
+                for piece in gl.static_range(tiling.pieces):
+                    x = ring.wide.index(stages[-1] * tiling.pieces + piece).permute((1, 0))
+                    started += (warpgroup_mma(values, x, pending[piece], is_async=True),)
+                pass_turn(GROUP)
+                pending = started
             totals = [warpgroup_mma_wait(0, (total,)) for total in pending]
-            mbarrier.arrive(ring.freed.index(stage))
+            for substep in gl.static_range(tiling.unroll):
+                mbarrier.arrive(ring.freed.index(stages[substep]))
         turn += tiling.steps
 
         for piece in gl.static_range(tiling.pieces):
@@ -83,12 +92,13 @@ def _compute(
             if len(bias):
                 result += feature_bias
             store_piece(out, out_buffer, result.permute((1, 0)), first_token + piece * tiling.piece, first_feature, 0)
-    tma.store_wait(0)
+    end_computing(GROUP)
 
 
-@gluon.jit(do_not_specialize=["tokens"])
+@gluon.jit(do_not_specialize=["tokens", "last_block"])
 def decoding(
     x: tma.tensor_descriptor,
+    no_x_scales: None,
     weight: tma.tensor_descriptor,
     weight_scales: gl.tensor,
     bias: gl.tensor | None,
@@ -96,6 +106,7 @@ def decoding(
     tokens: gl.tensor,
     features: gl.tensor,
     weight_grid: ScaleRows,
+    last_block: gl.tensor,
     tiling: Tiling,
     HAS_BLOCKS: gl.constexpr,
     REGISTERS: gl.constexpr,
@@ -104,11 +115,11 @@ def decoding(
     first_buffer = gl.allocate_shared_memory(out.dtype, [tiling.piece, GROUP_ROWS], out.layout)
     second_buffer = gl.allocate_shared_memory(out.dtype, [tiling.piece, GROUP_ROWS], out.layout)
     extent = Extent(features, tokens)
-    biases = () if bias is None else (bias,)
+    scales, biases = (weight_scales, weight_grid, last_block), () if bias is None else (bias,)
     gl.warp_specialize(
         [
-            (_compute, (weight_scales, weight_grid, biases, out, first_buffer, ring, extent, tiling, HAS_BLOCKS, 0)),
-            (_compute, (weight_scales, weight_grid, biases, out, second_buffer, ring, extent, tiling, HAS_BLOCKS, 1)),
+            (_compute, (scales, biases, out, first_buffer, ring, extent, tiling, HAS_BLOCKS, 0)),
+            (_compute, (scales, biases, out, second_buffer, ring, extent, tiling, HAS_BLOCKS, 1)),
             (load, (weight, x, (), ring, extent, tiling, False)),
         ],
         [4, 1],
@@ -116,37 +127,25 @@ def decoding(
     )
 
 
-def plan_decoding(
-    x: Matrix, weight: Matrix, out_dtype: torch.dtype, tile: PipelineTile, gpu: Gpu
-) -> Callable[..., None]:
+def plan_decoding(x: Matrix, weight: Matrix, out_dtype: torch.dtype, tile: PipelineTile, gpu: Gpu) -> Launch:
     """A launch that takes (x, None, weight, weight scales, contiguous bias, out)."""
-    x_view = TmaView(x.dtype, [x.rows, x.columns], list(x.strides), [tile.piece, DECODING_STEP])
-    weight_view = TmaView(weight.dtype, [weight.rows, weight.columns], list(weight.strides), [64, DECODING_STEP])
-    out_view = TmaView(out_dtype, [x.rows, weight.rows], [weight.rows, 1], [tile.piece, 64])
     stages = tile.stages((128 + 2 * tile.width) * DECODING_STEP, 128 * tile.piece * out_dtype.itemsize, gpu)
-    constants = DECODING_STEP, tile.piece, tile.pieces, stages, tile.band
-    launch = Launch(
+    return Launch(
         decoding,
         min(gpu.processors, tile.count(weight.rows, x.rows)),
         gpu,
         warps=4,
         registers=tile.mean_registers,
+        views={
+            "x": TmaView(x.dtype, [x.rows, x.columns], list(x.strides), [tile.piece, DECODING_STEP]),
+            "weight": TmaView(weight.dtype, [weight.rows, x.columns], list(weight.strides), [128, DECODING_STEP]),
+            "out": TmaView(out_dtype, [x.rows, weight.rows], [weight.rows, 1], [tile.piece, 64]),
+        },
         tokens=x.rows,
         features=weight.rows,
         weight_grid=weight.scale_rows,
-        tiling=Tiling(triton.cdiv(weight.columns, DECODING_STEP), *map(gl.constexpr, constants)),
+        last_block=(x.columns - 1) // STEP,
+        tiling=tiling_for(tile, x.columns, DECODING_STEP, stages),
         HAS_BLOCKS=not weight.k_axis.is_whole,
         REGISTERS=tile.registers,
     )
-
-    def run(
-        x: torch.Tensor,
-        _: None,
-        weight: torch.Tensor,
-        weight_scales: torch.Tensor,
-        bias: torch.Tensor | None,
-        out: torch.Tensor,
-    ) -> None:
-        launch(x.get_device(), x_view(x), weight_view(weight), weight_scales, bias, out_view(out))
-
-    return run

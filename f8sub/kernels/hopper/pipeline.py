@@ -7,7 +7,9 @@ tiles of a shape can fill all SMs. The loader runs ahead through a ring of stage
 
 from typing import NamedTuple
 
-from .common import allocate_barriers, await_previous_kernel
+from ..operands import ScaleRows
+from ..tiles import PipelineTile
+from .common import allocate_barriers, await_previous_kernel, first_scales
 from .gluon_api import fence_async_shared, gl, gluon, mbarrier, tma
 
 GROUP_ROWS = gl.constexpr(64)
@@ -20,14 +22,27 @@ class Tiling(NamedTuple):
     piece: gl.constexpr  # Rows of the wide operand in one MMA.
     pieces: gl.constexpr
     stages: gl.constexpr
+    unroll: gl.constexpr  # Steps that a warp group starts before it waits; `steps` is a multiple of it.
     band: gl.constexpr  # Tall tiles that run side by side, and so share the wide operand in L2.
 
 
 class Ring(NamedTuple):
-    tall: gl.shared_memory_descriptor  # [stage × group]
+    tall: gl.shared_memory_descriptor  # [stage]
     wide: gl.shared_memory_descriptor  # [stage × piece]
     arrived: gl.shared_memory_descriptor
     freed: gl.shared_memory_descriptor
+
+
+class BlockScales(NamedTuple):
+    """Scales that change with each step, and so travel through the ring."""
+
+    tall: tma.tensor_descriptor  # Column-major, and flat.
+    tall_step_stride: gl.tensor
+    tall_ring: gl.shared_memory_descriptor  # [stage, row]
+    wide: gl.tensor
+    wide_grid: ScaleRows
+    wide_ring: gl.shared_memory_descriptor  # [stage × piece, 1]
+    last_step: gl.tensor
 
 
 class Extent(NamedTuple):
@@ -35,10 +50,15 @@ class Extent(NamedTuple):
     wide_rows: gl.tensor
 
 
+def tiling_for(tile: PipelineTile, k: int, step: int, stages: int) -> Tiling:
+    constants = step, tile.piece, tile.pieces, stages, tile.unroll, tile.band
+    return Tiling(-(-k // (step * tile.unroll)) * tile.unroll, *map(gl.constexpr, constants))
+
+
 @gluon.jit
 def allocate_ring(tall: tma.tensor_descriptor, wide: tma.tensor_descriptor, tiling: Tiling) -> Ring:
     return Ring(
-        gl.allocate_shared_memory(tall.dtype, [tiling.stages * GROUPS, GROUP_ROWS, tiling.step], tall.layout),
+        gl.allocate_shared_memory(tall.dtype, [tiling.stages, GROUPS * GROUP_ROWS, tiling.step], tall.layout),
         gl.allocate_shared_memory(wide.dtype, [tiling.stages * tiling.pieces, tiling.piece, tiling.step], wide.layout),
         allocate_barriers(tiling.stages, 1),
         allocate_barriers(tiling.stages, GROUPS),
@@ -61,47 +81,46 @@ def tile_corner(tile: gl.tensor, extent: Extent, tiling: Tiling) -> gl.tuple:
 
 
 @gluon.jit
-def _start_stage(
-    wide: tma.tensor_descriptor,
-    ring: Ring,
-    stage: gl.tensor,
-    row: gl.tensor,
-    step: gl.tensor,
-    tiling: Tiling,
-    BYTES: gl.constexpr,
+def _fetch_wide(
+    wide: tma.tensor_descriptor, ring: Ring, stage: gl.tensor, row: gl.tensor, step: gl.tensor, tiling: Tiling
 ) -> None:
-    mbarrier.expect(ring.arrived.index(stage), BYTES)
     for piece in gl.static_range(tiling.pieces):
-        corner = [row + piece * tiling.piece, step * tiling.step]
-        tma.async_copy_global_to_shared(
-            wide, corner, ring.arrived.index(stage), ring.wide.index(stage * tiling.pieces + piece)
-        )
+        corner, slot = [row + piece * tiling.piece, step * tiling.step], stage * tiling.pieces + piece
+        tma.async_copy_global_to_shared(wide, corner, ring.arrived.index(stage), ring.wide.index(slot))
+
+
+@gluon.jit
+def _wide_scales(scales: BlockScales, row: gl.tensor, step: gl.tensor, extent: Extent, tiling: Tiling) -> gl.tuple:
+    along_k = gl.minimum(step, scales.last_step) * scales.wide_grid.k_stride
+    loaded = ()
+    for piece in gl.static_range(tiling.pieces):
+        first_row = row + piece * tiling.piece + gl.arange(0, 1, gl.BlockedLayout([1], [32], [1], [0]))
+        loaded += (gl.load(first_scales(scales.wide, scales.wide_grid, first_row, extent.wide_rows) + along_k),)
+    return loaded
 
 
 @gluon.jit
 def load(
     tall: tma.tensor_descriptor,
     wide: tma.tensor_descriptor,
-    tall_scales: gl.tuple,
+    block_scales: gl.tuple,
     ring: Ring,
     extent: Extent,
     tiling: Tiling,
     WIDE_IS_READY: gl.constexpr,
 ) -> None:
-    """The loading warp.
+    """The loading warp. `block_scales` is empty, or holds one BlockScales.
 
-    `tall_scales` is empty, or a descriptor, its ring and its stride between steps. With WIDE_IS_READY, the previous
-    kernel does not write the wide operand, whose first stages are then requested before waiting for that kernel.
+    With WIDE_IS_READY, the previous kernel does not write the wide operand, whose first stages are then requested
+    before waiting for that kernel. Their bytes may land before they are expected, which a barrier allows.
     """
-    BYTES: gl.constexpr = (
-        GROUPS * (tall.block_type.nbytes + len(tall_scales) // 3 * 4 * GROUP_ROWS)
-        + tiling.pieces * wide.block_type.nbytes
-    )
+    SCALE_BYTES: gl.constexpr = len(block_scales) * GROUPS * GROUP_ROWS * 4
+    BYTES: gl.constexpr = tall.block_type.nbytes + tiling.pieces * wide.block_type.nbytes + SCALE_BYTES
     started = 0
     if WIDE_IS_READY:
         started = gl.minimum(tiling.steps, tiling.stages)
         for step in range(started):
-            _start_stage(wide, ring, step, tile_corner(gl.program_id(0), extent, tiling)[1], step, tiling, BYTES)
+            _fetch_wide(wide, ring, step, tile_corner(gl.program_id(0), extent, tiling)[1], step, tiling)
     await_previous_kernel()
 
     turn = 0
@@ -109,16 +128,57 @@ def load(
         tall_row, wide_row = tile_corner(tile, extent, tiling)
         for step in range(tiling.steps):
             stage = turn % tiling.stages
+            arrived = ring.arrived.index(stage)
+            if len(block_scales):
+                scales = block_scales[0]
+                wide_scales = _wide_scales(scales, wide_row, step, extent, tiling)
+            mbarrier.wait(ring.freed.index(stage), (turn // tiling.stages & 1) ^ 1)
+            tma.async_copy_global_to_shared(tall, [tall_row, step * tiling.step], arrived, ring.tall.index(stage))
             if turn >= started:
-                mbarrier.wait(ring.freed.index(stage), (turn // tiling.stages & 1) ^ 1)
-                _start_stage(wide, ring, stage, wide_row, step, tiling, BYTES)
-            for group in gl.static_range(GROUPS):
-                row, slot, arrived = tall_row + group * GROUP_ROWS, stage * GROUPS + group, ring.arrived.index(stage)
-                tma.async_copy_global_to_shared(tall, [row, step * tiling.step], arrived, ring.tall.index(slot))
-                if len(tall_scales):
-                    scales, scale_ring, step_stride = tall_scales
-                    tma.async_copy_global_to_shared(scales, [step * step_stride + row], arrived, scale_ring.index(slot))
+                _fetch_wide(wide, ring, stage, wide_row, step, tiling)
+            if len(block_scales):
+                first = step * scales.tall_step_stride + tall_row
+                tma.async_copy_global_to_shared(scales.tall, [first], arrived, scales.tall_ring.index(stage))
+                for piece in gl.static_range(tiling.pieces):
+                    scales.wide_ring.index(stage * tiling.pieces + piece).store(wide_scales[piece])
+            mbarrier.expect(arrived, BYTES)  # Last, since it is also the arrival that publishes the stores above.
             turn += 1
+
+
+@gluon.jit
+def own_rows(stages: gl.shared_memory_descriptor, stage: gl.tensor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
+    return stages.index(stage).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+
+
+@gluon.jit
+def _named_barrier(INSTRUCTION: gl.constexpr, GROUP: gl.constexpr) -> None:
+    number = gl.to_tensor(8 + GROUP)  # Triton's own are numbered from 0, one for each partition.
+    gl.inline_asm_elementwise(INSTRUCTION, "=r,n", [number], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def take_turn(GROUP: gl.constexpr) -> None:
+    """Left alone, the groups share the tensor core and then leave it idle together. Taking turns staggers them."""
+    _named_barrier("bar.sync $1, 256; // $0", GROUP)
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr) -> None:
+    _named_barrier("bar.arrive $1, 256; // $0", 1 - GROUP)
+
+
+@gluon.jit
+def begin_computing(GROUP: gl.constexpr) -> None:
+    await_previous_kernel()
+    if GROUP == 1:
+        pass_turn(GROUP)
+
+
+@gluon.jit
+def end_computing(GROUP: gl.constexpr) -> None:
+    if GROUP == 0:
+        take_turn(GROUP)
+    tma.store_wait(0)
 
 
 @gluon.jit

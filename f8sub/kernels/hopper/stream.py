@@ -10,10 +10,8 @@ sum of the FOLD accumulator entries in which the two operands' parts of K match.
 tensor cores that have nothing else to do. Unlike split-K, this needs no workspace and no atomics.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 import triton
 
 from ...hardware import Gpu
@@ -169,7 +167,7 @@ def stream(
     gl.store(out + token.to(gl.int64) * features + feature, result.to(out.dtype.element_ty), inside)
 
 
-def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool, gpu: Gpu) -> Callable[..., None]:
+def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool, gpu: Gpu) -> Launch:
     """A launch that takes (x, x scales or None, weight, weight scales, contiguous bias, out)."""
     tile = tile._replace(tokens=max(tile.tokens, 8 // tile.fold))  # The narrowest MMA.
     depth = weight.columns // tile.fold
@@ -180,13 +178,13 @@ def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool,
         row_stride = matrix.strides[0] if tile.fold == 1 else depth
         return TmaView(matrix.dtype, [matrix.rows * tile.fold, depth], [row_stride, 1], [box_rows, STEP])
 
-    x_view, weight_view = folded(x, tile.tokens * tile.fold), folded(weight, 64)
     constants = tile.tokens * tile.fold, tile.fold, tile.unroll, tile.stages, scale_steps
-    launch = Launch(
+    return Launch(
         stream,
         triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows * tile.fold, 64),
         gpu,
         warps=4,
+        views={"x": folded(x, tile.tokens * tile.fold), "weight": folded(weight, 64)},
         tokens=x.rows,
         features=weight.rows,
         x_grid=x.scale_rows,
@@ -194,8 +192,3 @@ def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool,
         shape=_Shape(steps, *map(gl.constexpr, constants)),
         FOLLOWS_CAST=follows_cast,
     )
-
-    def run(x: torch.Tensor, x_scales: torch.Tensor | None, weight: torch.Tensor, *others: torch.Tensor | None) -> None:
-        launch(x.get_device(), x_view(x), x_scales, weight_view(weight), *others)
-
-    return run

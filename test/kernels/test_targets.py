@@ -1,0 +1,70 @@
+"""Every kernel compiles for each card that it claims, fits its shared memory, and uses its tensor cores.
+
+The installed Triton is tested, and also the one in the folder that F8SUB_NEWEST_TRITON names. `make test` sets that.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support import GPUS
+
+HERE = Path(__file__).parent
+
+WEIGHT_ONLY = ["row-weight-only-few", "block-weight-only-many", "e5m2-weight-only"]
+PORTABLE = [
+    "row-one-token+rms_norm",
+    "block-few-tokens+silu_mul",
+    "tensor-many-tokens",
+    "block-k-shard-many",
+    "large-tiles-block",
+    "large-tiles-weight-only",
+    "block-transposed-weight",
+    "e5m2-both",
+    "row-weight-only-few",
+]
+HOPPER = [
+    "row-folded",
+    "block-long-k",
+    "block-weight-only-one-token",
+    "row-several-tiles-each",
+    "row-tiles-of-192",
+    "row-fast-tiles",
+    "block-fast-tiles",
+    "block-tiles-of-128",
+    "row-decoding-tiles-of-64",
+    "block-decoding-tiles-of-256",
+]
+TARGETS = {
+    "sm_80": ("A100", "triton", WEIGHT_ONLY, {"matmul"}),
+    **{
+        GPUS[card].arch: (card, "triton", PORTABLE, {"cast", "find_peaks", "matmul"})
+        for card in ("L40S", "H100", "B200", "MI300")
+    },
+    "sm_90-gluon": ("H100", "gluon", HOPPER, {"cast", "stream", "tiled", "decoding"}),
+}
+
+
+@pytest.mark.parametrize("release", ["installed", "newest"])
+@pytest.mark.parametrize(("card", "backend", "cases", "kernels"), TARGETS.values(), ids=TARGETS)
+def test_kernels_compile(release, card, backend, cases, kernels):
+    path = [HERE.parent, HERE.parents[1], os.environ.get("PYTHONPATH", ".")]
+    if release == "newest":
+        path.insert(0, os.environ.get("F8SUB_NEWEST_TRITON") or pytest.skip("F8SUB_NEWEST_TRITON is not set"))
+    elif not find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
+    command = [sys.executable, HERE / "compile_for_target.py", card, backend, *cases]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+
+    compiled = [json.loads(line) for line in run.stdout.splitlines()]
+    assert {kernel["kernel"] for kernel in compiled} == kernels
+    assert {kernel["case"] for kernel in compiled if kernel["uses_mma"]} == set(cases)
+    assert [kernel for kernel in compiled if kernel["shared"] > GPUS[card].shared_memory] == []
+    if backend == "gluon":
+        assert [kernel for kernel in compiled if kernel["spilled"]] == []
