@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-from collections import Counter
 from importlib.metadata import version
 
 import peers
@@ -40,18 +39,29 @@ def random_operands(tokens, n, k):
     return (torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (tokens, n))
 
 
+def checked_adapter(name, x, dense, granularity):
+    """None, and a line that says why, for a contender that fails or is wrong."""
+    try:
+        if adapter := CONTENDERS[name](x, dense, granularity):
+            call, make_weight, _ = adapter
+            expected = x[-64:] @ dense.T
+            error = (call(make_weight())[-64:] - expected).float().norm() / expected.float().norm()
+            if not error < 0.05:
+                raise RuntimeError(f"it is off by {error:.1%}")
+        return adapter
+    except Exception as error:
+        print(f"- {name}, {granularity}, {len(x)}×{len(dense)}×{x.shape[1]}: {str(error)[:200]!r}", flush=True)
+        return None
+
+
 def prepare(job):
     granularity, tokens, shapes, names = job
     names = [name for name in names if (name, granularity) != ("torchao", "weight-only")]
     layers = []
     for n, k in shapes:
         x, dense = random_operands(tokens, n, k)
-        adapters = {name: adapter for name in names if (adapter := CONTENDERS[name](x, dense, granularity))}
-        expected = x @ dense.T
-        for name, (call, make_weight, _) in adapters.items():
-            error = (call(make_weight()) - expected).float().norm() / expected.float().norm()
-            if not error < 0.05:
-                raise RuntimeError(f"{name} is off by {error:.1%} for {granularity} at {tokens}×{n}×{k}")
+        adapters = {name: adapter for name in names if (adapter := checked_adapter(name, x, dense, granularity))}
+        torch.cuda.empty_cache()
         layers.append((n * k, adapters))
 
     def measure():
@@ -65,7 +75,10 @@ def prepare(job):
 
 def print_table(granularity, shapes, layer_times):
     """`layer_times` has, for each token count, each layer's times."""
-    totals = {tokens: sum(map(Counter, layers), Counter()) for tokens, layers in layer_times.items()}
+    totals = {
+        tokens: {name: sum(layer[name] for layer in layers) for name in set.intersection(*map(set, layers))}
+        for tokens, layers in layer_times.items()
+    }
 
     def print_row(title, needed, cell):
         cells = [
