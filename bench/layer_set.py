@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import sys
+import time
 from importlib.metadata import version
 
 import peers
@@ -64,11 +66,15 @@ def prepare(job):
         torch.cuda.empty_cache()
         layers.append((n * k, adapters))
 
+    print(f"{granularity} at {tokens} tokens is compiled, {time.process_time():.0f} s of CPU in", file=sys.stderr)
+
     def measure():
-        return [
+        times = [
             device_times({name: (call, copies_of(make, size * count)) for name, (call, make, size) in adapters.items()})
             for count, adapters in layers
         ]
+        print(json.dumps([granularity, tokens, times]), file=sys.stderr)  # Each layer's, and safe from a time-out.
+        return times
 
     return measure
 
@@ -109,7 +115,7 @@ def print_host_times():
         adapters = peers.ours(x, dense, granularity), peers.bf16(x, dense, granularity)
         adapters += (peers.torchao(x, dense, granularity, compiled=False),)
         times = host_times(peers.ready_calls(adapters), calls=100)
-        print(f"| {granularity} | " + " | ".join(f"{time:.0f}" for time in times.values()) + " |")
+        print(f"| {granularity} | " + " | ".join(f"{micros:.0f}" for micros in times.values()) + " |")
 
 
 @torch.no_grad()
@@ -132,13 +138,15 @@ def main():
     parser.add_argument("--granularity", nargs="+", choices=everything, default=everything)
     parser.add_argument("--shapes", nargs="+", type=parse_shape, default=LAYER_SET, metavar="NxK")
     parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER", help="by part of its name")
-    parser.add_argument("--layers", type=argparse.FileType("w"), help="write each layer's times to this JSON file")
     parser.add_argument("--eager", action="store_true", help="also time eager calls")
+    parser.add_argument("--untuned-torchao", action="store_true", help="skip the slow tuning that its config turns on")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16), help="for compiling")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU; bench/cpu.py runs without one.\n")
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The processes already fill the cores.
+    if options.untuned_torchao:
+        os.environ["UNTUNED_TORCHAO"] = "1"
 
     print(
         torch.cuda.get_device_name(), *(f"{name} {version(name)}" for name in ("torch", "triton", "torchao")), sep=", "
@@ -151,8 +159,6 @@ def main():
         print("\nµs for", *(f"{n}×{k}" for n, k in options.shapes), "together, and the floor's share of that time")
         for granularity in options.granularity:
             print_table(granularity, options.shapes, {tokens: times[granularity, tokens] for tokens in options.tokens})
-        if options.layers:
-            json.dump(list(times.items()), options.layers)
     if options.eager:
         print_host_times()
         print_eager_times()

@@ -5,6 +5,7 @@ weight element)`, where `call(make_weight())` runs the linear. It returns None w
 """
 
 import functools
+import os
 from importlib.util import find_spec
 
 import torch
@@ -41,13 +42,14 @@ def ours(x, dense, granularity, mm_config=None):
 
 
 def torchao(x, dense, granularity, compiled=True):
-    """With its defaults, which include fast accumulation for PerTensor and PerRow."""
+    """With its defaults: fast accumulation for PerTensor and PerRow, and minutes of Inductor's coordinate descent."""
     from torchao import quantization
 
     if granularity == "weight-only":
         config = quantization.Float8WeightOnlyConfig()
     else:
         config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=GRANULARITIES[granularity])
+    config.set_inductor_config = "UNTUNED_TORCHAO" not in os.environ
     torch._dynamo.config.recompile_limit = 256
 
     def linear(x, weight):

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -51,7 +52,7 @@ def describe(device: torch.device) -> Gpu | None:
 
 @functools.cache
 def _describe_index(index: int) -> Gpu:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     major, minor = (torch.version.hip or torch.version.cuda or "0.0").split(".")[:2]
     if torch.version.hip:
         arch, shared_memory = card.gcnArchName.split(":")[0], getattr(card, "shared_memory_per_block", 64 * 1024)

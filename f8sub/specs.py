@@ -53,7 +53,8 @@ class ActivationSpec:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "ActivationSpec":
-        return cls(**plain | {"dtype": dtype_named(plain["dtype"])})
+        settings: dict[str, Any] = plain | {"dtype": dtype_named(plain["dtype"])}
+        return cls(**settings)
 
 
 @dataclass(frozen=True)

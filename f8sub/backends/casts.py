@@ -57,7 +57,7 @@ def plan_cast(
     if tile is not None and kernels.refusal(gpu, dtype) is None and x.dtype != torch.float64:
         from ..kernels.cast import Cast
 
-        fill = Cast(Matrix(*x.shape, x.dtype, x.stride()), result, tile, amax_bounds, prologue, gpu).fill  # type: ignore[call-arg, arg-type]
+        fill = Cast(Matrix.of(x), result, tile, amax_bounds, prologue, gpu).fill
 
     def run(x: torch.Tensor, norm_weight: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         codes, scales = new_codes(), new_scales()

@@ -26,9 +26,8 @@ def _linear(*arguments: Any) -> torch.Tensor:
         return multiply(recipe, operands)
     out = _empty_output(*arguments)
     for i in range(len(out)):
-        out[i] = multiply(
-            recipe, Operands(*(part if part is None else part[i] for part in operands[:4]), *operands[4:])
-        )  # type: ignore[arg-type, call-arg]
+        matrices = [part if part is None else part[i] for part in operands[:4]]
+        out[i] = multiply(recipe, Operands._make([*matrices, *operands[4:]]))
     return out
 
 

@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -126,11 +126,11 @@ class Product(NamedTuple):
     def x_matrix(self) -> Matrix:
         """x as it is given."""
         x, scale = self.operands[:2]
-        return _matrix(x) if scale is None else _matrix(x, self.recipe.x_axes, scale.stride())
+        return Matrix.of(x) if scale is None else Matrix.of(x, self.recipe.x_axes, scale)
 
     @property
     def weight_matrix(self) -> Matrix:
-        return _matrix(self.operands.weight, self.recipe.weight_axes, self.operands.weight_scale.stride())
+        return Matrix.of(self.operands.weight, self.recipe.weight_axes, self.operands.weight_scale)
 
     @property
     def has_standard_blocks(self) -> bool:
@@ -142,10 +142,6 @@ class Product(NamedTuple):
     def has_one_scale_along_k(self) -> bool:
         x_axes, k = self.recipe.x_axes, self.mnk[2]
         return self.recipe.weight_axes[1].cells(k) == 1 and (x_axes is None or x_axes[1].cells(k) == 1)
-
-
-def _matrix(tensor: torch.Tensor, *grid: Any) -> Matrix:
-    return Matrix(tensor.shape[0], tensor.shape[1], tensor.dtype, tensor.stride(), *grid)
 
 
 class Plan(NamedTuple):

@@ -1,7 +1,7 @@
 """`torch._scaled_mm`, for the products that it is known to compute correctly."""
 
 import threading
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -85,6 +85,7 @@ def plan(product: Product) -> Plan:
     is_fast = recipe.mm_config.use_fast_accum and scaling != "block"
 
     def run(operands: Operands) -> torch.Tensor:
+        x_scale: Any  # None only until the cast.
         x, x_scale, weight, weight_scale, bias, norm_weight = operands
         if device not in _started.devices:
             if torch.cuda.is_current_stream_capturing():

@@ -5,7 +5,7 @@ amax and being encoded. The matrix is read as a sequence of *runs*, row after ro
 group, except under RMSNorm, which needs the whole row.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -28,11 +28,11 @@ class _Runs(NamedTuple):
     offset: int  # The first run of a row starts this far before column 0.
     row_stride: int
     column_stride: int
+    eps: float
     per_program: tl.constexpr
     groups: tl.constexpr  # In a run.
     group_width: tl.constexpr
     prologue: tl.constexpr
-    eps: float
 
 
 @triton.jit
@@ -150,11 +150,10 @@ class Cast:
     ) -> None:
         offset = 0 if codes.axes is None else codes.axes[1].offset
         per_row = triton.cdiv(offset + codes.columns, tile.groups * tile.group_width)
-        constants = tile.runs, tile.groups, tile.group_width, prologue.kind if prologue else ""
-        runs = _Runs(
-            codes.columns, per_row, offset, *x.strides, *map(tl.constexpr, constants), prologue.eps if prologue else 0.0
-        )
-        shared = {"warps": tile.warps, "tokens": x.rows, "runs": runs}
+        kind, eps = (prologue.kind, prologue.eps) if prologue else ("", 0.0)
+        constants = map(tl.constexpr, (tile.runs, tile.groups, tile.group_width, kind))
+        runs = _Runs(codes.columns, per_row, offset, *x.strides, eps, *constants)
+        shared: dict[str, Any] = {"warps": tile.warps, "tokens": x.rows, "runs": runs}
         self._peaks = tile.peaks
         self._find_peaks = Launch(find_peaks, tile.peaks, gpu, **shared)
         self._cast = Launch(

@@ -21,9 +21,18 @@ class Matrix(NamedTuple):
     rows: int
     columns: int
     dtype: torch.dtype
-    strides: tuple[int, ...]
+    strides: tuple[int, int]
     axes: tuple[Axis, Axis] | None = None  # None for a dense operand.
     scale_strides: tuple[int, ...] = (0, 0)
+
+    @classmethod
+    def of(
+        cls, tensor: torch.Tensor, axes: tuple[Axis, Axis] | None = None, scale: torch.Tensor | None = None
+    ) -> "Matrix":
+        strides = tensor.stride(0), tensor.stride(1)
+        return cls(
+            len(tensor), tensor.shape[1], tensor.dtype, strides, axes, (0, 0) if scale is None else scale.stride()
+        )
 
     @property
     def k_axis(self) -> Axis:

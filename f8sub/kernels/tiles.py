@@ -163,7 +163,7 @@ class PipelineTile(NamedTuple):
         """What each thread is launched with, before the loading warp group hands most of its own to the others."""
         return -(-(2 * self.registers + 40) // 24) * 8
 
-    def count(self, tall_rows: int, wide_rows: int) -> int:
+    def needed_for(self, tall_rows: int, wide_rows: int) -> int:
         return -(-tall_rows // 128) * -(-wide_rows // self.width)
 
     def stages(self, stage_bytes: int, out_bytes: int, gpu: Gpu) -> int:
@@ -199,4 +199,4 @@ def for_pipeline(x: Matrix, weight: Matrix, is_precise: bool, gpu: Gpu) -> Pipel
         costs, rows = _PRECISE_TILES if is_precise else _FAST_TILES, (x.rows, weight.rows)
     else:
         costs, rows = _BLOCK_TILES, (x.rows, weight.rows)
-    return min(costs, key=lambda tile: -(-tile.count(*rows) // gpu.processors) * costs[tile])
+    return min(costs, key=lambda tile: -(-tile.needed_for(*rows) // gpu.processors) * costs[tile])

@@ -112,7 +112,7 @@ def _addmm(
 
 
 @implements(aten.addmm_.default, aten.baddbmm_.default)
-def _addmm_(op: Any, addend: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **factors: float) -> torch.Tensor:
+def _addmm_(op: Any, addend: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **factors: Any) -> torch.Tensor:
     out_of_place = aten.addmm.default if op is aten.addmm_.default else aten.baddbmm.default
     return addend.copy_(_addmm(out_of_place, addend, left, right, **factors))
 

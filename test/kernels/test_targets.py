@@ -53,10 +53,12 @@ TARGETS = {
 @pytest.mark.parametrize(("card", "backend", "cases", "kernels"), TARGETS.values(), ids=TARGETS)
 def test_kernels_compile(release, card, backend, cases, kernels):
     path = [HERE.parent, HERE.parents[1], os.environ.get("PYTHONPATH", ".")]
-    if release == "newest":
-        path.insert(0, os.environ.get("F8SUB_NEWEST_TRITON") or pytest.skip("F8SUB_NEWEST_TRITON is not set"))
-    elif not find_spec("triton"):
+    if not find_spec("triton"):
         pytest.skip("Triton is not installed")
+    if release == "newest":
+        folder = Path(os.environ.get("F8SUB_NEWEST_TRITON") or pytest.skip("F8SUB_NEWEST_TRITON is not set"))
+        assert (folder / "triton").is_dir()
+        path.insert(0, folder)
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
     command = [sys.executable, HERE / "compile_for_target.py", card, backend, *cases]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)

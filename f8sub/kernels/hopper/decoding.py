@@ -132,7 +132,7 @@ def plan_decoding(x: Matrix, weight: Matrix, out_dtype: torch.dtype, tile: Pipel
     stages = tile.stages((128 + 2 * tile.width) * DECODING_STEP, 128 * tile.piece * out_dtype.itemsize, gpu)
     return Launch(
         decoding,
-        min(gpu.processors, tile.count(weight.rows, x.rows)),
+        min(gpu.processors, tile.needed_for(weight.rows, x.rows)),
         gpu,
         warps=4,
         registers=tile.mean_registers,

@@ -231,7 +231,7 @@ def plan_tiled(
     stages = tile.stages(stage_bytes, out_buffers * 128 * tile.piece * out_dtype.itemsize, gpu)
     return Launch(
         tiled,
-        min(gpu.processors, tile.count(x.rows, weight.rows)),
+        min(gpu.processors, tile.needed_for(x.rows, weight.rows)),
         gpu,
         warps=4,
         registers=tile.mean_registers,
