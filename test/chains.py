@@ -183,7 +183,10 @@ class Chain:
         is_outside = torch.ones_like(cells, dtype=torch.bool).index_fill_(0, self.positions.flatten(), False)
         shares = torch.isin(cells[~is_outside], cells[is_outside]).any()
         fits = kind != "other grid" or source.scale.numel() == 1
-        must_succeed = kind in ("same scales", "in range") or (fits and self.knows_sharing and not shares)
+        must_succeed = kind == "same scales" or (fits and self.knows_sharing and not shares)
+        if kind == "in range":  # Unless it is too small for a shared scale, which takes a subnormal code.
+            codes = tensor.qdata.float().abs() * 0.7
+            must_succeed |= not ((codes > 0) & (codes < torch.finfo(tensor.qdata.dtype).smallest_normal)).any()
         try:
             tensor.add_(source) if kind == "delta" else tensor.copy_(source)
         except ValueError as refusal:

@@ -9,13 +9,14 @@ import json
 import torch
 
 from .. import formats, numerics
-from ..grid import Grid, common_axis
+from ..grid import Axis, Grid, common_axis
 from .float8_tensor import Float8Tensor, has_values
 
 Parts = tuple[torch.Tensor, torch.Tensor]  # Codes and scales.
 
 # A value up to this factor above the largest code rounds to it in every format, so clamping it loses nothing.
 _ROUNDING_HEADROOM = 1 + 2**-5
+_COARSEST_ROUNDING = 2**-3  # Half a step between e5m2's codes.
 _SHARED = "the target shares a scale with elements outside it, and "
 _WAY_OUT = "give the whole destination smaller blocks, with refine() or Float8Tensor.empty"
 
@@ -75,16 +76,23 @@ def _fit(
 
 def _fit_values(held: torch.Tensor, grid: Grid, dtype: torch.dtype, values: torch.Tensor) -> Parts:
     amax = numerics.cell_amax(values, grid.axes)
-    scale = numerics.scale_for(amax, dtype)
+    scale = numerics.scale_for(amax, dtype).masked_fill_(amax == 0, 0)  # Zeros leave it to a later write.
     if grid.shares:
         shared = _shared_cells(held, grid)
-        reach = held.abs() * (formats.FORMATS[dtype].largest * _ROUNDING_HEADROOM)
-        is_kept = shared & ((held != 0) | (amax == 0))  # Zeros fit any scale, so they leave it to a later write.
-        is_in_range = torch.where(is_kept, amax <= reach, amax.isfinite())
+        is_kept = shared & (held != 0)
+        is_in_range = torch.where(is_kept, _can_hold(held, amax, dtype), amax.isfinite())
         is_in_range |= ~shared | ~_used_cells(held, grid, values.shape)
-        _require(is_in_range, _SHARED + "the source's values lie beyond that scale's range")
+        _require(is_in_range, _SHARED + "the source's values are too large or too small for that scale")
         scale = torch.where(is_kept, held, scale)
     return numerics.encode(values, scale, grid.axes, dtype), scale
+
+
+def _can_hold(scale: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Whether each cell's largest value would be neither clamped nor lost among the smallest codes."""
+    each = [Axis(1)] * amax.dim()
+    rounded = numerics.dequantize(numerics.encode(amax, scale, each, dtype), scale, each)
+    reach = scale.abs() * (formats.FORMATS[dtype].largest * _ROUNDING_HEADROOM)
+    return (amax <= reach) & ((rounded - amax).abs() <= amax * _COARSEST_ROUNDING)
 
 
 def _in_format(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> Parts:

@@ -142,9 +142,21 @@ def test_dense_values_keep_a_shared_scale_or_are_refused(device):
         weight[64:] += 1000
 
 
-def test_zeros_leave_a_shared_scale_unset():
+def test_dense_values_are_not_flushed_to_zero_under_a_shared_scale():
+    dense = torch.ones(8, 8)
+    dense[7] = 2e-5  # Subnormal codes.
+    weight = Float8Tensor.from_hp(dense, PerTensor())
+    before = weight.dequantize()
+    with refused(weight, match="too small.*refine"):
+        weight[:4] = 1e-6
+    weight[7] = -before[7]
+    assert_exact(weight, torch.cat([before[:7], -before[7:]]))
+
+
+@pytest.mark.parametrize("rows", [4, 8])
+def test_zeros_leave_a_scale_unset(rows):
     weight, part = Float8Tensor.empty((8, 8), PerTensor()), Float8Tensor.from_hp(uneven(4, 8), PerTensor())
-    weight[:4].zero_()
+    weight[:rows].zero_()
     weight[4:].copy_(part)
     assert_exact(weight, torch.cat([torch.zeros(4, 8), part.dequantize()]))
 
