@@ -61,23 +61,25 @@ def to_twin(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, tor
 
 
 class Decoder:
-    """`codes.float()` for the row slices of a matrix. Each result overwrites the one before.
+    """`codes.float() / unit` for the row slices of a matrix. Each result overwrites the one before.
 
     On a CPU torch converts float8 one element at a time, and fresh memory costs as much again. Shifting the bits into
     a float16, in buffers that stay in the cache, is about ten times faster.
     """
 
-    def __init__(self, rows: int, columns: int, device: torch.device) -> None:
+    def __init__(self, rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> None:
         self._values = torch.empty(rows, columns, dtype=torch.float32, device=device)
         self._bits = torch.empty(rows, columns, dtype=torch.int16, device=device)
+        self._shifts = device.type == "cpu" and not FORMATS[dtype].is_fnuz and columns > 0
+        self.unit = 256 if self._shifts and dtype == torch.float8_e4m3fn else 1
 
     def __call__(self, codes: torch.Tensor) -> torch.Tensor:
         values, bits, signed = self._values[: len(codes)], self._bits[: len(codes)], codes.view(torch.int8)
-        if not codes.is_cpu or FORMATS[codes.dtype].is_fnuz or codes.numel() == 0:
+        if not self._shifts:
             return values.copy_(codes)
         if codes.dtype == torch.float8_e5m2:  # The upper byte of a float16.
             return values.copy_(bits.copy_(signed).mul_(1 << 8).view(torch.float16))
         if signed.amax().item() == 0x7F or codes.view(torch.uint8).amax().item() == 0xFF:  # NaN does not shift.
-            return values.copy_(codes)
+            return values.copy_(codes).div_(self.unit)
         # In float16's fields, with the second copy of the sign cleared, the bits mean code / 256.
-        return values.copy_(bits.copy_(signed).mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16)).mul_(256)
+        return values.copy_(bits.copy_(signed).mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16))

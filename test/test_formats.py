@@ -20,9 +20,9 @@ def all_codes(dtype):
 
 @each_format
 def test_the_fast_decoder_agrees_with_torch(dtype):
-    decode = Decoder(1, 1, torch.device("cpu"))
+    decode = Decoder(1, 1, dtype, torch.device("cpu"))
     for code in all_codes(dtype).view(256, 1, 1):
-        assert_exact(decode(code), code.float())
+        assert_exact(decode(code) * decode.unit, code.float())
 
 
 @each_format

@@ -34,16 +34,13 @@ def _run(recipe: Recipe, x_dtype: torch.dtype, operands: Operands) -> torch.Tens
     n, k = weight.shape
     row_axis, k_axis = recipe.weight_axes
     slice_rows = max(1, (_CPU_SLICE if weight.is_cpu else _GPU_SLICE) // max(k, 1))
-    decode = Decoder(min(slice_rows, n), k, weight.device)
+    decode = Decoder(min(slice_rows, n), k, weight.dtype, weight.device)
     out = x.new_empty(x.shape[0], n)
     for start in range(0, n, slice_rows):
         values = decode(weight[start : start + slice_rows])
-        if not k_axis.is_whole:
-            slice_axis, cells = row_axis.cut(n, start, len(values), 1)
-            _scale_in_place(values, weight_scale[cells], slice_axis, k_axis)
+        slice_axis, cells = row_axis.cut(n, start, len(values), 1)
+        _scale_in_place(values, weight_scale[cells] * decode.unit, slice_axis, k_axis)
         torch.mm(x, values.t(), out=out[:, start : start + slice_rows])
-    if k_axis.is_whole:
-        out *= numerics.spread(weight_scale, weight.shape, recipe.weight_axes).t()
     if bias is not None:
         out += bias
     return out.to(recipe.out_dtype)
@@ -53,8 +50,9 @@ def _scale_in_place(values: torch.Tensor, scale: torch.Tensor, row_axis: Axis, k
     """Whole blocks along K broadcast their scale; only the elements of ragged ones look theirs up."""
     rows, k = values.shape
     scale = numerics.spread(scale, values.shape, (row_axis, Axis(1)))
-    blocks = k // k_axis.block if (k_axis.offset, k_axis.step) == (0, 1) else 0
+    blocks = k // k_axis.block if not k_axis.is_whole and (k_axis.offset, k_axis.step) == (0, 1) else 0
     regular = blocks * k_axis.block
-    values[:, :regular].view(rows, blocks, k_axis.block).mul_(scale[:, :blocks, None])
+    if blocks:
+        values[:, :regular].view(rows, blocks, k_axis.block).mul_(scale[:, :blocks, None])
     if regular < k:
         values[:, regular:].mul_(numerics.spread(scale[:, blocks:], (rows, k - regular), (Axis(1), k_axis)))
