@@ -5,11 +5,11 @@ import torch.nn.functional as F
 
 from . import hardware
 from .backends.choose import Explanation, explain_product
-from .backends.product import Operands, Product, why_x_stays_dense
+from .backends.product import Operands, Product, check_devices, why_x_stays_dense
 from .formats import dtype_name
 from .grid import Grid
 from .tensor import Float8Tensor
-from .tensor.products import as_rows, codes_and_scale, recipe_for
+from .tensor.products import as_rows, check_dtypes, codes_and_scale, recipe_for
 
 
 def linear(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -21,11 +21,16 @@ def linear(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = No
 def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> Explanation:
     """Which backend and kernel would run `linear(x, weight, bias)`, and why the others would not. Runs nothing."""
     _check_weight(weight)
-    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:]:
-        raise ValueError(f"explain needs x[..., K] and weight[N, K]; got {tuple(x.shape)} and {tuple(weight.shape)}")
+    if not isinstance(x, torch.Tensor) or not isinstance(bias, torch.Tensor | None):
+        raise TypeError(f"x and bias must be tensors; got {type(x).__name__} and {type(bias).__name__}")
+    shapes = [tuple(tensor.shape) for tensor in (x, weight, bias) if tensor is not None]
+    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or shapes[2:] not in ([], [weight.shape[:1]]):
+        raise ValueError(f"explain needs x[..., K], weight[N, K] and bias[N]; got {', '.join(map(str, shapes))}")
+    check_dtypes(x, weight, bias)
     rows = as_rows(x)
     recipe = recipe_for(rows, weight, x.dtype)
     operands = Operands(*codes_and_scale(rows), weight.qdata, weight.scale, bias)
+    check_devices(operands)
     product = Product(recipe, operands, hardware.describe(weight.device))
     if recipe.x_axes is None:
         activations = f"left dense (weight-only), because {why_x_stays_dense(weight._grid.axes[1], weight.activation)}"

@@ -101,6 +101,7 @@ CASES = {f"{g}-{name}": case for g in GRANULARITIES for name, case in _per_granu
     "fused-tensors": Case("tensor", 68, 112, 256, view=_fused),
     "refined-to-1x32": Case("block", 68, 160, 256, FP32, view=lambda w: w.refine((1, 32))),
     "refined-too-fine": Case("block", 6, 160, 256, FP32, view=lambda w: w.refine((128, 8))),
+    "too-fine-for-64-tokens": Case("row", 64, 9200, 256, weight_only=True, view=lambda w: w.refine((1, 16))),
     "rows-with-k-blocks": Case("row", 6, 160, 256, FP32, view=lambda w: w.refine((1, 64))),
     "given-row-codes": Case("tensor", 68, 64, 256, x_view=_codes(PerRow())),
     "given-tensor-codes": Case("row", 68, 64, 256, x_view=_codes(PerTensor())),

@@ -8,7 +8,7 @@ import torch
 from .. import hardware
 from ..kernels import Refused
 from . import gluon, reference, scaled_mm, triton
-from .product import Backend, Operands, Product, Recipe
+from .product import Backend, Operands, Product, Recipe, check_devices
 
 BACKENDS: dict[str, Backend] = {"reference": reference, "scaled_mm": scaled_mm, "triton": triton, "gluon": gluon}
 
@@ -77,10 +77,11 @@ def multiply(recipe: Recipe, operands: Operands) -> torch.Tensor:
     key = _layout_key(recipe, operands)
     run = _plans.get(key)
     if run is not None:
-        return run(operands)
-    devices = {str(tensor.device) for tensor in operands if tensor is not None}
-    if len(devices) > 1:
-        raise RuntimeError(f"A product's operands are on {' and '.join(sorted(devices))}; move them to one device")
+        try:
+            return run(operands)
+        except Refused:  # cuBLAS, for one, can refuse a thread for which the plan was not made.
+            pass
+    check_devices(operands)
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()
         _refused_when_run.clear()

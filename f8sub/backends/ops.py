@@ -9,7 +9,7 @@ import torch
 from ..grid import Axis, Grid
 from .casts import cast
 from .choose import multiply
-from .product import Operands, recipe_from_text
+from .product import Operands, check_devices, recipe_from_text
 
 _library = torch.library.Library("f8sub", "DEF")
 _library.define(
@@ -32,8 +32,7 @@ def _linear(*arguments: Any) -> torch.Tensor:
 
 
 def _empty_output(x: torch.Tensor, x_scale: torch.Tensor | None, weight: torch.Tensor, *others: Any) -> torch.Tensor:
-    if x.device != weight.device:  # Else a meta weight would give a real x uninitialized memory.
-        raise RuntimeError(f"A product's operands are on {x.device} and {weight.device}; move them to one device")
+    check_devices([x, weight])  # Else a meta weight would give a real x uninitialized memory.
     return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=recipe_from_text(others[-1]).out_dtype)
 
 

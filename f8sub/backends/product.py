@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
 
@@ -98,6 +98,12 @@ class Operands(NamedTuple):
     weight_scale: torch.Tensor
     bias: torch.Tensor | None
     norm_weight: torch.Tensor | None = None  # For an rms_norm prologue: K elements of x's dtype.
+
+
+def check_devices(operands: Iterable[torch.Tensor | None]) -> None:
+    devices = {str(tensor.device) for tensor in operands if tensor is not None}
+    if len(devices) > 1:
+        raise RuntimeError(f"A product's operands are on {' and '.join(sorted(devices))}; move them to one device")
 
 
 class Product(NamedTuple):

@@ -12,7 +12,7 @@ from .product import Operands, Plan, Product
 
 
 def refusal(product: Product) -> str | None:
-    if product.recipe.out_dtype == torch.float64:
+    if torch.float64 in (product.recipe.out_dtype, product.x_dtype):
         return "it has no float64 kernels"
     return kernels.refusal(product.gpu, *product.code_dtypes, only_decodes=product.recipe.x_axes is None)
 

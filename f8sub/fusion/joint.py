@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from .. import numerics
 from ..backends import ops
 from ..backends.choose import multiply
-from ..backends.product import Operands, Recipe, make_recipe, recipe_from_text
+from ..backends.product import Operands, Recipe, check_devices, make_recipe, recipe_from_text
 from ..grid import Axis, Grid
 from ..specs import Prologue
 from ..tensor import Float8Tensor
@@ -48,7 +48,7 @@ def project(
     if torch.compiler.is_dynamo_compiling() and (texts := _recipes_for_dynamo(kind, guard_scalar(eps), *weights)):
         out = _in_graph(as_rows(x), weights, biases, norm_weight, texts.split("\n"))
         return out.view(*x.shape[:-1], out.shape[1])
-    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or _is_traced():
+    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or x.is_neg() or _is_traced():
         return torch.ops.f8sub.project.default(x, weights, biases, norm_weight, kind, eps)
     rows, norm_weight, recipes = _prepared(x, weights, norm_weight, kind and Prologue(kind, eps))
     out = _multiply(rows, [w.qdata for w in weights], [w.scale for w in weights], biases, norm_weight, recipes)
@@ -136,9 +136,7 @@ def _joint_linear(*arguments: Any) -> torch.Tensor:
 
 
 def _empty_output(x: torch.Tensor, codes: Sequence[torch.Tensor], *others: Any) -> torch.Tensor:
-    for part in codes:
-        if part.device != x.device:  # Else a meta weight would give a real x uninitialized memory.
-            raise RuntimeError(f"A product's operands are on {x.device} and {part.device}; move them to one device")
+    check_devices([x, *codes])
     return x.new_empty(x.shape[0], sum(part.shape[0] for part in codes))
 
 

@@ -55,7 +55,7 @@ class Launch:
         if gpu is not None and gpu.has_dependent_launch:
             self._options |= {"launch_pdl": True, "maxnreg": registers}
         arguments["DEPENDENT_LAUNCH"] = "launch_pdl" in self._options
-        self._kernel = kernel
+        self._kernel, self._gpu = kernel, gpu
         self._grid = (programs, 1, 1)
         self._views = [(views or {}).get(name) for name in kernel.arg_names if name not in arguments]
         self._arguments = [arguments[name] for name in kernel.arg_names if name in arguments]
@@ -76,11 +76,15 @@ class Launch:
             self._kernel[self._grid](*self._all_arguments(tensors))  # In the interpreter.
 
     def compile(self, *tensors: Any) -> Any:
+        name = self._kernel.__name__
         try:
-            return self._kernel.warmup(*self._all_arguments(tensors), grid=self._grid, **self._options)
+            compiled = self._kernel.warmup(*self._all_arguments(tensors), grid=self._grid, **self._options)
         except Exception as error:  # Gluon is experimental: a later Triton may reject a kernel in any way.
-            name, cause = self._kernel.__name__, str(error).strip().rpartition("\n")[2]
+            cause = str(error).strip().rpartition("\n")[2]
             raise Refused(f"{name} does not compile with Triton {triton.__version__}: {cause}") from error
+        if self._gpu is not None and compiled.metadata.shared > self._gpu.shared_memory:
+            raise Refused(f"{name} needs {compiled.metadata.shared} bytes of shared memory, more than {self._gpu} has")
+        return compiled
 
     def _all_arguments(self, tensors: Sequence[Any]) -> list[Any]:
         return [

@@ -85,7 +85,8 @@ def for_matmul(
     step = max(MMA_DEPTH, min(_next_power_of_two(step_limit or 1), STEP // itemsize))
     if tokens <= FEW_TOKENS:
         height = 32 if decode_to and features < 64 * processors else 64
-        tile = MatmulTile(max(16, _next_power_of_two(tokens)), height, step, 2 if k > step else 1, 4, 5, True)
+        unroll = 2 if k > step and step_limit is not None else 1  # A float32 scale for each element fills the room.
+        tile = MatmulTile(max(16, _next_power_of_two(tokens)), height, step, unroll, 4, 5, True)
     elif itemsize == 4 or step_limit is None or tokens * features < 128 * 128 * processors // 2:
         tile = MatmulTile(64, 64, step, 1, 4, 5, decode_to is not None)
     else:

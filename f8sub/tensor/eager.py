@@ -33,12 +33,14 @@ def _is_plain_linear(x: Any, weight: Any, bias: Any) -> bool:
     """Whether the call is well formed. If it is not, the complete route broadcasts, or says what is wrong."""
     if type(x) not in _PLAIN or type(weight) is not Float8Tensor or type(weight.qdata) is not torch.Tensor:
         return False
-    if x.is_nested or x.is_sparse or x.is_meta:
+    if x.is_nested or x.is_sparse or x.is_meta or x.is_neg():  # Kernels would miss a pending negation.
         return False
     shape, x_shape, dtype = weight.shape, x.shape, weight.dtype
     if len(shape) != 2 or not x_shape or x_shape[-1] != shape[1] or x.dtype != dtype:
         return False
-    return bias is None or (type(bias) in _PLAIN and bias.shape == (shape[0],) and bias.dtype == dtype)
+    if bias is None:
+        return True
+    return type(bias) in _PLAIN and bias.shape == (shape[0],) and bias.dtype == dtype and not bias.is_neg()
 
 
 def _is_observed(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:

@@ -40,7 +40,7 @@ def project(
     return ops.linear(*codes_and_scale(x), *codes_and_scale(weight), bias, None, recipe.to_text())
 
 
-def _check_dtypes(*operands: torch.Tensor | None) -> None:
+def check_dtypes(*operands: torch.Tensor | None) -> None:
     dtypes = [operand.dtype for operand in operands if operand is not None]
     if len(set(dtypes)) > 1:
         raise RuntimeError(
@@ -56,7 +56,7 @@ def _matmul(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    _check_dtypes(left, right, bias)
+    check_dtypes(left, right, bias)
     if (
         not left.dim() == right.dim() == ndim
         or left.shape[-1] != right.shape[-2]
@@ -73,7 +73,7 @@ def _delivered(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
         return result
     if isinstance(out, Float8Tensor):
         raise unsupported("A Float8Tensor as out=")
-    _check_dtypes(result, out)
+    check_dtypes(result, out)
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
@@ -103,7 +103,7 @@ def _addmm(
     ndim = 2 if op.overloadpacket is aten.addmm else 3
     if alpha == beta == 1 and isinstance(right, Float8Tensor) and addend.shape == right.shape[-1:]:
         return _delivered(_matmul(left, right, ndim, addend), out)
-    _check_dtypes(addend, left, right)
+    check_dtypes(addend, left, right)
     result = _matmul(left, right, ndim, out_dtype=torch.float32) * alpha
     addend = addend.expand_as(result)
     if beta != 0:  # As in torch, NaN in the addend is then ignored.

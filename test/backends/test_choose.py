@@ -9,7 +9,9 @@ from support import GPUS, GRANULARITIES, assert_exact, quantized, relative_error
 
 from f8sub import Float8MMConfig, Float8Tensor, PerBlock, PerRow, explain, hardware
 from f8sub.backends import choose, gluon, reference
+from f8sub.backends.product import Operands, Product
 from f8sub.kernels import Refused
+from f8sub.tensor.products import recipe_for
 
 pytest.importorskip("triton")
 
@@ -48,6 +50,15 @@ def explain_on(monkeypatch):
 )
 def test_the_table_of_cards(explain_on, card, granularity, few, many):
     assert [explain_on(card, granularity, tokens).backend for tokens in (4, 500)] == [few, many]
+
+
+def test_float64_is_left_to_the_reference():
+    """addmm with factors asks for a float32 product of float64 operands."""
+    x, weight = torch.ones(4, 32).double(), Float8Tensor.from_hp(torch.ones(16, 32).double())
+    product = Product(
+        recipe_for(x, weight, torch.float32), Operands(x, None, weight.qdata, weight.scale, None), GPUS["H100"]
+    )
+    assert [name for name, backend in choose.BACKENDS.items() if not backend.refusal(product)] == ["reference"]
 
 
 def test_mi300_casts_to_fnuz(explain_on):
@@ -108,7 +119,8 @@ def test_a_forced_backend_raises_instead_of_falling_back(backend):
         F.linear(uneven(2, 32), weight)
 
 
-def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch):
+@pytest.mark.parametrize("good_calls", [0, 1])
+def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch, good_calls):
     class Fickle:
         calls = 0
         refusal = staticmethod(lambda product: None)
@@ -118,6 +130,8 @@ def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch):
 
         def run(self, operands):
             self.calls += 1
+            if self.calls <= good_calls:
+                return expected
             raise Refused("not on this card after all")
 
     x, weight = uneven(3, 48), quantized(uneven(16, 48), PerBlock([128, 128]))
@@ -129,7 +143,9 @@ def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch):
     monkeypatch.setitem(choose.BACKENDS, "triton", reference)
     for _ in range(2):
         assert_exact(F.linear(x, weight), expected)
-    assert fickle.calls == 1
+    calls = fickle.calls
+    assert_exact(F.linear(x, weight), expected)
+    assert fickle.calls == calls
     assert explain(x, weight).passed_over["gluon"] == "not on this card after all"
 
 

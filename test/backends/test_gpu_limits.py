@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -37,10 +38,11 @@ def test_a_process_may_make_its_first_calls_during_graph_capture(granularity):
 
 
 @each_granularity
-def test_chained_calls_on_two_streams_and_in_replays_agree(granularity):
+@pytest.mark.parametrize("tokens", [8, 300])
+def test_chained_calls_on_two_streams_and_in_replays_agree(granularity, tokens):
     """Kernels overlap their predecessors, so a missing wait would show as a result that changes."""
     sources = [quantized(uneven(2048, 2048, dtype=torch.bfloat16, device="cuda") / 64, granularity) for _ in range(3)]
-    x = uneven(8, 2048, dtype=torch.bfloat16, device="cuda")
+    x = uneven(tokens, 2048, dtype=torch.bfloat16, device="cuda")
 
     def chain(after_each=lambda: None):
         weight, out = torch.empty_like(sources[0]), x
@@ -56,10 +58,23 @@ def test_chained_calls_on_two_streams_and_in_replays_agree(granularity):
             outputs.append(chain())
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         replayed = chain()
-    for _ in range(200):
+    for _ in range(1000):
         graph.replay()
         outputs.append(replayed.clone())
-    assert_exact(torch.stack(outputs), expected.expand(len(outputs), -1, -1))
+    assert (torch.stack(outputs) == expected).all()
+    for source in sources:
+        x = F.linear(F.linear(x, source), source)
+    assert_exact(expected, x)
+
+
+@pytest.mark.parametrize("tokens", [2, 600])
+def test_a_new_thread_may_begin_with_a_cached_plan(tokens):
+    """Weight-only, so that no cast runs first."""
+    weight = Float8Tensor.from_hp(uneven(1024, 512, dtype=torch.bfloat16, device="cuda"))
+    x, other = uneven(tokens, 512, dtype=torch.bfloat16, device="cuda"), weight.clone()
+    expected = F.linear(x, weight)
+    with ThreadPoolExecutor(1) as thread:
+        assert_exact(thread.submit(F.linear, x, other).result(), expected)
 
 
 def test_more_than_2_to_the_31_elements():

@@ -25,6 +25,7 @@ PORTABLE = [
     "large-tiles-weight-only",
     "block-transposed-weight",
     "e5m2-both",
+    "too-fine-for-64-tokens",
     "row-weight-only-few",
 ]
 HOPPER = [

@@ -289,6 +289,34 @@ def test_malformed_products_name_their_cause(mode):
             f8sub.linear(x, weight.dequantize())
 
 
+def test_explain_refuses_what_linear_refuses():
+    weight, x = quantized(uneven(8, 16), PerRow()), torch.randn(2, 16)
+    for arguments, error, cause in [
+        ((x.tolist(), weight), TypeError, "tensors"),
+        ((x[:, :15], weight), ValueError, r"\(2, 15\)"),
+        ((x, weight, torch.randn(7)), ValueError, r"\(7,\)"),
+        ((x.half(), weight), RuntimeError, "same dtype"),
+        ((x, weight.to("meta")), RuntimeError, "one device"),
+    ]:
+        with pytest.raises(error, match=cause):
+            explain(*arguments)
+
+
+@each_granularity
+def test_a_pending_negation_is_applied(device, granularity):
+    weight = quantized(uneven(32, 64, device=device), granularity)
+    x, bias = (torch.randn(shape, dtype=torch.cfloat, device=device).conj().imag for shape in [(3, 64), (32,)])
+    expected = F.linear(x.resolve_neg(), weight, bias.resolve_neg())
+    assert relative_error(F.linear(x, weight, bias.resolve_neg()), expected) < 1e-6
+    assert relative_error(F.linear(x.resolve_neg(), weight, bias), expected) < 1e-6
+
+
+@each_granularity
+def test_a_huge_input_does_not_overflow_on_the_cpu(granularity):
+    x, weight = torch.full((2, 256), 1e36), quantized(torch.full((16, 256), 1e-6), granularity)
+    assert relative_error(F.linear(x, weight), torch.full((2, 16), 256e30)) < 1e-6
+
+
 def test_a_meta_product_has_the_right_shape():
     out = F.linear(torch.empty(2, 3, 16, device="meta"), quantized(torch.empty(8, 16, device="meta"), PerRow()))
     assert (out.shape, out.device.type) == ((2, 3, 8), "meta")

@@ -45,6 +45,8 @@ class TmaView:
         self._fields = vars(TensorDescriptor(torch.empty(0, dtype=dtype, device="meta"), shape, strides, box, layout))
 
     def __call__(self, tensor: torch.Tensor) -> Any:
+        if tensor.is_cuda:  # Triton encodes it through the driver, which needs a context that a new thread lacks.
+            torch.cuda.set_device(tensor.get_device())
         descriptor = object.__new__(TensorDescriptor)  # Its checks cost more host time than the launch.
         descriptor.__dict__ = self._fields | {"base": tensor}
         return descriptor
