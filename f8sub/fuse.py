@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .backends.product import why_x_stays_dense
-from .fusion import joint, probes
+from .fusion import attention, joint, probes
 from .fusion.modules import (
     ATTENTION,
     MLP,
@@ -78,11 +78,14 @@ def _fuse_layer(layer: Any, prefix: str, owners: Counter[int], report: FuseRepor
             continue
         projections = _join_projections(layer, site)
         note(site.norm, "part of the next cast", _why_no_cast(projections[0].weight))
+        if site is ATTENTION and attention.group_heads_(layer.self_attn):
+            report.fused[prefix + site.block] += "; query heads share their keys and values"
         if site is ATTENTION and not _why_not_float8_linear("o_proj", getattr(layer.self_attn, "o_proj", None)):
             layer.self_attn.o_proj.__class__ = DirectLinear
         if site is MLP and note("mlp.act_fn", "part of the next cast", _why_activation_is_left(layer)):
             layer.mlp.__class__ = FusedMLP
             layer.mlp.silu_type = type(layer.mlp.act_fn)
+            layer.post_attention_layernorm.probed_types = type(layer), FusedMLP
 
 
 def _join_projections(layer: Any, site: Site) -> list[Any]:
@@ -95,7 +98,7 @@ def _join_projections(layer: Any, site: Site) -> list[Any]:
         projection.__class__ = FusedLinear
         vars(projection).update(columns=columns, joint_width=edges[-1], site=site, block=Parent(block))
     norm.__class__ = FusedRMSNorm
-    vars(norm).update(site=site, layer=Parent(layer), block=Parent(block))
+    vars(norm).update(site=site, layer=Parent(layer), block=Parent(block), probed_types=(type(layer), type(block)))
     return projections
 
 

@@ -1,6 +1,7 @@
 """fuse_ keeps a model's outputs, whatever happens to the model afterwards, and leaves what it cannot prove."""
 
 import copy
+import functools
 import gc
 import io
 import weakref
@@ -18,17 +19,12 @@ from f8sub.backends import ops
 from f8sub.fusion import joint
 from f8sub.tensor import eager
 
+pytestmark = pytest.mark.usefixtures("without_gradients")
 PER_ROW = Float8DynamicConfig(PerRow())
 ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
 # A layer's products, as (rows, prologue).
 FUSED = [(384, "rms_norm"), (192, None), (640, "rms_norm"), (192, "silu_mul")]
 UNFUSED = [(rows, None) for rows in (192, 96, 96, 192, 320, 320, 192)]
-
-
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture
@@ -136,7 +132,10 @@ def test_the_report_groups_layers():
     quantize_(model, PER_ROW)
     lines = str(fuse_(model)).splitlines()
     assert lines[0] == "Fused 8 of 10 modules"
-    assert "  fused model.layers.*.self_attn (2): one product for q_proj, k_proj, v_proj" in lines
+    assert lines[1] == (
+        "  fused model.layers.*.self_attn (2): one product for q_proj, k_proj, v_proj; "
+        "query heads share their keys and values"
+    )
     assert lines[-1] == "  skipped model.layers.*.mlp.act_fn (2): the MLP does not compute down(SiLU(gate) · up)"
 
 
@@ -211,6 +210,24 @@ def test_the_same_structure_with_other_arithmetic_is_left(part, lookalike, name,
     fused = copy.deepcopy(plain)
     assert reason in fuse_(fused).skipped[name]
     assert_same_logits(fused, plain)
+
+
+@pytest.mark.parametrize(("part", "lookalike"), [("self_attn", WidthScaledAttention), ("", PostNormLayer)])
+@pytest.mark.parametrize("by_class", [True, False])
+def test_forward_code_may_be_replaced_after_fusing(part, lookalike, by_class):
+    fused, plain = pair("llama")
+    for model in fused, plain:
+        module = layer_of(model).get_submodule(part)
+        module.__class__ = lookalike
+        if not by_class:
+            module.forward, module.__class__ = functools.partial(forward_as, lookalike, module), lookalike.__base__
+    assert_same_logits(fused, plain)
+
+
+def forward_as(lookalike, module, *args, **kwargs):
+    twin = object.__new__(lookalike)
+    vars(twin).update(vars(module))
+    return lookalike.forward(twin, *args, **kwargs)
 
 
 def test_unlike_and_shared_projections_are_left():

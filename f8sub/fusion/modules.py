@@ -103,6 +103,7 @@ class FusedRMSNorm(nn.Module):
     site: Site
     layer: Parent
     block: Parent
+    probed_types: tuple[type, type]  # Of the layer and the block, whose forward code takes the wider output.
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
         weight, projections = self.weight, self._projections()
@@ -115,9 +116,10 @@ class FusedRMSNorm(nn.Module):
     def _projections(self) -> list[FusedLinear]:
         """Empty unless they are still in place, and all that will see this module's output."""
         norm_name, block_name, names = self.site
-        siblings = self.layer.children()
-        block = self.block.get()
-        is_in_place = siblings.get(norm_name) is self and block is not None and siblings.get(block_name) is block
+        layer, block = self.layer.get(), self.block.get()
+        if (type(layer), type(block)) != self.probed_types or "forward" in layer.__dict__:
+            return []
+        is_in_place = layer._modules.get(norm_name) is self and layer._modules.get(block_name) is block
         if not is_in_place or is_hooked(self) or is_hooked(block):
             return []
         projections: list[Any] = [block._modules.get(name) for name in names]

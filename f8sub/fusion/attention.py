@@ -1,0 +1,69 @@
+"""Decoding without a copy of the keys and values for each query head.
+
+Under a mask, which a static cache or a padded batch always has, transformers' SDPA first repeats the whole cache for
+each query head of a group. At batch 32 that takes longer than the layer's four float8 products.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+_NAME = "f8sub_grouped_sdpa"
+
+
+class GroupingConfig:
+    """Stands for the model's config in one attention module. Saved models name it, so it cannot move.
+
+    While the config asks for transformers' own SDPA, this asks for `_attend`. All else passes through.
+    """
+
+    _config: Any
+
+    def __init__(self, config: Any) -> None:
+        from transformers import AttentionInterface
+
+        AttentionInterface.register(_NAME, _attend)
+        vars(self)["_config"] = config
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # Else pickle and copy would treat this as the config.
+            raise AttributeError(name)
+        value = getattr(self._config, name)
+        return _NAME if name == "_attn_implementation" and value == "sdpa" else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._config, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupingConfig, (self._config,)
+
+
+def group_heads_(attention: Any) -> bool:
+    """Whether the module has groups of query heads, and its forward code leaves SDPA to transformers' table."""
+    code = getattr(inspect.unwrap(type(attention).forward), "__code__", None)
+    uses_table = code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and "sdpa" not in code.co_consts
+    if not uses_table or getattr(attention, "num_key_value_groups", 1) == 1 or not hasattr(attention, "config"):
+        return False
+    if type(attention.config) is not GroupingConfig:
+        attention.config = GroupingConfig(attention.config)
+    return True
+
+
+def _attend(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
+) -> tuple[torch.Tensor, Any]:
+    """For one token, a group's query heads become the positions of a single head: they share its mask as well."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    batch, heads, tokens, width = query.shape
+    shares_mask = isinstance(attention_mask, torch.Tensor) and attention_mask.shape[1:3] == (1, 1)
+    is_plain = options.get("position_bias") is None and not options.get("dropout")
+    if tokens != 1 or not shares_mask or not is_plain or sdpa is not sdpa_attention_forward:
+        return sdpa(module, query, key, value, attention_mask, **options)
+    groups = query.reshape(batch, key.shape[1], -1, width)
+    out = F.scaled_dot_product_attention(groups, key, value, attention_mask, scale=options.get("scaling"))
+    return out.reshape(batch, 1, heads, -1), None
