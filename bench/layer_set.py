@@ -1,6 +1,7 @@
 """Times the layer set on a GPU, beside bf16, compiled torchao, bare `_scaled_mm` and installed peers, as Markdown."""
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -73,7 +74,7 @@ def prepare(job):
             device_times({name: (call, copies_of(make, size * count)) for name, (call, make, size) in adapters.items()})
             for count, adapters in layers
         ]
-        print(json.dumps([granularity, tokens, times]), file=sys.stderr)  # Each layer's, and safe from a time-out.
+        print(json.dumps([granularity, tokens, shapes, times]), file=sys.stderr)  # Each layer's, and safe from a time-out.
         return times
 
     return measure
@@ -136,7 +137,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="*", default=[1, 16, 64, 256, 1024, 4096])
     parser.add_argument("--granularity", nargs="+", choices=everything, default=everything)
-    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=LAYER_SET, metavar="NxK")
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, action="append", metavar="NxK", help="a set; repeatable")
     parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER", help="by part of its name")
     parser.add_argument("--eager", action="store_true", help="also time eager calls")
     parser.add_argument("--untuned-torchao", action="store_true", help="skip the slow tuning that its config turns on")
@@ -152,13 +153,14 @@ def main():
         torch.cuda.get_device_name(), *(f"{name} {version(name)}" for name in ("torch", "triton", "torchao")), sep=", "
     )
     names = [name for name in CONTENDERS if not any(part in name for part in options.without)]
-    cells = [(granularity, tokens) for granularity in options.granularity for tokens in options.tokens]
-    if cells:
-        jobs = [(*cell, options.shapes, names) for cell in cells]
+    sets = list(map(tuple, options.shapes or [LAYER_SET]))
+    if cells := list(itertools.product(options.granularity, options.tokens, sets)):
+        jobs = [(*cell, names) for cell in cells]
         times = dict(zip(cells, prepare_together_measure_alone(prepare, jobs, options.processes), strict=True))
-        print("\nµs for", *(f"{n}×{k}" for n, k in options.shapes), "together, and the floor's share of that time")
-        for granularity in options.granularity:
-            print_table(granularity, options.shapes, {tokens: times[granularity, tokens] for tokens in options.tokens})
+        for shapes in sets:
+            print("\nµs for", *(f"{n}×{k}" for n, k in shapes), "together, and the floor's share of that time")
+            for granularity in options.granularity:
+                print_table(granularity, shapes, {m: times[granularity, m, shapes] for m in options.tokens})
     if options.eager:
         print_host_times()
         print_eager_times()

@@ -76,15 +76,40 @@ def prepare_together_measure_alone(prepare, jobs, processes):
     context = multiprocessing.get_context("spawn")
     processes = min(processes, len(jobs))
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
-        all_prepared, card = manager.Barrier(processes), manager.Lock()
+        all_prepared, card = manager.Barrier(processes), manager.RLock()
         shares = [pool.submit(_work, prepare, jobs[i::processes], all_prepared, card) for i in range(processes)]
         results = [share.result() for share in shares]
     return [results[i % processes][i // processes] for i in range(len(jobs))]
 
 
+def _tune_alone(card):
+    """Peers tune as they compile, and must have the card to themselves for it.
+
+    Triton would time each of torchao's thousand block kernels for 125 ms, far longer than their medians need.
+    """
+    import triton.testing
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    def alone(bench):
+        def locked(*args, **kwargs):
+            with card:
+                return bench(*args, **kwargs)
+
+        return locked
+
+    do_bench = alone(triton.testing.do_bench)
+
+    def briefly(call, **options):
+        call()  # Compiles it, which needs no card.
+        return do_bench(call, **options | {"warmup": 1, "rep": 8})
+
+    triton.testing.do_bench, CachingAutotuner.bench = briefly, alone(CachingAutotuner.bench)
+
+
 @torch.no_grad()
 def _work(prepare, jobs, all_prepared, card):
     try:
+        _tune_alone(card)
         measurements = [prepare(job) for job in jobs]
         torch.cuda.synchronize()
         torch.cuda.empty_cache()

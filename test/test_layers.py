@@ -1,11 +1,16 @@
 """The shape of the package: what may import what, and what is public."""
 
 import ast
+import io
+import pickletools
 import re
+import zipfile
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+import torch
+from models import decoder
 
 import f8sub
 
@@ -41,6 +46,13 @@ PUBLIC = {
     "linear",
     "parallel",
     "quantize_",
+}
+
+# What saved tensors and models name, by module.
+SAVED = {
+    "f8sub.tensor.pickling": ["rebuild"],
+    "f8sub.fusion.attention": ["GroupingConfig"],
+    "f8sub.fusion.modules": ["DirectLinear", "FusedLinear", "FusedMLP", "FusedRMSNorm", "Parent", "Site"],
 }
 
 
@@ -84,3 +96,14 @@ def test_the_public_names_are_the_documented_ones():
         assert re.search(rf"`(f8sub\.)?{name}\b", pages), f"No page documents {name}"
     for names in re.findall(r"^from f8sub import (\([^)]*\)|.*)", pages, re.MULTILINE):
         assert set(re.findall(r"\w+", names.partition("#")[0])) <= PUBLIC
+
+
+def test_a_saved_model_names_only_what_stays_in_place():
+    model, file = decoder(), io.BytesIO()
+    f8sub.quantize_(model, f8sub.Float8DynamicConfig())
+    f8sub.fuse_(model)
+    torch.save(model, file)
+    with zipfile.ZipFile(file) as archive:
+        opcodes = pickletools.genops(archive.read("archive/data.pkl"))
+    named = {name for opcode, name, _ in opcodes if opcode.name == "GLOBAL" and name.startswith("f8sub")}
+    assert named == {f"{module} {name}" for module, names in SAVED.items() for name in names}
