@@ -42,7 +42,6 @@ class Gpu:
         return f"{self.name} ({self.arch})"
 
 
-@torch.compiler.assume_constant_result
 def describe(device: torch.device) -> Gpu | None:
     """The GPU behind `device`, or None if it is no CUDA or ROCm device."""
     if device.type != "cuda":
@@ -66,6 +65,11 @@ def native_dtype(dtype: torch.dtype, gpu: Gpu | None) -> torch.dtype:
     if gpu is None or not gpu.has_float8 or FORMATS[dtype].is_fnuz == gpu.uses_fnuz:
         return dtype
     return FORMATS[dtype].twin
+
+
+@torch.compiler.assume_constant_result  # Dynamo can trace neither the description nor its use.
+def dtype_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    return native_dtype(dtype, describe(device))
 
 
 def float8_refusal(gpu: Gpu, *dtypes: torch.dtype, only_decodes: bool = False) -> str | None:

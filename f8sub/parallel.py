@@ -156,7 +156,7 @@ def _checked_operands(
 
 def _code_dtype(rows: torch.Tensor, recipe: Recipe) -> torch.dtype | None:
     if recipe.cast is not None:
-        return hardware.native_dtype(recipe.cast.dtype, hardware.describe(rows.device))
+        return hardware.dtype_on(rows.device, recipe.cast.dtype)
     return rows.qdata.dtype if isinstance(rows, Float8Tensor) else None
 
 

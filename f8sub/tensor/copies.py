@@ -40,7 +40,7 @@ def _unset_like(op: Any, tensor: Float8Tensor, *, dtype: torch.dtype | None = No
     scale = aten.zeros_like.default(tensor.scale, **_for_scale(options))
     code_dtype = tensor.qdata.dtype
     if scale.device != tensor.device:
-        code_dtype = hardware.native_dtype(code_dtype, hardware.describe(scale.device))
+        code_dtype = hardware.dtype_on(scale.device, code_dtype)
     codes = aten.zeros_like.default(tensor.qdata, dtype=code_dtype, **options)
     return tensor._owning(codes, scale, tensor._grid, dtype)
 

@@ -104,7 +104,7 @@ class Float8Tensor(torch.Tensor):
         settings = checked_settings(dtype, activation, mm_config)
         grid = grid_for(granularity, len(size))
         scale = torch.zeros(grid.scale_shape(size), dtype=torch.float32, device=device)
-        codes = scale.new_zeros(tuple(size), dtype=hardware.native_dtype(float8_dtype, hardware.describe(scale.device)))
+        codes = scale.new_zeros(tuple(size), dtype=hardware.dtype_on(scale.device, float8_dtype))
         return wrap(codes, scale, grid, *settings)
 
     @property
@@ -284,7 +284,7 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 def native_codes(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The same values in the format of their device, where it can hold them all."""
-    if hardware.native_dtype(codes.dtype, hardware.describe(codes.device)) == codes.dtype:
+    if hardware.dtype_on(codes.device, codes.dtype) == codes.dtype:
         return codes, scale
     return formats.to_twin(codes, scale) if formats.fits_twin(codes) else (codes, scale)
 

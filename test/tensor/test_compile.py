@@ -5,11 +5,11 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_exact, each_granularity, quantized, relative_error, uneven
+from support import GPUS, assert_exact, each_granularity, quantized, relative_error, uneven
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from f8sub import Float8DynamicConfig, Float8Tensor, PerBlock, PerRow, quantize_
+from f8sub import Float8DynamicConfig, Float8Tensor, PerBlock, PerRow, hardware, quantize_
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +56,16 @@ def test_shards_of_one_shape_do_not_share_a_graph():
     for start in (0, 16, 48):
         shard = weight[start : start + 200, start : start + 200].clone()
         assert_exact(compiled(x, shard), F.linear(x, shard))
+
+
+@pytest.mark.parametrize("card", ["H100", "MI300"])
+def test_a_graph_asks_for_the_cards_format(card, monkeypatch):
+    def quantize(x):
+        return Float8Tensor.empty(x.shape, device=x.device).qdata.dtype, x + 1
+
+    monkeypatch.setattr(hardware, "describe", lambda device: GPUS[card])
+    x = torch.ones(2, 8)
+    assert torch.compile(quantize, fullgraph=True, backend="eager")(x)[0] == quantize(x)[0]
 
 
 def test_quantizing_inside_a_graph_is_bit_exact(device):
