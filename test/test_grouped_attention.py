@@ -9,12 +9,22 @@ import torch.nn.functional as F
 import transformers
 from models import decoder, token_ids
 from support import relative_error
+from torch.nn.attention import SDPBackend
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from f8sub import Float8WeightOnlyConfig, fuse_, quantize_
+from f8sub.fusion import attention
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 GROUPED, REPEATED = 2, 6  # The heads of keys that SDPA sees.
+PRECISION = {"cpu": (torch.float32, 1e-5), "cuda": (torch.float16, 3e-3)}
+
+
+@pytest.fixture(params=["torch's kernel", "no kernel for groups"])
+def either_kernel(request, monkeypatch):
+    torch.compiler.reset()
+    if request.param == "no kernel for groups":
+        monkeypatch.setattr(attention, "_masked_grouped_backend", lambda *_: SDPBackend.MATH.value)
 
 
 @pytest.fixture
@@ -54,8 +64,8 @@ def next_logits(model, step=None, cache=transformers.StaticCache):
 @pytest.mark.parametrize(
     ("model_type", "options"), [("qwen3", {}), ("mistral", {"sliding_window": 7}), ("granite", {})]
 )
-def test_a_step_reads_each_head_of_the_cache_once(model_type, options, cache, device, key_heads):
-    dtype, bound = (torch.float32, 1e-5) if device.type == "cpu" else (torch.float16, 3e-3)
+def test_a_step_reads_each_head_of_the_cache_once(model_type, options, cache, device, key_heads, either_kernel):
+    dtype, bound = PRECISION[device.type]
     fused, plain = pair(model_type, device, dtype, **options)
     expected = next_logits(plain, cache=cache)
     assert key_heads[-1] == REPEATED
@@ -63,21 +73,38 @@ def test_a_step_reads_each_head_of_the_cache_once(model_type, options, cache, de
     assert key_heads[-1] == GROUPED
 
 
-def test_a_compiled_step_is_grouped():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_step_is_grouped(dynamic, device, either_kernel):
     keys = []
 
     def backend(graph, inputs):
-        (attention,) = graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
-        keys.append(attention.args[1].meta["example_value"].shape[1])
+        (call,) = graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention)
+        keys.append(call.args[1].meta["example_value"].shape[1])
         return graph
 
-    fused, plain = pair()
-    step = torch.compile(fused, fullgraph=True, backend=backend)
-    assert relative_error(next_logits(fused, step), next_logits(plain)) < 1e-5
+    dtype, bound = PRECISION[device.type]
+    fused, plain = pair("llama", device, dtype)
+    step = torch.compile(fused, fullgraph=True, backend=backend, dynamic=dynamic)
+    assert relative_error(next_logits(fused, step), next_logits(plain)) < bound
     assert keys == [GROUPED]
 
 
-def test_a_mask_for_each_head_is_honoured():
+def test_a_padded_prompt_attends_as_it_did(device, either_kernel):
+    dtype, bound = PRECISION[device.type]
+    ids, mask = token_ids(10, device, batch=2), (torch.arange(10) >= torch.tensor([[0], [4]])).to(device)
+    logits = [model(ids, attention_mask=mask).logits[mask] for model in pair("llama", device, dtype)]
+    assert relative_error(*logits) < bound
+
+
+def test_a_padded_prompt_can_be_exported():
+    attention._masked_grouped_backend.cache_clear()
+    fused, plain = pair(use_cache=False)
+    inputs = token_ids(10), (torch.arange(10) >= 4)[None]
+    exported = torch.export.export(fused, inputs).module()
+    assert relative_error(exported(*inputs).logits[:, 4:], plain(*inputs).logits[:, 4:]) < 1e-5
+
+
+def test_a_mask_for_each_head_is_honoured(either_kernel):
     ids, mask = token_ids(1), torch.zeros(1, 6, 1, 1).index_fill_(1, torch.tensor([1, 3]), -torch.inf)
     assert relative_error(*(model(ids, attention_mask=mask).logits for model in pair())) < 1e-5
 

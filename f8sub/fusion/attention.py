@@ -1,14 +1,17 @@
-"""Decoding without a copy of the keys and values for each query head.
+"""Attention without a copy of the keys and values for each query head.
 
 Under a mask, which a static cache or a padded batch always has, transformers' SDPA first repeats the whole cache for
 each query head of a group. At batch 32 that takes longer than the layer's four float8 products.
 """
 
+import functools
 import inspect
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import _disable_current_modes
 
 _NAME = "f8sub_grouped_sdpa"
 
@@ -51,19 +54,34 @@ def group_heads_(attention: Any) -> bool:
     return True
 
 
+@functools.cache
+def _masked_grouped_backend(device: torch.device, dtype: torch.dtype, width: int) -> int:
+    with _disable_current_modes():  # Tensors that are being traced have no backend.
+        query, key = (torch.empty(1, heads, 64, width, device=device, dtype=dtype) for heads in (4, 2))
+        return torch._fused_sdp_choice(query, key, key, query.new_empty(1, 1, 64, 64), enable_gqa=True)
+
+
+@torch.compiler.assume_constant_result
+def _kernel_takes_groups(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """cuDNN's does, on the cards where torch prefers it. Elsewhere `enable_gqa` with a mask means unfused attention."""
+    return device.type in ("cpu", "cuda") and _masked_grouped_backend(device, dtype, width) != SDPBackend.MATH.value
+
+
 def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
 ) -> tuple[torch.Tensor, Any]:
-    """For one token, a group's query heads become the positions of a single head: they share its mask as well."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
-    batch, heads, tokens, width = query.shape
-    shares_mask = isinstance(attention_mask, torch.Tensor) and attention_mask.shape[1:3] == (1, 1)
-    is_plain = options.get("position_bias") is None and not options.get("dropout")
-    if tokens != 1 or not shares_mask or not is_plain or sdpa is not sdpa_attention_forward:
-        return sdpa(module, query, key, value, attention_mask, **options)
-    groups = query.reshape(batch, key.shape[1], -1, width)
-    out = F.scaled_dot_product_attention(groups, key, value, attention_mask, scale=options.get("scaling"))
-    return out.reshape(batch, 1, heads, -1), None
+    sdpa, scale = ALL_ATTENTION_FUNCTIONS["sdpa"], options.get("scaling")
+    batch, _, tokens, width = query.shape
+    is_plain = options.get("position_bias") is None and not options.get("dropout") and value.shape[-1] == width
+    if isinstance(attention_mask, torch.Tensor) and is_plain and sdpa is sdpa_attention_forward:
+        if _kernel_takes_groups(query.device, query.dtype, width):
+            out = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scale, enable_gqa=True)
+            return out.transpose(1, 2).contiguous(), None
+        if tokens == 1 and attention_mask.shape[1:3] == (1, 1):  # A group's heads can pass for one head's tokens.
+            groups = query.reshape(batch, key.shape[1], -1, width)
+            out = F.scaled_dot_product_attention(groups, key, value, attention_mask, scale=scale)
+            return out.reshape(batch, 1, -1, width), None
+    return sdpa(module, query, key, value, attention_mask, **options)
