@@ -1,11 +1,11 @@
 """Times the layer set on a GPU, beside bf16, compiled torchao, bare `_scaled_mm` and installed peers, as Markdown."""
 
 import argparse
-import itertools
+import collections
 import json
+import math
 import os
 import sys
-import time
 from importlib.metadata import version
 
 import peers
@@ -29,6 +29,9 @@ SPEED_UPS = [
     ("f8sub", "GemLite"),
     ("f8sub", "bf16"),
 ]
+# What the tile rules were not fitted to: Qwen2.5-7B's widths; and Llama's K projection with two shards of its MLP.
+UNFITTED_SETS = [(4608, 3584), (37888, 3584), (3584, 18944)], [(1024, 4096), (3584, 4096), (4096, 1792)]
+UNFITTED_TOKENS = 3, 100, 1500
 # An H100's measured ceilings: bytes, and operations on float8 and on bf16, in a µs.
 BYTES, FLOAT8_OPERATIONS, BF16_OPERATIONS = 3.1e6, 1474e6, 772e6
 
@@ -58,26 +61,48 @@ def checked_adapter(name, x, dense, granularity):
 
 
 def prepare(job):
+    """A job's layers have one K, and so share the cast that torchao tunes. Operands are too large to keep."""
     granularity, tokens, shapes, names = job
-    names = [name for name in names if (name, granularity) != ("torchao", "weight-only")]
-    layers = []
-    for n, k in shapes:
-        x, dense = random_operands(tokens, n, k)
-        adapters = {name: adapter for name in names if (adapter := checked_adapter(name, x, dense, granularity))}
+
+    def adapters_for(shape, names):
+        x, dense = random_operands(tokens, *shape)
+        return {name: adapter for name in names if (adapter := checked_adapter(name, x, dense, granularity))}
+
+    working = {}
+    for shape in shapes:
+        working[shape] = list(adapters_for(shape, [n for n in names if (n, granularity) != ("torchao", "weight-only")]))
         torch.cuda.empty_cache()
-        layers.append((n * k, adapters))
+    print(f"compiled {granularity} at {tokens} tokens for {shapes}", file=sys.stderr)
 
-    print(f"{granularity} at {tokens} tokens is compiled, {time.process_time():.0f} s of CPU in", file=sys.stderr)
-
-    def measure():
-        times = [
-            device_times({name: (call, copies_of(make, size * count)) for name, (call, make, size) in adapters.items()})
-            for count, adapters in layers
-        ]
-        print(json.dumps([granularity, tokens, shapes, times]), file=sys.stderr)  # Each layer's, and safe from a time-out.
+    def time_layer(shape):
+        adapters, count = adapters_for(shape, working[shape]).items(), math.prod(shape)
+        times = device_times({name: (call, copies_of(make, size * count)) for name, (call, make, size) in adapters})
+        print(json.dumps([granularity, tokens, shape, times]), file=sys.stderr)  # The tables show only sums.
         return times
 
-    return measure
+    return lambda: [time_layer(shape) for shape in shapes]
+
+
+def print_layer_sets(sets, options):
+    """`sets` has the token counts for each tuple of shapes."""
+    names = [name for name in CONTENDERS if not any(part in name for part in options.without)]
+    parts = [
+        (shapes, (granularity, tokens, [shape for shape in shapes if shape[1] == k], names))
+        for shapes, token_counts in sets.items()
+        for granularity in reversed(options.granularity)  # Those with the most peers to compile come first.
+        for tokens in token_counts
+        for k in dict.fromkeys(k for _, k in shapes)
+    ]
+    results = prepare_together_measure_alone(prepare, [job for _, job in parts], options.processes, options.deadline)
+    layers = collections.defaultdict(list)
+    for index, times in results.items():
+        shapes, (granularity, tokens, _, _) = parts[index]
+        layers[shapes, granularity, tokens] += times
+    for shapes, token_counts in sets.items():
+        print("\nµs for", *(f"{n}×{k}" for n, k in shapes), "together, and the floor's share of that time")
+        for granularity in options.granularity:
+            cells = {tokens: layers[shapes, granularity, tokens] for tokens in token_counts}
+            print_table(granularity, shapes, {m: times for m, times in cells.items() if len(times) == len(shapes)})
 
 
 def print_table(granularity, shapes, layer_times):
@@ -137,30 +162,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="*", default=[1, 16, 64, 256, 1024, 4096])
     parser.add_argument("--granularity", nargs="+", choices=everything, default=everything)
-    parser.add_argument("--shapes", nargs="+", type=parse_shape, action="append", metavar="NxK", help="a set; repeatable")
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, default=LAYER_SET, metavar="NxK")
+    parser.add_argument("--unfitted", action="store_true", help="also time shapes that the tile rules never saw")
     parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER", help="by part of its name")
     parser.add_argument("--eager", action="store_true", help="also time eager calls")
-    parser.add_argument("--untuned-torchao", action="store_true", help="skip the slow tuning that its config turns on")
+    parser.add_argument("--deadline", type=float, default=math.inf, help="seconds after which no compiling begins")
     parser.add_argument("--processes", type=int, default=min(os.cpu_count(), 16), help="for compiling")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.exit(1, "This benchmark needs a GPU; bench/cpu.py runs without one.\n")
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The processes already fill the cores.
-    if options.untuned_torchao:
-        os.environ["UNTUNED_TORCHAO"] = "1"
 
     print(
         torch.cuda.get_device_name(), *(f"{name} {version(name)}" for name in ("torch", "triton", "torchao")), sep=", "
     )
-    names = [name for name in CONTENDERS if not any(part in name for part in options.without)]
-    sets = list(map(tuple, options.shapes or [LAYER_SET]))
-    if cells := list(itertools.product(options.granularity, options.tokens, sets)):
-        jobs = [(*cell, names) for cell in cells]
-        times = dict(zip(cells, prepare_together_measure_alone(prepare, jobs, options.processes), strict=True))
-        for shapes in sets:
-            print("\nµs for", *(f"{n}×{k}" for n, k in shapes), "together, and the floor's share of that time")
-            for granularity in options.granularity:
-                print_table(granularity, shapes, {m: times[granularity, m, shapes] for m in options.tokens})
+    sets = {tuple(options.shapes): options.tokens} if options.tokens else {}
+    sets |= {tuple(shapes): UNFITTED_TOKENS for shapes in UNFITTED_SETS if options.unfitted}
+    if sets:
+        print_layer_sets(sets, options)
     if options.eager:
         print_host_times()
         print_eager_times()

@@ -172,7 +172,7 @@ class Results:
 
 def requests_after(workload, jobs, options):
     """What follows once each job of a workload has been timed. `jobs` is in the order of that timing."""
-    again = [] if workload == "generate" else [(job, "measure") for job in jobs[:-1]]
+    again = [(job, "measure") for job in jobs[:-1]]
     # Last, because the profiler leaves a process slower to launch kernels.
     is_profiled = options.profile and workload.startswith("decode")
     return again + [(job, "profile") for job in jobs if is_profiled and job[0] in ("f8sub", "fused")]

@@ -5,7 +5,6 @@ weight element)`, where `call(make_weight())` runs the linear. It returns None w
 """
 
 import functools
-import os
 from importlib.util import find_spec
 
 import torch
@@ -42,14 +41,13 @@ def ours(x, dense, granularity, mm_config=None):
 
 
 def torchao(x, dense, granularity, compiled=True):
-    """With its defaults: fast accumulation for PerTensor and PerRow, and minutes of Inductor's coordinate descent."""
+    """With its defaults: fast accumulation for PerTensor and PerRow, and Inductor's coordinate descent."""
     from torchao import quantization
 
     if granularity == "weight-only":
         config = quantization.Float8WeightOnlyConfig()
     else:
         config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=GRANULARITIES[granularity])
-    config.set_inductor_config = "UNTUNED_TORCHAO" not in os.environ
     torch._dynamo.config.recompile_limit = 256
 
     def linear(x, weight):
@@ -111,7 +109,7 @@ def deep_gemm(x, dense, granularity):
 
 
 def gemlite(x, dense, granularity):
-    if granularity != "weight-only" or len(x) > 16 or not find_spec("gemlite"):
+    if granularity != "weight-only" or len(x) not in (1, 16) or not find_spec("gemlite"):
         return None
     from gemlite.helper import A16W8_FP8
 

@@ -1,5 +1,6 @@
 """The one timer behind every figure."""
 
+import math
 import multiprocessing
 import statistics
 import time
@@ -71,15 +72,19 @@ def host_times(contenders, calls, rounds=9, until_done=False):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def prepare_together_measure_alone(prepare, jobs, processes):
-    """`[prepare(job)() for job in jobs]`, with the compiling in parallel and each measurement alone on the card."""
+def prepare_together_measure_alone(prepare, jobs, processes, deadline=math.inf):
+    """`{job's index: prepare(job)()}`, with the compiling in parallel and each measurement alone on the card.
+
+    No job is begun after `deadline` seconds.
+    """
     context = multiprocessing.get_context("spawn")
-    processes = min(processes, len(jobs))
+    processes, end = min(processes, len(jobs)), time.monotonic() + deadline
     with context.Manager() as manager, ProcessPoolExecutor(processes, context) as pool:
-        all_prepared, card = manager.Barrier(processes), manager.RLock()
-        shares = [pool.submit(_work, prepare, jobs[i::processes], all_prepared, card) for i in range(processes)]
-        results = [share.result() for share in shares]
-    return [results[i % processes][i // processes] for i in range(len(jobs))]
+        waiting, all_prepared, card = manager.Queue(), manager.Barrier(processes), manager.RLock()
+        for job in [*enumerate(jobs), *[None] * processes]:
+            waiting.put(job)
+        shares = [pool.submit(_work, prepare, waiting, end, all_prepared, card) for _ in range(processes)]
+        return {index: result for share in shares for index, result in share.result().items()}
 
 
 def _tune_alone(card):
@@ -107,15 +112,15 @@ def _tune_alone(card):
 
 
 @torch.no_grad()
-def _work(prepare, jobs, all_prepared, card):
+def _work(prepare, waiting, end, all_prepared, card):
     try:
         _tune_alone(card)
-        measurements = [prepare(job) for job in jobs]
+        measurements = {index: prepare(job) for index, job in iter(waiting.get, None) if time.monotonic() < end}
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     finally:
         all_prepared.wait()
     with card:
-        results = [measure() for measure in measurements]
+        results = {index: measure() for index, measure in measurements.items()}
         torch.cuda.empty_cache()
     return results

@@ -38,6 +38,7 @@ def prepare(job):
         x = torch.randn(tokens, k, dtype=torch.bfloat16, device="cuda")
         weights = cold_weights(granularity, "triton" if rule_name == "matmul" else "gluon", n, k)
         choose._plans.clear()
+        choose._refused_when_run.clear()
         with (
             mock.patch.object(tiles, f"for_{rule_name}", lambda *problem: rule(*problem)._replace(**changes)),
             mock.patch.object(tiles, "streams", lambda *problem: rule_name == "stream"),
@@ -80,8 +81,8 @@ def main():
     results = prepare_together_measure_alone(prepare, jobs, min(os.cpu_count(), 16))
     rows = [
         (granularity, tokens, sum(times), times, " ".join([rule, *(f"{name}={to}" for name, to in changes.items())]))
-        for (rule, granularity, _, changes, _), result in zip(jobs, results, strict=True)
-        for tokens, times in result.items()
+        for index, (rule, granularity, _, changes, _) in enumerate(jobs)
+        for tokens, times in results[index].items()
     ]
     print("granularity tokens | µs for", *(f"{n}×{k}" for n, k in options.shapes), "| sum | tile")
     for granularity, tokens, total, times, tile in sorted(rows):
