@@ -124,11 +124,13 @@ def _hopper_tiles(g):
         "tiles-of-192": Case(g, 1000, 6000, 144, FP16),
         "fast-tiles": Case(g, 1000, 4000, 272, mm={"use_fast_accum": True}),
         "decoding-tiles-of-64": Case(g, 130, 4104, 400, FP16, weight_only=True),
+        "tall-stream": Case(g, 50, 17000, 400),
+        "tall-decoding-stream": Case(g, 64, 17000, 1040, weight_only=True),
         "decoding-tiles-of-256": Case(g, 1000, 4000, 272, weight_only=True, bias=False),
     }
 
 
-# Large enough to reach each tile of the Hopper pipeline, and so too slow for the interpreter.
+# Large enough to reach each tile of the Hopper kernels, and so too slow for the interpreter.
 LARGE_CASES = {f"{g}-{name}": case for g in ("row", "block") for name, case in _hopper_tiles(g).items()} | {
     "tensor-tiles": Case("tensor", 700, 6664, 272),
     "fused-tensors-tiles": Case("tensor", 300, 4104, 256, view=_fused),

@@ -33,6 +33,8 @@ class Explanation:
 
 
 def _fastest_first(product: Product) -> list[str]:
+    if scaled_mm.is_fastest(product):
+        return ["scaled_mm", "gluon", "triton", "reference"]
     portable = ["triton", "scaled_mm"] if triton.is_faster(product) else ["scaled_mm", "triton"]
     return ["gluon", *portable, "reference"]
 

@@ -57,7 +57,7 @@ def plan(product: Product) -> Plan:
     arithmetic = "float8 tensor cores" if x.axes else "codes decoded in registers"
     if tiles.streams(*product.mnk, has_blocks, gpu):
         stream = tiles.for_stream(x, weight, gpu)
-        kernel = f"streaming kernel, {stream.tokens}×{64 // stream.fold} tiles"
+        kernel = f"streaming kernel, {stream.tokens}×{stream.height // stream.fold} tiles"
         launch = plan_stream(x, weight, stream, follows_cast, gpu)
     else:
         tile = tiles.for_pipeline(x, weight, not recipe.mm_config.use_fast_accum, gpu)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from .. import numerics
 from ..hardware import float8_refusal
-from ..kernels import Refused
+from ..kernels import Refused, tiles
 from .casts import plan_cast_of
 from .product import MatrixAxes, Operands, Plan, Product
 
@@ -72,6 +72,13 @@ def refusal(product: Product) -> str | None:
     if max(m * k, n * k, m * n) >= 1 << 31:
         return "it is not relied on past 2³¹ elements"
     return None
+
+
+def is_fastest(product: Product) -> bool:
+    """As measured on an H100, against the Gluon kernels."""
+    m, scaling = product.mnk[0], _scaling(product)
+    is_fast_by_rows = scaling == "row" and product.recipe.mm_config.use_fast_accum
+    return (scaling == "tensor" and m > tiles.FEW_TOKENS) or (is_fast_by_rows and m >= 512)
 
 
 def plan(product: Product) -> Plan:

@@ -12,7 +12,6 @@ from .operands import Matrix
 
 MMA_DEPTH = 32  # One float8 tensor-core instruction sums this many terms, which must share a scale.
 STEP = 128  # The usual step along K: one scale block, and one 128-byte swizzled row of codes.
-DECODING_STEP = 64  # One such row of 16-bit activations.
 FEW_TOKENS = 64
 
 _SPARE_SHARED_MEMORY = 1024  # For barriers and changes of layout.
@@ -100,6 +99,7 @@ class StreamTile(NamedTuple):
     fold: int
     unroll: int
     stages: int
+    height: int = 64
 
 
 def streams(tokens: int, features: int, k: int, has_blocks: bool, gpu: Gpu) -> bool:
@@ -110,7 +110,7 @@ def streams(tokens: int, features: int, k: int, has_blocks: bool, gpu: Gpu) -> b
 
 
 def for_stream(x: Matrix, weight: Matrix, gpu: Gpu) -> StreamTile:
-    k, decodes = weight.columns, x.axes is None
+    k = weight.columns
     is_packed = weight.strides[0] == k and (x.strides[0] == k or x.rows == 1)
 
     def can_fold(fold: int) -> bool:
@@ -131,13 +131,13 @@ def for_stream(x: Matrix, weight: Matrix, gpu: Gpu) -> StreamTile:
         else:
             break
 
-    # A program alone on its SM needs a deep ring. Where there are more, a shallow one lets them run side by side.
+    # A program alone on its SM needs a deep ring. Where there are more, a shallow one lets two run side by side.
     is_alone = programs(tokens, fold) <= gpu.processors
-    unroll = 1 if decodes and not is_alone and tokens * fold > 32 else 2
-    stage_bytes = unroll * STEP * (64 + max(8, tokens * fold) * x.dtype.itemsize)
+    height, unroll = (128, 1) if tokens == 64 and programs(tokens, fold) > 2 * gpu.processors else (64, 2)
+    stage_bytes = unroll * STEP * (height + max(8, tokens * fold) * x.dtype.itemsize)
     table_bytes = 0 if weight.k_axis.is_whole else 4 * max(8, tokens * fold) * _next_power_of_two(-(-k // fold // STEP))
-    room = gpu.shared_memory - table_bytes - _SPARE_SHARED_MEMORY
-    return StreamTile(tokens, fold, unroll, min(5 if is_alone else 3, room // stage_bytes))
+    room = gpu.shared_memory // (1 if is_alone else 2) - table_bytes - _SPARE_SHARED_MEMORY
+    return StreamTile(tokens, fold, unroll, max(2, min(5 if is_alone else 6 // unroll, room // stage_bytes)), height)
 
 
 class PipelineTile(NamedTuple):
@@ -147,6 +147,7 @@ class PipelineTile(NamedTuple):
     pieces: int
     unroll: int = 1
     is_precise: bool = False  # A partial sum is kept beside the totals.
+    step: int = STEP
     band: int = 16
 
     @property
@@ -156,7 +157,7 @@ class PipelineTile(NamedTuple):
     @property
     def registers(self) -> int:
         """For a computing thread. Taking no more than it needs leaves room on the SM for the cast beside it."""
-        working = self.piece // 2 if self.is_precise else 16 * self.unroll
+        working = self.piece // 2 if self.is_precise else self.step // 4 * self.unroll
         return min(232, self.width // 2 + working + 56)
 
     @property
@@ -189,7 +190,7 @@ _BLOCK_TILES = {
     PipelineTile(128, 1, is_precise=True): 15.0,
     PipelineTile(64, 1, is_precise=True): 11.0,
 }
-_DECODING_TILES = {PipelineTile(128, 2): 42.0, PipelineTile(128, 1, 4): 27.0, PipelineTile(64, 1, 4): 18.5}
+_DECODING_TILES = {PipelineTile(128, 2, step=64): 42.0, PipelineTile(128, 1, 2): 25.0, PipelineTile(64, 1, 2): 19.0}
 
 
 def for_pipeline(x: Matrix, weight: Matrix, is_precise: bool, gpu: Gpu) -> PipelineTile:

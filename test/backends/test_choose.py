@@ -37,6 +37,7 @@ def explain_on(monkeypatch):
     [
         ("H100", "row", "gluon", "gluon"),
         ("H100", "block", "gluon", "gluon"),
+        ("H100", "tensor", "gluon", "scaled_mm"),
         ("L40S", "row", "triton", "scaled_mm"),
         ("L40S", "block", "triton", "triton"),
         ("B200", "tensor", "triton", "scaled_mm"),
@@ -50,6 +51,11 @@ def explain_on(monkeypatch):
 )
 def test_the_table_of_cards(explain_on, card, granularity, few, many):
     assert [explain_on(card, granularity, tokens).backend for tokens in (4, 500)] == [few, many]
+
+
+def test_fast_accumulation_by_rows_goes_to_scaled_mm_for_many_tokens(explain_on):
+    assert [explain_on("H100", "row", m, use_fast_accum=True).backend for m in (256, 512)] == ["gluon", "scaled_mm"]
+    assert explain_on("H100", "row", 512, n=1000, use_fast_accum=True).backend == "gluon"
 
 
 def test_float64_is_left_to_the_reference():

@@ -37,7 +37,9 @@ HOPPER = [
     "row-fast-tiles",
     "block-fast-tiles",
     "block-tiles-of-128",
+    "block-tall-stream",
     "row-decoding-tiles-of-64",
+    "block-weight-only-tiles",
     "block-decoding-tiles-of-256",
 ]
 TARGETS = {

@@ -13,9 +13,9 @@ def await_previous_kernel() -> None:
 
 
 @gluon.constexpr_function
-def mma_layout(width: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
-    """The accumulator of one warp group: 64 rows of `width` columns, for operands of `dtype`."""
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // dtype.primitive_bitwidth])
+def mma_layout(width: int, dtype: gl.dtype, warps: int = 4) -> gl.NVMMADistributedLayout:
+    """An accumulator of `width` columns and 16 rows a warp, for operands of `dtype`."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, width, 256 // dtype.primitive_bitwidth])
 
 
 @gluon.jit

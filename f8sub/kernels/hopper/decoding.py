@@ -9,7 +9,7 @@ import torch
 from ...hardware import Gpu
 from ..launch import Launch
 from ..operands import Matrix, ScaleRows
-from ..tiles import DECODING_STEP, STEP, PipelineTile
+from ..tiles import STEP, PipelineTile
 from .common import as_dtype, decoded_codes, first_scales, mma_layout
 from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
@@ -31,7 +31,7 @@ from .pipeline import (
     tiling_for,
 )
 
-_STEPS_IN_A_BLOCK = gl.constexpr(STEP // DECODING_STEP)
+_BLOCK = gl.constexpr(STEP)
 
 
 @gluon.jit
@@ -72,7 +72,7 @@ def _compute(
                 values = decoded_codes(own_rows(ring.tall, stages[-1], GROUP), MMA)
                 if HAS_BLOCKS:  # Rounded as `dequantize` rounds, which spares a second set of accumulators.
                     values = values.to(gl.float32) * scale
-                    next_block = gl.minimum((step + 1) // _STEPS_IN_A_BLOCK, last_block)
+                    next_block = gl.minimum((step + 1) // (_BLOCK // tiling.step), last_block)
                     scale = gl.load(scales + next_block * weight_grid.k_stride)
                 values = as_dtype(values, DTYPE)
                 take_turn(GROUP)
@@ -129,7 +129,7 @@ def decoding(
 
 def plan_decoding(x: Matrix, weight: Matrix, out_dtype: torch.dtype, tile: PipelineTile, gpu: Gpu) -> Launch:
     """A launch that takes (x, None, weight, weight scales, contiguous bias, out)."""
-    stages = tile.stages((128 + 2 * tile.width) * DECODING_STEP, 128 * tile.piece * out_dtype.itemsize, gpu)
+    stages = tile.stages((128 + 2 * tile.width) * tile.step, 128 * tile.piece * out_dtype.itemsize, gpu)
     return Launch(
         decoding,
         min(gpu.processors, tile.needed_for(weight.rows, x.rows)),
@@ -137,15 +137,15 @@ def plan_decoding(x: Matrix, weight: Matrix, out_dtype: torch.dtype, tile: Pipel
         warps=4,
         registers=tile.mean_registers,
         views={
-            "x": TmaView(x.dtype, [x.rows, x.columns], list(x.strides), [tile.piece, DECODING_STEP]),
-            "weight": TmaView(weight.dtype, [weight.rows, x.columns], list(weight.strides), [128, DECODING_STEP]),
+            "x": TmaView(x.dtype, [x.rows, x.columns], list(x.strides), [tile.piece, tile.step]),
+            "weight": TmaView(weight.dtype, [weight.rows, x.columns], list(weight.strides), [128, tile.step]),
             "out": TmaView(out_dtype, [x.rows, weight.rows], [weight.rows, 1], [tile.piece, 64]),
         },
         tokens=x.rows,
         features=weight.rows,
         weight_grid=weight.scale_rows,
         last_block=(x.columns - 1) // STEP,
-        tiling=tiling_for(tile, x.columns, DECODING_STEP, stages),
+        tiling=tiling_for(tile, x.columns, stages),
         HAS_BLOCKS=not weight.k_axis.is_whole,
         REGISTERS=tile.registers,
     )

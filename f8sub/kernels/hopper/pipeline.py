@@ -50,9 +50,9 @@ class Extent(NamedTuple):
     wide_rows: gl.tensor
 
 
-def tiling_for(tile: PipelineTile, k: int, step: int, stages: int) -> Tiling:
-    constants = step, tile.piece, tile.pieces, stages, tile.unroll, tile.band
-    return Tiling(-(-k // (step * tile.unroll)) * tile.unroll, *map(gl.constexpr, constants))
+def tiling_for(tile: PipelineTile, k: int, stages: int) -> Tiling:
+    constants = tile.step, tile.piece, tile.pieces, stages, tile.unroll, tile.band
+    return Tiling(-(-k // (tile.step * tile.unroll)) * tile.unroll, *map(gl.constexpr, constants))
 
 
 @gluon.jit

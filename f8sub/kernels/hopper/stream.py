@@ -22,11 +22,11 @@ from .common import allocate_barriers, as_dtype, await_previous_kernel, decoded_
 from .gluon_api import TmaView, barrier, gl, gluon, mbarrier, rows_of, tma, warpgroup_mma, warpgroup_mma_wait
 
 _STEP = gl.constexpr(STEP)
-_ROWS = gl.constexpr(64)
 
 
 class _Shape(NamedTuple):
     steps: int  # Along the folded K.
+    height: gl.constexpr  # Features in a tile, times `fold`.
     columns: gl.constexpr  # Tokens in a tile, times `fold`.
     fold: gl.constexpr
     unroll: gl.constexpr  # Steps in a stage of the ring.
@@ -59,7 +59,7 @@ def _block_scales(
 ) -> gl.shared_memory_descriptor:
     """Each step's combined scale for each column. Loading them one step at a time would stall the ring."""
     ACROSS: gl.constexpr = min(shape.columns, 32)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
     step = gl.arange(0, shape.scale_steps, gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, shape.columns, gl.SliceLayout(0, LAYOUT))[None, :]
     block = column % shape.fold * shape.steps + gl.minimum(step, shape.steps - 1)
@@ -98,17 +98,19 @@ def stream(
 ) -> None:
     """Without `x_scales`, x is dense and the weight is decoded in registers."""
     TOKENS: gl.constexpr = shape.columns // shape.fold
-    FEATURES: gl.constexpr = _ROWS // shape.fold
-    STAGE_BYTES: gl.constexpr = shape.unroll * _STEP * (_ROWS + shape.columns * x.dtype.primitive_bitwidth // 8)
-    MMA: gl.constexpr = mma_layout(shape.columns, x.dtype)
+    FEATURES: gl.constexpr = shape.height // shape.fold
+    STAGE_BYTES: gl.constexpr = shape.unroll * _STEP * (shape.height + shape.columns * x.dtype.primitive_bitwidth // 8)
+    MMA: gl.constexpr = mma_layout(shape.columns, x.dtype, gl.num_warps())
     ACROSS: gl.constexpr = min(FEATURES, 32)
-    OUTPUT: gl.constexpr = gl.BlockedLayout([1, 1], [ACROSS, 32 // ACROSS], [1, 4], [0, 1])
+    OUTPUT: gl.constexpr = gl.BlockedLayout([1, 1], [ACROSS, 32 // ACROSS], [1, gl.num_warps()], [0, 1])
 
     token_tiles = gl.cdiv(tokens, TOKENS)
     first_token, first_feature = gl.program_id(0) % token_tiles * TOKENS, gl.program_id(0) // token_tiles * FEATURES
     x_row, weight_row = first_token * shape.fold, first_feature * shape.fold
     x_ring = gl.allocate_shared_memory(x.dtype, [shape.stages * shape.unroll, shape.columns, _STEP], x.layout)
-    weight_ring = gl.allocate_shared_memory(weight.dtype, [shape.stages * shape.unroll, _ROWS, _STEP], weight.layout)
+    weight_ring = gl.allocate_shared_memory(
+        weight.dtype, [shape.stages * shape.unroll, shape.height, _STEP], weight.layout
+    )
     arrived = allocate_barriers(shape.stages, 1)
     turns = gl.cdiv(shape.steps, shape.unroll)
 
@@ -138,7 +140,7 @@ def stream(
         if x_scales is not None:
             token_scale = gl.load(first_scales(x_scales, x_grid, token, tokens))
 
-    zeros = gl.zeros((_ROWS, shape.columns), gl.float32, MMA)
+    zeros = gl.zeros((shape.height, shape.columns), gl.float32, MMA)
     total = zeros
     for turn in range(turns):
         stage = turn % shape.stages
@@ -157,7 +159,7 @@ def stream(
                 partial *= step_scales.index(turn * shape.unroll + substep).load(gl.SliceLayout(0, MMA))[None, :]
             total += partial
         if turn + shape.stages < turns:
-            barrier()  # All four warps are done with this stage.
+            barrier()  # All warps are done with this stage.
             mbarrier.expect(arrived.index(stage), STAGE_BYTES)
             _fetch(weight, weight_ring, weight_row, turn + shape.stages, arrived, shape)
             _fetch(x, x_ring, x_row, turn + shape.stages, arrived, shape)
@@ -178,13 +180,13 @@ def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool,
         row_stride = matrix.strides[0] if tile.fold == 1 else depth
         return TmaView(matrix.dtype, [matrix.rows * tile.fold, depth], [row_stride, 1], [box_rows, STEP])
 
-    constants = tile.tokens * tile.fold, tile.fold, tile.unroll, tile.stages, scale_steps
+    constants = tile.height, tile.tokens * tile.fold, tile.fold, tile.unroll, tile.stages, scale_steps
     return Launch(
         stream,
-        triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows * tile.fold, 64),
+        triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows * tile.fold, tile.height),
         gpu,
-        warps=4,
-        views={"x": folded(x, tile.tokens * tile.fold), "weight": folded(weight, 64)},
+        warps=tile.height // 16,
+        views={"x": folded(x, tile.tokens * tile.fold), "weight": folded(weight, tile.height)},
         tokens=x.rows,
         features=weight.rows,
         x_grid=x.scale_rows,

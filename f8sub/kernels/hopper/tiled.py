@@ -242,7 +242,7 @@ def plan_tiled(
         x_step_stride=x.scale_strides[1],
         last_step=last_step,
         weight_grid=weight.scale_rows,
-        tiling=tiling_for(tile, weight.columns, STEP, stages),
+        tiling=tiling_for(tile, weight.columns, stages),
         IS_PRECISE=tile.is_precise,
         HAS_BLOCKS=has_blocks,
         OUT_BUFFERS=out_buffers,
