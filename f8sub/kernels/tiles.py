@@ -99,7 +99,7 @@ class StreamTile(NamedTuple):
     fold: int
     unroll: int
     stages: int
-    height: int = 64
+    height: int
 
 
 def streams(tokens: int, features: int, k: int, has_blocks: bool, gpu: Gpu) -> bool:
@@ -131,13 +131,16 @@ def for_stream(x: Matrix, weight: Matrix, gpu: Gpu) -> StreamTile:
         else:
             break
 
+    # Taller tiles let all of a wide weight's programs run at once, and read x half as often.
+    height = 128 if tokens >= 32 and programs(tokens, fold) > 2 * gpu.processors else 64
+    unroll = 1 if height == 128 and tokens * x.dtype.itemsize >= 64 else 2
+
     # A program alone on its SM needs a deep ring. Where there are more, a shallow one lets two run side by side.
     is_alone = programs(tokens, fold) <= gpu.processors
-    height, unroll = (128, 1) if tokens == 64 and programs(tokens, fold) > 2 * gpu.processors else (64, 2)
     stage_bytes = unroll * STEP * (height + max(8, tokens * fold) * x.dtype.itemsize)
     table_bytes = 0 if weight.k_axis.is_whole else 4 * max(8, tokens * fold) * _next_power_of_two(-(-k // fold // STEP))
     room = gpu.shared_memory // (1 if is_alone else 2) - table_bytes - _SPARE_SHARED_MEMORY
-    return StreamTile(tokens, fold, unroll, max(2, min(5 if is_alone else 6 // unroll, room // stage_bytes)), height)
+    return StreamTile(tokens, fold, unroll, max(2, min(5 if is_alone else 3, room // stage_bytes)), height)
 
 
 class PipelineTile(NamedTuple):

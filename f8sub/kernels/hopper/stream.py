@@ -1,8 +1,8 @@
 """The product for few tokens, which takes as long as reading the weight does.
 
-A program is one warp group. Its tile has the weight on the tensor core's tall side, 64 rows, and the tokens on the
-side that may be narrow. It keeps a ring of TMA loads in flight, and starts those of the weight while the cast that
-precedes it is still running.
+A program is one or two warp groups. Its tile has the weight on the tensor core's tall side, 64 rows a group, and the
+tokens on the side that may be narrow. It keeps a ring of TMA loads in flight, and starts those of the weight while the
+cast that precedes it is still running.
 
 A weight with few rows would leave most SMs idle. So both operands are *folded*: [rows, K] is read as
 [rows × FOLD, K / FOLD], which is the same memory. A tile then covers only 64 / FOLD features, and an output is the
