@@ -1,6 +1,7 @@
 """Every example in the docs runs, and every link between pages leads somewhere."""
 
 import re
+import runpy
 import textwrap
 from urllib.parse import unquote
 
@@ -58,3 +59,8 @@ def test_relative_links_resolve(page):
         assert target.exists(), f"{page.name} links to {link}"
         if anchor and target.suffix == ".md":
             assert anchor in anchors_of(target), f"{page.name} links to {link}"
+
+
+def test_the_chart_shows_the_current_figures(capsys):
+    runpy.run_path(str(ROOT / "bench/chart.py"), run_name="__main__")
+    assert capsys.readouterr().out == (ROOT / "docs/speed.svg").read_text(encoding="utf-8")
