@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from models import decoder, token_ids
 from support import relative_error
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from f8sub import Float8WeightOnlyConfig, fuse_, quantize_
@@ -94,6 +94,17 @@ def test_a_padded_prompt_attends_as_it_did(device, either_kernel):
     ids, mask = token_ids(10, device, batch=2), (torch.arange(10) >= torch.tensor([[0], [4]])).to(device)
     logits = [model(ids, attention_mask=mask).logits[mask] for model in pair("llama", device, dtype)]
     assert relative_error(*logits) < bound
+
+
+def test_the_choice_follows_the_backends_that_are_enabled():
+    def takes_groups(*backends):
+        with sdpa_kernel(list(backends)):
+            return attention._kernel_takes_groups(torch.device("cpu"), torch.float32, 32)
+
+    assert not takes_groups(SDPBackend.MATH)
+    assert takes_groups(SDPBackend.MATH, SDPBackend.FLASH_ATTENTION)
+    assert not takes_groups(SDPBackend.MATH)
+    assert not takes_groups(SDPBackend.EFFICIENT_ATTENTION)
 
 
 def test_a_padded_prompt_can_be_exported():

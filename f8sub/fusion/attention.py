@@ -55,7 +55,8 @@ def group_heads_(attention: Any) -> bool:
 
 
 @functools.cache
-def _masked_grouped_backend(device: torch.device, dtype: torch.dtype, width: int) -> int:
+def _masked_grouped_backend(device: torch.device, dtype: torch.dtype, width: int, *switches: bool) -> int:
+    """`switches` are the settings that torch's choice depends on, and so part of the cache's key."""
     with _disable_current_modes():  # Tensors that are being traced have no backend.
         query, key = (torch.empty(1, heads, 64, width, device=device, dtype=dtype) for heads in (4, 2))
         return torch._fused_sdp_choice(query, key, key, query.new_empty(1, 1, 64, 64), enable_gqa=True)
@@ -64,7 +65,12 @@ def _masked_grouped_backend(device: torch.device, dtype: torch.dtype, width: int
 @torch.compiler.assume_constant_result
 def _kernel_takes_groups(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """cuDNN's does, on the cards where torch prefers it. Elsewhere `enable_gqa` with a mask means unfused attention."""
-    return device.type in ("cpu", "cuda") and _masked_grouped_backend(device, dtype, width) != SDPBackend.MATH.value
+    cuda = torch.backends.cuda
+    if device.type not in ("cpu", "cuda") or not cuda.math_sdp_enabled():  # Without that fallback, SDPA may raise.
+        return False
+    switches = cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
+    backend = _masked_grouped_backend(device, dtype, width, *switches, torch.are_deterministic_algorithms_enabled())
+    return backend != SDPBackend.MATH.value
 
 
 def _attend(
