@@ -110,11 +110,12 @@ def _quantize(model: torch.nn.Module, config: Config) -> None:
 
 def _tokenizer_and_windows(name: str) -> tuple[Any, list[torch.Tensor]]:
     config = _causal_config(name).get_text_config()
-    with _loading(f"the tokenizer of {name}"):
+    advice = "; save the model's tokenizer beside it"
+    with _loading(f"the tokenizer of {name}", advice):
         tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     text = tokenizer(evaluation_text(), add_special_tokens=False, verbose=False).input_ids
     if len(text) < 2 or set(text) <= set(tokenizer.all_special_ids):  # transformers makes up an empty tokenizer.
-        raise UsageError(f"{name} has no tokenizer that reads English; save the model's tokenizer beside it")
+        raise UsageError(f"{name} has no tokenizer that reads English{advice}")
 
     prompt = tokenizer(PROMPT).input_ids
     if max(text + prompt) >= getattr(config, "vocab_size", math.inf):
@@ -165,11 +166,13 @@ def _transformers() -> Any:
 
 
 @contextmanager
-def _loading(what: str) -> Iterator[None]:
+def _loading(what: str, advice: str = "") -> Iterator[None]:
     """transformers and its helpers raise many kinds of error for a wrong name or a damaged file."""
     try:
         with quietly():
             yield
     except Exception as error:
-        first_line = str(error).strip().partition("\n")[0]
-        raise UsageError(f"cannot load {what}: {first_line or type(error).__name__}") from error
+        cause = str(error).strip().partition("\n")[0].strip()
+        if not cause or cause.endswith(":"):  # A line that only introduces a list says nothing by itself.
+            cause = " ".join(str(error).split()) or type(error).__name__
+        raise UsageError(f"cannot load {what}: {cause.removesuffix('.') if advice else cause}{advice}") from error

@@ -214,7 +214,7 @@ FAULTS = {
     "damaged config": (lambda f: (f / "config.json").write_text("{"), "cannot load.*JSON"),
     "no weights": (lambda f: (f / "model.safetensors").unlink(), "cannot load.*model.safetensors"),
     "damaged weights": (lambda f: (f / "model.safetensors").write_bytes(b"\0" * 9), "cannot load"),
-    "no tokenizer": (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "tokenizer"),
+    "no tokenizer": (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "tokenizer beside it"),
     "no layers": (lambda f: save(decoder(num_hidden_layers=0), f), "no layer that f8sub can quantize"),
     "NaN": (save_with_nan, "up_proj.*NaN"),
 }
