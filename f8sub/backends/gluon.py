@@ -61,10 +61,9 @@ def plan(product: Product) -> Plan:
         launch = plan_stream(x, weight, stream, follows_cast, gpu)
     else:
         tile = tiles.for_pipeline(x, weight, not recipe.mm_config.use_fast_accum, gpu)
-        width = tile.piece * tile.pieces
         if x.axes is None:
-            kernel, launch = f"{width}×128", plan_decoding(x, weight, recipe.out_dtype, tile, gpu)
+            kernel, launch = f"{tile.width}×128", plan_decoding(x, weight, recipe.out_dtype, tile, gpu)
         else:
-            kernel, launch = f"128×{width}", plan_tiled(x, weight, recipe.out_dtype, tile, follows_cast, gpu)
+            kernel, launch = f"128×{tile.width}", plan_tiled(x, weight, recipe.out_dtype, tile, follows_cast, gpu)
         kernel = f"warp-specialized kernel, {kernel} tiles"
     return cast_then(product, cast, f"{kernel}, {arithmetic}", launch)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from ..grid import Axis, Grid
+from ..grid import Grid
 from . import ranks
 from .dispatch import unsupported
 from .float8_tensor import Float8Tensor, has_values
@@ -58,7 +58,7 @@ def _exchange_grids(
         if verb == "scatter" and len(sent) not in (0, group.size()):
             raise ValueError(f"there are {len(sent)} parts for {group.size()} ranks; give one for each")
     plain_by_rank = ranks.gather_plain([tensor._grid.axes for tensor in sent], group, like.device)
-    grids = [Grid(tuple(Axis(*axis) for axis in axes)).unshared() for plain in plain_by_rank for axes in plain]
+    grids = [Grid.from_plain(axes, shares_all=False).unshared() for plain in plain_by_rank for axes in plain]
     return grids, like.numel() + _SCALE_BYTES * max(math.prod(grid.scale_shape(like.shape)) for grid in grids)
 
 
