@@ -10,7 +10,17 @@ from importlib.metadata import version
 
 import peers
 import torch
-from timer import LAYER_SET, copies_of, device_times, host_times, parse_shape, prepare_together_measure_alone
+from timer import (
+    BF16_FLOPS,
+    BYTES_PER_SECOND,
+    FLOAT8_FLOPS,
+    LAYER_SET,
+    copies_of,
+    device_times,
+    host_times,
+    parse_shape,
+    prepare_together_measure_alone,
+)
 
 CONTENDERS = {
     "f8sub": peers.ours,
@@ -32,13 +42,12 @@ SPEED_UPS = [
 # What the tile rules were not fitted to: Qwen2.5-7B's widths; and Llama's K projection with two shards of its MLP.
 UNFITTED_SETS = [(4608, 3584), (37888, 3584), (3584, 18944)], [(1024, 4096), (3584, 4096), (4096, 1792)]
 UNFITTED_TOKENS = 3, 100, 1500
-# An H100's measured ceilings: bytes, and operations on float8 and on bf16, in a µs.
-BYTES, FLOAT8_OPERATIONS, BF16_OPERATIONS = 3.1e6, 1474e6, 772e6
 
 
 def floor(granularity, tokens, shapes):
-    operations = BF16_OPERATIONS if granularity == "weight-only" else FLOAT8_OPERATIONS
-    return sum(n * k for n, k in shapes) * max(1 / BYTES, 2 * tokens / operations)
+    """In µs."""
+    flops = BF16_FLOPS if granularity == "weight-only" else FLOAT8_FLOPS
+    return 1e6 * sum(n * k for n, k in shapes) * max(1 / BYTES_PER_SECOND, 2 * tokens / flops)
 
 
 def random_operands(tokens, n, k):

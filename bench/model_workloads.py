@@ -10,14 +10,13 @@ import time
 from typing import NamedTuple
 
 import torch
+from timer import BF16_FLOPS, BYTES_PER_SECOND, FLOAT8_FLOPS
 from torch.profiler import ProfilerActivity
 from transformers import CompileConfig, LlamaConfig, LlamaForCausalLM, StaticCache
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 import f8sub
 
-# An H100's measured ceilings.
-BYTES_PER_SECOND, FLOAT8_FLOPS, BF16_FLOPS = 3.1e12, 1474e12, 772e12
 ROUNDS = 5
 
 

@@ -11,6 +11,8 @@ import torch
 # The four linears of one Llama-3.1-8B block, as N×K.
 LAYER_SET = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 COLD_BYTES = 300e6  # Six times an H100's L2 cache.
+# An H100's measured ceilings, from which the floors are computed.
+BYTES_PER_SECOND, FLOAT8_FLOPS, BF16_FLOPS = 3.1e12, 1474e12, 772e12
 
 
 def parse_shape(text):
