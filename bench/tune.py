@@ -37,8 +37,7 @@ def prepare(job):
     def with_tile(action, tokens, n, k):
         x = torch.randn(tokens, k, dtype=torch.bfloat16, device="cuda")
         weights = cold_weights(granularity, "triton" if rule_name == "matmul" else "gluon", n, k)
-        choose._plans.clear()
-        choose._refused_when_run.clear()
+        choose.forget_plans()
         with (
             mock.patch.object(tiles, f"for_{rule_name}", lambda *problem: rule(*problem)._replace(**changes)),
             mock.patch.object(tiles, "streams", lambda *problem: rule_name == "stream"),

@@ -115,7 +115,7 @@ def _backends_on(device: torch.device) -> Iterator[str]:
     for tokens in _INFO_TOKENS:
         x = torch.empty(tokens, _INFO_WIDTH, dtype=torch.bfloat16, device=device)
         for label, config in configs.items():
-            size, granularity = (_INFO_WIDTH, _INFO_WIDTH), config._weight_granularity
+            size, granularity = (_INFO_WIDTH, _INFO_WIDTH), _GRANULARITIES[label.split()[0]]
             weight = Float8Tensor.empty(size, granularity, dtype=x.dtype, device=device, activation=config.activation)
             answer = explain(x, weight)
             cases[answer.backend, tuple(sorted(answer.passed_over.items()))].append(f"{label} at {tokens}")

@@ -1,5 +1,6 @@
 """What `quantize_` does to a layer. Configs are checked when built, and frozen."""
 
+import math
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Real
 from typing import Any
@@ -7,14 +8,75 @@ from typing import Any
 import torch
 
 from .formats import check_code_dtype
-from .from_torchao import AOBaseConfig, Granularity
+from .from_torchao import AOBaseConfig, PerTensor
 from .granularity import grid_for, normalize_for_weight, normalize_pair
+from .scheme import LAYER_PARTS, Float8Spec, activation_of, check_spec, is_plain, spec_of_activation, spec_of_blocks
 from .specs import ActivationSpec, Float8MMConfig, checked_mm_config
+from .targets import checked_patterns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(AOBaseConfig):
+    """What every config takes.
+
+    Args:
+        targets: Module names, "re:" and a regex, or classes. None leaves the choice to `quantize_`.
+        ignore: The same, for modules that stay as they are, with all that is inside them.
+        mm_config: How products are computed.
+    """
+
+    mm_config: Float8MMConfig | None = None
+    targets: Any = None
+    ignore: Any = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "mm_config", checked_mm_config(self.mm_config))
+        object.__setattr__(self, "ignore", checked_patterns(() if self.ignore is None else self.ignore, "ignore"))
+        if self.targets is not None:
+            object.__setattr__(self, "targets", checked_patterns(self.targets, "targets"))
+
+    @property
+    def _specs(self) -> dict[str, Float8Spec]:
+        """For each part of a layer that is quantized."""
+        raise NotImplementedError
+
+    @property
+    def activation(self) -> ActivationSpec | None:
+        """For the `activation` argument of Float8Tensor's constructors."""
+        spec = self._specs.get("input")
+        if spec is not None and (not is_plain(spec) or spec.strategy == "attn_head"):
+            raise ValueError(f"A Float8Tensor cannot cast its input as {spec!r}; give this config to quantize_")
+        return None if spec is None else activation_of(spec)
 
 
 @dataclass(frozen=True)
-class Float8DynamicConfig(AOBaseConfig):
-    """Float8 weights, and activations that are cast to float8 on every call.
+class Float8SchemeConfig(Config):
+    """The general form, with a `Float8Spec` for each part of a layer. A part without one stays dense.
+
+    On an attention module, `input` is for its queries, keys and values. See `Config` for the keywords.
+    """
+
+    weight: Float8Spec | None = None
+    input: Float8Spec | None = None
+    output: Float8Spec | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for part, spec in self._specs.items():
+            if not isinstance(spec, Float8Spec):
+                raise ValueError(f"{part} must be None or a Float8Spec; got {spec!r}")
+            check_spec(spec, "q" if (part, spec.strategy) == ("input", "attn_head") else part)
+        if self.targets is None and not self._specs:
+            raise ValueError("Give a weight, input or output spec; or give targets, to clear their activation settings")
+
+    @property
+    def _specs(self) -> dict[str, Float8Spec]:
+        return {part: spec for part in LAYER_PARTS if (spec := getattr(self, part)) is not None}
+
+
+@dataclass(frozen=True)
+class Float8DynamicConfig(Config):
+    """Float8 weights, and activations that are cast to float8 on every call. See `Config` for more keywords.
 
     Args:
         granularity: `PerTensor()` (the default), `PerRow()`, `PerBlock([128, 128])`, or an (activation, weight)
@@ -23,7 +85,6 @@ class Float8DynamicConfig(AOBaseConfig):
         weight_dtype: The weights' float8 format.
         activation_value_lb: A lower bound on the amax from which an activation scale is computed.
         activation_value_ub: An upper bound on it. Larger activations saturate.
-        mm_config: How products are computed.
     """
 
     granularity: Any = field(default=None, hash=False)  # A PerBlock holds a list.
@@ -32,57 +93,91 @@ class Float8DynamicConfig(AOBaseConfig):
     weight_dtype: torch.dtype = torch.float8_e4m3fn
     activation_value_lb: float | None = None
     activation_value_ub: float | None = None
-    mm_config: Float8MMConfig | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "granularity", normalize_pair(self.granularity))
-        object.__setattr__(self, "mm_config", checked_mm_config(self.mm_config))
         check_code_dtype(self.activation_dtype, "activation_dtype")
         check_code_dtype(self.weight_dtype, "weight_dtype")
         _check_bounds(self.activation_value_lb, self.activation_value_ub)
 
     @property
     def activation(self) -> ActivationSpec:
-        """For the `activation` argument of Float8Tensor's constructors."""
         tokens, k = grid_for(self.granularity[0], 2).axes
-        lower, upper = self.activation_value_lb or 0, self.activation_value_ub or "inf"
+        lower, upper = self.activation_value_lb or 0, self.activation_value_ub or math.inf
         return ActivationSpec(self.activation_dtype, tokens.block, k.block, float(lower), float(upper))
 
     @property
-    def _weight_granularity(self) -> Granularity:
-        return self.granularity[1]
+    def _specs(self) -> dict[str, Float8Spec]:
+        weight = _weight_spec(self.granularity[1], self.weight_dtype)
+        return {"weight": weight, "input": spec_of_activation(self.activation)}
 
 
 @dataclass(frozen=True)
-class Float8WeightOnlyConfig(AOBaseConfig):
-    """Float8 weights; activations are left alone.
+class Float8WeightOnlyConfig(Config):
+    """Float8 weights; activations are left alone. See `Config` for more keywords.
 
     Args:
         granularity: `PerRow()` (the default), `PerTensor()` or `PerBlock([rows, columns])`.
         weight_dtype: The weights' float8 format.
-        mm_config: How products are computed.
     """
 
-    granularity: Any = field(default=None, hash=False)  # A PerBlock holds a list.
+    granularity: Any = field(default=None, hash=False)
     _: KW_ONLY
     weight_dtype: torch.dtype = torch.float8_e4m3fn
-    mm_config: Float8MMConfig | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         object.__setattr__(self, "granularity", normalize_for_weight(self.granularity))
-        object.__setattr__(self, "mm_config", checked_mm_config(self.mm_config))
         check_code_dtype(self.weight_dtype, "weight_dtype")
 
     @property
-    def activation(self) -> None:
-        return None
+    def _specs(self) -> dict[str, Float8Spec]:
+        return {"weight": _weight_spec(self.granularity, self.weight_dtype)}
+
+
+@dataclass(frozen=True)
+class Float8StaticConfig(Config):
+    """Float8 weights, and one scale for each layer's input, which `calibrate_` sets. See `Config` for more keywords.
+
+    Args:
+        granularity: For the weights: `PerTensor()` (the default), `PerRow()` or `PerBlock([rows, columns])`.
+        activation_dtype: The activations' float8 format.
+        weight_dtype: The weights' float8 format.
+        attention: "tensor" or "attn_head", to also calibrate scales for attention's queries, keys and values.
+    """
+
+    granularity: Any = field(default=None, hash=False)
+    _: KW_ONLY
+    activation_dtype: torch.dtype = torch.float8_e4m3fn
+    weight_dtype: torch.dtype = torch.float8_e4m3fn
+    attention: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "granularity", normalize_for_weight(self.granularity or PerTensor()))
+        check_code_dtype(self.activation_dtype, "activation_dtype")
+        check_code_dtype(self.weight_dtype, "weight_dtype")
+        if self.attention not in (None, "tensor", "attn_head"):
+            raise ValueError(f'attention must be None, "tensor" or "attn_head"; got {self.attention!r}')
 
     @property
-    def _weight_granularity(self) -> Granularity:
-        return self.granularity
+    def _specs(self) -> dict[str, Float8Spec]:
+        weight = _weight_spec(self.granularity, self.weight_dtype)
+        return {"weight": weight, "input": Float8Spec(dtype=self.activation_dtype)}
 
 
-Config = Float8DynamicConfig | Float8WeightOnlyConfig
+CONFIGS = Float8DynamicConfig, Float8WeightOnlyConfig, Float8StaticConfig, Float8SchemeConfig
+
+
+def check_config(config: object) -> None:
+    if not isinstance(config, CONFIGS):
+        names = ", ".join(f"{kind.__name__}(...)" for kind in CONFIGS)
+        raise TypeError(f"config must be an f8sub {names}; got {config!r}")
+
+
+def _weight_spec(granularity: object, dtype: torch.dtype) -> Float8Spec:
+    return spec_of_blocks([axis.block for axis in grid_for(granularity, 2).axes], (1, 1), dtype)
 
 
 def _check_bounds(lower: Any, upper: Any) -> None:

@@ -14,6 +14,10 @@ class Format(NamedTuple):
     twin: torch.dtype  # The format with the same fields, and an exponent bias that differs by one.
     largest_shared_byte: int  # Magnitudes up to this byte are finite in both twins.
 
+    @property
+    def nan_byte(self) -> int:
+        return _SIGN if self.is_fnuz else 0x7F
+
 
 FORMATS = {
     torch.float8_e4m3fn: Format(448.0, False, torch.float8_e4m3fnuz, 0x7E),

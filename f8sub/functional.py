@@ -5,11 +5,11 @@ import torch.nn.functional as F
 
 from . import hardware
 from .backends.choose import Explanation, explain_product
-from .backends.product import Operands, Product, check_devices, why_x_stays_dense
+from .backends.product import Operands, Product, as_rows, check_devices, why_x_stays_dense
 from .formats import dtype_name
 from .grid import Grid
 from .tensor import Float8Tensor
-from .tensor.products import as_rows, check_dtypes, codes_and_scale, recipe_for
+from .tensor.products import check_dtypes, codes_and_scale, recipe_for, static_scale
 
 
 def linear(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -30,6 +30,8 @@ def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = N
     rows = as_rows(x)
     recipe = recipe_for(rows, weight, x.dtype)
     operands = Operands(*codes_and_scale(rows), weight.qdata, weight.scale, bias)
+    if recipe.is_static:
+        operands = operands._replace(x_scale=static_scale(recipe, weight))
     check_devices(operands)
     product = Product(recipe, operands, hardware.describe(weight.device))
     if recipe.x_axes is None:
@@ -37,6 +39,7 @@ def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = N
     else:
         how = "already" if recipe.cast is None else "cast to"
         activations = f"{how} {dtype_name(product.x_dtype)} in blocks of {Grid(recipe.x_axes).block_size(rows.shape)}"
+        activations += ", with a static scale" if recipe.is_static else ""
     return explain_product(product, activations)
 
 

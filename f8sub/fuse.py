@@ -21,8 +21,8 @@ from .fusion.modules import (
     is_hooked,
     parameters_of,
 )
-from .layers import local_part
-from .report import _grouped
+from .layers import check_model, local_part
+from .report import grouped_names
 from .tensor import Float8Tensor
 
 
@@ -44,7 +44,7 @@ class FuseReport:
             by_note = defaultdict(list)
             for name, note in notes.items():
                 by_note[note].append(name)
-            lines += [f"  {verb} {names}: {note}" for note, group in by_note.items() for names in _grouped(group)]
+            lines += [f"  {verb} {names}: {note}" for note, group in by_note.items() for names in grouped_names(group)]
         return "\n".join(lines)
 
 
@@ -54,8 +54,7 @@ def fuse_(model: nn.Module) -> FuseReport:
     q, k and v share one cast and one product, as do gate and up. RMSNorm and SiLU·mul become part of the cast that
     follows them. Outputs and state_dict keys are kept, and no weight is stored twice.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    check_model(model)
     if not any(isinstance(local_part(parameter), Float8Tensor) for parameter in model.parameters()):
         raise ValueError("This model has no float8 weights to fuse; call quantize_(model, config) first")
     report = FuseReport({}, {})

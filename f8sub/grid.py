@@ -102,6 +102,10 @@ class Grid(NamedTuple):
     def shares(self) -> bool:
         return self.shares_all or any(axis.shares for axis in self.axes)
 
+    @property
+    def k_dim(self) -> int | None:
+        return next((dim for dim, axis in enumerate(self.axes) if axis.is_k), None)
+
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(axis.cells(size) for axis, size in zip(self.axes, shape, strict=True))
 

@@ -1,14 +1,17 @@
 """Finding a model's weights, and the reasons to leave one dense."""
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from .formats import DENSE_DTYPES
+from .quantizer import CODED_CLASSES
 from .tensor import Float8Tensor
 
 FilterFn = Callable[[nn.Module, str], bool]
@@ -39,8 +42,54 @@ class Slot(NamedTuple):
         return getattr(self.module, self.attribute)
 
     @property
+    def shape(self) -> torch.Size:
+        return getattr(self.module, "codes" if self.is_coded else self.attribute).shape
+
+    @property
     def is_transposed(self) -> bool:
         return _is_conv1d(self.module)
+
+    @property
+    def is_embedding(self) -> bool:
+        return isinstance(self.module, nn.Embedding)
+
+    @property
+    def is_called(self) -> bool:
+        """Whether the weight is used by calling its module, which hooks can then see."""
+        return not isinstance(self.module, nn.MultiheadAttention | NonDynamicallyQuantizableLinear)
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether it has zero points or a column order, and so is no parameter."""
+        return type(self.module) in CODED_CLASSES.values()
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.is_coded or isinstance(local_part(self.module._parameters.get(self.attribute)), Float8Tensor)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}; for a tensor, see Float8Tensor")
+
+
+def uses_attention_table(module: nn.Module) -> bool:
+    """Whether its forward code takes the attention function from transformers' table, by its config."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and hasattr(module, "config")
+
+
+def is_attention(module: nn.Module) -> bool:
+    has_projections = any(name in module._modules for name in ("k_proj", "v_proj", "qkv_proj", "kv_b_proj"))
+    return "attention" in type(module).__name__.lower() and (has_projections or uses_attention_table(module))
+
+
+def head_counts(attention: nn.Module) -> dict[str, int]:
+    """For q, k and v. Empty if the module has no config to tell."""
+    config = getattr(attention, "config", None)
+    queries = getattr(config, "num_attention_heads", None)
+    shared = getattr(config, "num_key_value_heads", None) or queries
+    return {"q": queries, "k": shared, "v": shared} if queries and shared else {}
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -57,7 +106,7 @@ def slots_of(module: nn.Module, name: str) -> list[Slot]:
     return []
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
+def local_part(tensor: Any) -> torch.Tensor:
     """This rank's shard of a DTensor; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
@@ -76,11 +125,11 @@ def memory_key(tensor: torch.Tensor) -> Hashable:
 
 
 def why_impossible(slot: Slot) -> str | None:
+    if slot.is_quantized:
+        return ALREADY_QUANTIZED
     if not isinstance(slot.module._parameters.get(slot.attribute), nn.Parameter):
         return "its weight is computed, not a parameter"
     weight = local_part(slot.weight)
-    if isinstance(weight, Float8Tensor):
-        return ALREADY_QUANTIZED
     if type(weight) not in (torch.Tensor, nn.Parameter):
         return f"its weight is a {type(weight).__name__}"
     if weight.dtype not in DENSE_DTYPES or weight.dim() != 2 or weight.layout != torch.strided:
@@ -90,30 +139,11 @@ def why_impossible(slot: Slot) -> str | None:
     return None
 
 
-def select(model: nn.Module, filter_fn: FilterFn | None) -> tuple[list[Slot], dict[str, str]]:
-    """The slots to quantize, and the reason for each weight that is left."""
-    defaults = _Defaults(model)
-    chosen: list[Slot] = []
-    skipped: dict[str, str] = {}
-    for name, module in model.named_modules():
-        slots = slots_of(module, name)
-        if not slots:
-            skipped |= defaults.uncovered_weights(module, name)
-            continue
-        refusal = None if filter_fn is None or filter_fn(module, name) else "refused by filter_fn"
-        for slot in slots:
-            if reason := why_impossible(slot) or (defaults.why_left(slot) if filter_fn is None else refusal):
-                skipped[slot.name] = reason
-            else:
-                chosen.append(slot)
-    return chosen, skipped
-
-
 def _parameter_slots(module: nn.Module, name: str) -> list[Slot]:
     return [Slot(name, module, attribute) for attribute, value in module._parameters.items() if value is not None]
 
 
-class _Defaults:
+class Defaults:
     """The rules that need to see the whole model."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -125,7 +155,7 @@ class _Defaults:
                 self._owners[_address(slot.weight)].append(slot.name)
 
     def why_left(self, slot: Slot) -> str | None:
-        if isinstance(slot.module, nn.Embedding):
+        if slot.is_embedding:
             return "embedding"
         if slot.module in self._heads or slot.module_name.rpartition(".")[2] == "lm_head":
             return "output head"

@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from .formats import FORMATS, SMALLEST_SCALE
-from .grid import Axis
-from .specs import Prologue
+from .grid import Axis, Grid
+from .specs import Prologue, ScaleRule
+
+PLAIN_RULE = ScaleRule()
 
 
 def first_elements(axis: Axis, size: int, device: torch.device) -> torch.Tensor:
@@ -63,10 +65,12 @@ def _amax_along(magnitudes: torch.Tensor, dim: int, axis: Axis, cells: int) -> t
     return lines.unflatten(-1, (cells, axis.block)).amax(-1).movedim(-1, dim)
 
 
-def scale_for(amax: torch.Tensor, dtype: torch.dtype, lower: float = 0.0, upper: float = math.inf) -> torch.Tensor:
-    """The scale that maps `amax`, held within the bounds, to the largest code. NaN unless `amax` is finite."""
-    bounded = amax.clamp(lower, upper)
+def scale_for(amax: torch.Tensor, dtype: torch.dtype, rule: ScaleRule = PLAIN_RULE) -> torch.Tensor:
+    """The scale that maps `amax`, held within the rule's bounds, to the largest code. NaN unless `amax` is finite."""
+    bounded = amax.clamp(rule.amax_lower, rule.amax_upper)
     scale = (bounded * (1 / FORMATS[dtype].largest)).clamp(min=SMALLEST_SCALE)
+    if rule.rounds_up:
+        scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
     return torch.where(amax.isfinite(), scale, math.nan).contiguous()
 
 
@@ -79,11 +83,24 @@ def encode(values: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis], dtyp
 
 
 def quantize(
-    values: torch.Tensor, axes: Sequence[Axis], dtype: torch.dtype, lower: float = 0.0, upper: float = math.inf
+    values: torch.Tensor,
+    axes: Sequence[Axis],
+    dtype: torch.dtype,
+    rule: ScaleRule = PLAIN_RULE,
+    static_scale: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Contiguous codes and scales."""
-    scale = scale_for(cell_amax(values, axes), dtype, lower, upper)
-    return encode(values, scale, axes, dtype), scale
+    """Contiguous codes and scales.
+
+    A `static_scale` has one entry for each cell of the last axis. It cannot turn NaN for a bad number, so the code
+    does, as it also does where that scale is unset.
+    """
+    if static_scale is None:
+        scale = scale_for(cell_amax(values, axes), dtype, rule)
+        return encode(values, scale, axes, dtype), scale
+    scale = static_scale.expand(Grid(tuple(axes)).scale_shape(values.shape)).contiguous()
+    is_good = values.float().isfinite() & spread(scale > 0, values.shape, axes)
+    codes = encode(values, scale, axes, dtype).view(torch.uint8)
+    return codes.masked_fill_(~is_good, FORMATS[dtype].nan_byte).view(dtype), scale
 
 
 def dequantize(codes: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:

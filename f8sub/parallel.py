@@ -8,11 +8,12 @@ import torch.distributed as dist
 from . import hardware, numerics
 from .backends.casts import cast
 from .backends.product import Recipe
+from .backends.static import usable_scale
 from .grid import WHOLE, Axis, Grid
 from .sharded import is_dtensor, shard_span
 from .tensor import Float8Tensor, ranks
 from .tensor.float8_tensor import wrap
-from .tensor.products import project, recipe_for
+from .tensor.products import project, recipe_for, static_scale
 
 __all__ = ["all_gather_matmul", "matmul_reduce_scatter", "shard"]
 
@@ -56,9 +57,11 @@ def all_gather_matmul(
         facts["the activation spec"] = recipe.cast
         facts["the activations' grid along K"] = recipe.x_axes and recipe.x_axes[1]
         facts["the float8 format"] = _code_dtype(rows, recipe)
+        static = _static_scale(rows, recipe, weight)
+        facts["the static activation scale"] = None if static is None else static.tolist()
 
-    has_one_scale = recipe.cast is not None and recipe.cast.token_block == WHOLE
-    own = _cast_on_common_scale(rows, recipe, group) if has_one_scale else _cast(rows, recipe)
+    has_one_scale = recipe.cast is not None and recipe.cast.token_block == WHOLE and static is None
+    own = _cast_on_common_scale(rows, recipe, group) if has_one_scale else _cast(rows, recipe, static)
     chunks = _chunks(len(rows), group.size())
     gathered, transfers = _start_all_gather(own, chunks, group)
     products = []
@@ -95,7 +98,8 @@ def matmul_reduce_scatter(
 
         chunks = _chunks(len(rows) // group.size(), group.size())
         if len(chunks) > 1:  # Cast first, so that no scale depends on the chunks.
-            rows = _cast(rows, recipe_for(rows, weight, rows.dtype))
+            recipe = recipe_for(rows, weight, rows.dtype)
+            rows = _cast(rows, recipe, _static_scale(rows, recipe, weight))
         partials = (project(_of_every_rank(rows, chunk, group.size()), weight, None, torch.float32) for chunk in chunks)
         first = next(partials)  # Here, so that every rank hears if one has no kernel for its shard.
 
@@ -160,12 +164,19 @@ def _code_dtype(rows: torch.Tensor, recipe: Recipe) -> torch.dtype | None:
     return rows.qdata.dtype if isinstance(rows, Float8Tensor) else None
 
 
-def _cast(rows: torch.Tensor, recipe: Recipe) -> torch.Tensor:
+def _static_scale(rows: torch.Tensor, recipe: Recipe, weight: Float8Tensor) -> torch.Tensor | None:
+    scale, spec = static_scale(recipe, weight), recipe.cast
+    if scale is None or spec is None:
+        return None
+    return usable_scale(scale, spec.dtype, hardware.dtype_on(rows.device, spec.dtype))
+
+
+def _cast(rows: torch.Tensor, recipe: Recipe, static: torch.Tensor | None = None) -> torch.Tensor:
     """`rows` as they meet the weight."""
     spec, axes, dtype = recipe.cast, recipe.x_axes, _code_dtype(rows, recipe)
     if spec is None or axes is None or dtype is None:
         return rows
-    codes, scale = cast(rows, axes, dtype, spec.amax_lower, spec.amax_upper)
+    codes, scale = cast(rows, axes, dtype, spec.rule, static)
     return wrap(codes, scale, Grid(axes).with_k(1), rows.dtype, None, recipe.mm_config)
 
 

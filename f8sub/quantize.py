@@ -1,18 +1,24 @@
 """Turning a model's weights into Float8Tensors, and back."""
 
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import torch
 from torch import nn
 
-from . import hardware, layers, sharded
-from .config import Config, Float8DynamicConfig, Float8WeightOnlyConfig
+from . import hardware, layers, parts, selection, sharded
+from .backends import ops
+from .config import CONFIGS, Config, check_config
 from .formats import FORMATS
 from .from_torchao import register_quantize_module_handler
-from .layers import FilterFn, Slot, local_part
+from .layers import FilterFn, Slot, check_model, local_part
+from .quantizer import CODED_CLASSES
 from .report import QuantizeReport
+from .save_guard import update_guards_
+from .scheme import ATTENTION_PARTS, Part, axes_of, is_plain
 from .tensor import Float8Tensor
 
 
@@ -20,26 +26,28 @@ def quantize_(model: nn.Module, config: Config, filter_fn: FilterFn | None = Non
     """Quantize, in place, the weights of a model's nn.Linear, Conv1D and nn.MultiheadAttention layers.
 
     Output heads, tied weights, mixture-of-experts routers and embeddings are left dense. If `filter_fn(module,
-    name)` is given, it alone decides. Every layer is checked before the first is changed.
+    name)` or the config's `targets` are given, they alone decide. Every layer is checked before the first is changed.
 
     If the model has DTensor parameters, every rank of their mesh must make this call.
     """
-    _check_model(model)
-    if not isinstance(config, Config):
-        raise TypeError(
-            f"config must be an f8sub Float8DynamicConfig(...) or Float8WeightOnlyConfig(...); got {config!r}"
-        )
+    check_model(model)
+    check_config(config)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be None or a function of (module, name); got {filter_fn!r}")
-    slots, skipped = layers.select(model, filter_fn)
-    bytes_before = model_bytes(model)
-    _quantize_slots(model, slots, config)
-    return QuantizeReport([slot.name for slot in slots], skipped, bytes_before, model_bytes(model))
+    selection.warn_of_unused_patterns(model, config)
+    chosen, bytes_before = selection.select(model, config, filter_fn), model_bytes(model)
+    apply_(model, config, chosen)
+    names = [slot.name for slot in chosen.slots] + list(chosen.attention)
+    return QuantizeReport(names, chosen.skipped, bytes_before, model_bytes(model))
 
 
 def dequantize_(model: nn.Module) -> None:
-    """Replace, in place, every Float8Tensor parameter with the dense tensor that it stands for."""
-    _check_model(model)
+    """Replace, in place, every float8 weight with the dense tensor that it stands for, and drop all static scales."""
+    check_model(model)
+    for module in list(model.modules()):
+        parts.clear_activations_(module)
+        if "weight" in parts.quantizers_of(module):
+            parts.decode_weight_(module)
     slots = [
         Slot(name, module, attribute)
         for name, module in model.named_modules()
@@ -47,13 +55,14 @@ def dequantize_(model: nn.Module) -> None:
         if isinstance(local_part(parameter), Float8Tensor)
     ]
     _replace(slots, lambda slot: nn.Parameter(_dequantized(slot.weight), slot.weight.requires_grad))
+    update_guards_(model)
 
 
-@register_quantize_module_handler(Float8DynamicConfig)
-@register_quantize_module_handler(Float8WeightOnlyConfig)
 def _quantize_for_torchao(module: nn.Module, config: Config, *, parameter_name: str | None = None) -> nn.Module:
     """torchao's `quantize_` calls this for each module that its filter takes, and looks no further inside."""
     slots = layers.slots_of(module, "")
+    if config.targets is not None or config.ignore:
+        raise ValueError("torchao's quantize_ does not tell f8sub a layer's name; for targets and ignore, use f8sub's")
     if not slots:
         raise ValueError(f"f8sub cannot quantize a {type(module).__name__}; leave it out with filter_fn")
     if parameter_name is not None:  # A pattern in a FqnToConfig also matches biases, which stay dense.
@@ -63,42 +72,60 @@ def _quantize_for_torchao(module: nn.Module, config: Config, *, parameter_name: 
     for slot in slots:
         if (reason := layers.why_impossible(slot)) not in (None, layers.ALREADY_QUANTIZED):
             raise ValueError(f"f8sub cannot quantize {slot.name}: {reason}; leave it out with filter_fn")
-    _quantize_slots(module, [slot for slot in slots if layers.why_impossible(slot) is None], config)
+    apply_(module, config, selection.Selection([slot for slot in slots if not slot.is_quantized], {}, None, {}))
     return module
+
+
+for _config in CONFIGS:
+    register_quantize_module_handler(_config)(_quantize_for_torchao)
 
 
 def model_bytes(model: nn.Module) -> int:
     """The size of a model's parameters and buffers on this rank."""
     tensors = {layers.memory_key(t): local_part(t) for t in itertools.chain(model.parameters(), model.buffers())}
     return sum(
-        tensor.qdata.nbytes + tensor.scale.nbytes if isinstance(tensor, Float8Tensor) else tensor.nbytes
+        sum(inner.nbytes for inner in tensor._inner_tensors) if isinstance(tensor, Float8Tensor) else tensor.nbytes
         for tensor in tensors.values()
         if not nn.parameter.is_lazy(tensor) and tensor.layout == torch.strided
     )
 
 
-def _check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}; for a tensor, see Float8Tensor")
-
-
-def _quantize_slots(model: nn.Module, slots: list[Slot], config: Config) -> None:
+def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> None:
+    """A weight that is already quantized is kept. The activation settings of all that is chosen are replaced."""
+    slots, specs = chosen.slots, config._specs
     problems = (f"Cannot quantize {slot.name}: {problem}" for slot in slots if (problem := _problem(slot, config)))
     if problem := sharded.problem_on_any_rank(model, slots, config, next(problems, None)):
         raise ValueError(f"{problem}. The model is unchanged.")
-    _replace(slots, lambda slot: nn.Parameter(_quantized(slot, config), requires_grad=False))
+    unset = {name: Part(spec) for name, spec in specs.items()}
+    has_plain_weights = "weight" in specs and is_plain(specs["weight"])
+    for slot in slots:
+        if "weight" in specs and not has_plain_weights and not slot.is_quantized:
+            parts.code_weight_(slot.module, Part(dataclasses.replace(specs["weight"], dynamic=False)))
+    in_tensors = [slot for slot in slots if not slot.is_coded and (has_plain_weights or slot.is_quantized)]
+    _replace(in_tensors, lambda slot: nn.Parameter(_quantized(slot, config), requires_grad=False))
+    for slot in slots:
+        parts.set_activations_(slot, unset)
+    for attention in chosen.attention.values():
+        spec = chosen.attention_spec
+        parts.set_attention_(attention, {} if spec is None else dict.fromkeys(ATTENTION_PARTS, Part(spec)))
+    update_guards_(model)
 
 
 def _problem(slot: Slot, config: Config) -> str | None:
+    if problem := _problem_with_scheme(slot, config):
+        return problem
+    spec = config._specs.get("weight")
+    if spec is None or slot.is_quantized:
+        return None
     if problem := sharded.problem_with_sharding(slot):
         return problem
     weight = local_part(slot.weight)
     gpu = hardware.describe(weight.device)
     mm_config = config.mm_config
-    is_emulated = mm_config is not None and (mm_config.emulate or mm_config.backend == "reference")
+    is_emulated = not is_plain(spec) or (mm_config and (mm_config.emulate or mm_config.backend == "reference"))
     # OCP codes are converted exactly for a fnuz card; the reverse is not always possible.
-    fnuz = [config.weight_dtype] if FORMATS[config.weight_dtype].is_fnuz else []
-    only_decodes = config.activation is None
+    fnuz = [spec.dtype] if FORMATS[spec.dtype].is_fnuz else []
+    only_decodes = "input" not in config._specs
     if (
         gpu is not None
         and not is_emulated
@@ -112,18 +139,43 @@ def _problem(slot: Slot, config: Config) -> str | None:
     return None
 
 
+def _problem_with_scheme(slot: Slot, config: Config) -> str | None:
+    weight, input, output = (config._specs.get(part) for part in ("weight", "input", "output"))
+    if input is not None and input.strategy == "attn_head":
+        return "attn_head scales are for attention modules; name those in targets"
+    if slot.is_coded:
+        return None
+    k_axis = None
+    if isinstance(present := local_part(slot.weight), Float8Tensor):
+        k_axis = present._grid.axes[present._grid.k_dim or 0]
+    elif weight is not None and is_plain(weight):
+        k_axis = axes_of(weight, "weight")[1]
+    elif weight is not None and type(slot.module) not in CODED_CLASSES:
+        return "zero points and actorder need a plain nn.Linear or nn.Embedding"
+    elif weight is not None and weight.actorder and slot.is_embedding:
+        return "actorder needs input activations, and an embedding has none"
+    is_one_tensor = k_axis is not None and output is None and (input is None or parts.can_cast(k_axis, input))
+    if sharded.is_dtensor(slot.weight) and (slot.is_quantized or not is_one_tensor or (input and not input.dynamic)):
+        return "its weight is sharded, and takes only a first, symmetric, dynamic scheme; quantize before sharding"
+    if not is_one_tensor and not slot.is_called:
+        return "nn.MultiheadAttention uses this weight itself, so the scheme must fit a Float8Tensor; simplify it"
+    return None
+
+
 def _quantized(slot: Slot, config: Config) -> torch.Tensor:
-    if sharded.is_dtensor(slot.weight):
-        return sharded.quantized(slot.weight, config, slot.is_transposed)
-    weight = slot.weight.detach()
-    quantized = Float8Tensor.from_hp(
-        weight.t() if slot.is_transposed else weight,  # Kernels want K to be the contiguous axis.
-        config._weight_granularity,
-        float8_dtype=config.weight_dtype,
-        activation=config.activation,
-        mm_config=config.mm_config,
-    )
-    return quantized.t() if slot.is_transposed else quantized
+    weight: Any = slot.weight
+    specs = config._specs
+    if sharded.is_dtensor(weight):
+        return sharded.quantized(weight, config, slot.is_transposed)
+    if not isinstance(weight, Float8Tensor):
+        spec, values = specs["weight"], weight.detach().t() if slot.is_transposed else weight.detach()
+        codes, scale = ops.quantize(values, [axis.block for axis in axes_of(spec, "weight")], spec.dtype)
+        weight = parts.float8_weight(codes, Part(spec, scale), weight.dtype)
+        weight = weight.t() if slot.is_transposed else weight  # Kernels want K to be the contiguous axis.
+    cast = specs.get("input")
+    if cast is None or (slot.is_embedding and not cast.dynamic):  # Nothing would calibrate an embedding.
+        return parts.with_input(weight, None, config.mm_config)
+    return parts.with_input(weight, Part(cast), config.mm_config)
 
 
 def _dequantized(weight: torch.Tensor) -> torch.Tensor:
@@ -137,6 +189,6 @@ def _replace(slots: Iterable[Slot], convert: Callable[[Slot], nn.Parameter]) -> 
     for slot in slots:
         tied[layers.memory_key(slot.weight), slot.is_transposed].append(slot)
     for group in tied.values():
-        parameter = convert(group[0])
+        parameter = convert(min(group, key=lambda slot: slot.is_embedding))
         for slot in group:
             setattr(slot.module, slot.attribute, parameter)

@@ -26,15 +26,15 @@ class QuantizeReport:
             f"Quantized {len(self.quantized)} of {len(self.quantized) + len(self.skipped)} layers: "
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         ]
-        lines += [f"  quantized {names}" for names in _grouped(self.quantized)]
+        lines += [f"  quantized {names}" for names in grouped_names(self.quantized)]
         by_reason = defaultdict(list)
         for name, reason in self.skipped.items():
             by_reason[reason].append(name)
-        lines += [f"  skipped {names}: {reason}" for reason, left in by_reason.items() for names in _grouped(left)]
+        lines += [f"  skipped {names}: {reason}" for reason, left in by_reason.items() for names in grouped_names(left)]
         return "\n".join(lines)
 
 
-def _grouped(names: list[str]) -> list[str]:
+def grouped_names(names: list[str]) -> list[str]:
     """One entry for names that differ only in their indices."""
     groups = defaultdict(list)
     for name in names:

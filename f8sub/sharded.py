@@ -9,9 +9,9 @@ from torch import nn
 
 from . import numerics
 from .config import Config
-from .granularity import grid_for
 from .grid import Grid
 from .layers import Slot, local_part
+from .scheme import axes_of
 from .specs import checked_mm_config
 from .tensor.float8_tensor import native_codes, wrap
 from .tensor.ranks import common_problem
@@ -66,7 +66,8 @@ def quantized(weight: "DTensor", config: Config, is_transposed: bool) -> "DTenso
     values, shape, spans = local_part(weight).detach(), list(weight.shape), _local_spans(weight)
     if is_transposed:
         values, shape, spans = values.t(), shape[::-1], spans[::-1]
-    whole_grid = grid_for(config._weight_granularity, 2)
+    spec = config._specs["weight"]
+    whole_grid = Grid(axes_of(spec, "weight")).with_k(1)
     cuts = [axis.cut(size, *span, 1) for axis, size, span in zip(whole_grid.axes, shape, spans, strict=True)]
     axes, cells = zip(*cuts, strict=True)
 
@@ -76,8 +77,8 @@ def quantized(weight: "DTensor", config: Config, is_transposed: bool) -> "DTenso
         if placement.is_shard() and not amax.is_meta and amax.numel():
             dist.all_reduce(amax, dist.ReduceOp.MAX, group)
 
-    scale = numerics.scale_for(amax[cells], config.weight_dtype)
-    codes, scale = native_codes(numerics.encode(values, scale, axes, config.weight_dtype), scale)
+    scale = numerics.scale_for(amax[cells], spec.dtype)
+    codes, scale = native_codes(numerics.encode(values, scale, axes, spec.dtype), scale)
     settings = config.activation, checked_mm_config(config.mm_config)
     local = wrap(codes, scale, Grid(axes).unshared(), weight.dtype, *settings)
     return with_local(weight, local.t() if is_transposed else local, is_transposed)

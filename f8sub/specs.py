@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, asdict, dataclass, fields
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -11,8 +11,17 @@ from .formats import dtype_name, dtype_named
 BACKEND_NAMES = ("reference", "scaled_mm", "triton", "gluon")
 
 
+Self = TypeVar("Self")
+
+
+class _Immutable:
+    def __deepcopy__(self: Self, memo: object) -> Self:
+        """Before every compiled call, torch compares each weight's settings with a copy. Identity is quickest."""
+        return self
+
+
 @dataclass(frozen=True)
-class Float8MMConfig:
+class Float8MMConfig(_Immutable):
     """How products are computed.
 
     Args:
@@ -38,8 +47,16 @@ class Float8MMConfig:
             raise ValueError(f"emulate=True runs the reference backend; drop it or backend={self.backend!r}")
 
 
+class ScaleRule(NamedTuple):
+    """How a scale follows from its amax."""
+
+    amax_lower: float = 0.0
+    amax_upper: float = math.inf
+    rounds_up: bool = False  # To a power of two.
+
+
 @dataclass(frozen=True)
-class ActivationSpec:
+class ActivationSpec(_Immutable):
     """How a product casts its dense [tokens, K] operand. Blocks are as in `grid.Axis`."""
 
     dtype: torch.dtype
@@ -47,6 +64,12 @@ class ActivationSpec:
     k_block: int
     amax_lower: float = 0.0
     amax_upper: float = math.inf
+    rounds_up: bool = False
+    is_static: bool = False  # The weight holds the scales, which all tokens share.
+
+    @property
+    def rule(self) -> ScaleRule:
+        return ScaleRule(self.amax_lower, self.amax_upper, self.rounds_up)
 
     def to_plain(self) -> dict[str, Any]:
         return asdict(self) | {"dtype": dtype_name(self.dtype)}

@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when a kernel is defined, so set before importing f8sub.
 
 from f8sub import hardware
+from f8sub.backends import choose
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -34,6 +35,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def without_plans():
+    """For tests that change what a plan would be."""
+    choose.forget_plans()
+    yield
+    choose.forget_plans()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from f8sub import Float8DynamicConfig, Float8MMConfig, Float8Tensor, PerBlock, P
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+STATIC = {"is_static": True}
 
 
 @dataclasses.dataclass
@@ -25,6 +26,7 @@ class Case:
     x_view: Callable = lambda x: x  # Applied to a dense x that fits the viewed weight.
     config: dict = dataclasses.field(default_factory=dict)
     mm: dict = dataclasses.field(default_factory=dict)
+    activation: dict = dataclasses.field(default_factory=dict)  # Changes to the config's activation spec.
 
     def build(self, device, backend):
         """x, weight and bias, with the same values on every call and device."""
@@ -35,9 +37,11 @@ class Case:
             uneven(self.n, self.k, dtype=self.dtype) / 16,
             granularity,
             float8_dtype=config.weight_dtype,
-            activation=None if self.weight_only else config.activation,
+            activation=None if self.weight_only else dataclasses.replace(config.activation, **self.activation),
             mm_config=Float8MMConfig(**self.mm, backend=backend),
         )
+        if weight.activation_scale is not None:
+            weight.activation_scale.uniform_(0.02, 0.1)
         weight = self.view(weight.to(device))
         x = self.x_view(uneven(self.m, weight.shape[1], dtype=self.dtype, device=device, block=32))
         bias = torch.randn(2 * len(weight), dtype=self.dtype).to(device)[::2] if self.bias else None
@@ -95,6 +99,13 @@ CASES = {f"{g}-{name}": case for g in GRANULARITIES for name, case in _per_granu
     "e5m2-both": Case("row", 8, 64, 256, config={"activation_dtype": E5M2, "weight_dtype": E5M2}),
     "e5m2-weight-only": Case("block", 8, 64, 256, weight_only=True, config={"weight_dtype": E5M2}),
     "bounded": Case("row", 68, 64, 256, config={"activation_value_lb": 4, "activation_value_ub": 9}),
+    "powers-of-two": Case("block", 68, 256, 512, activation={"rounds_up": True}),
+    "static-one-token": Case("tensor", 1, 256, 1024, activation=STATIC),
+    "static-many-tokens": Case("tensor", 203, 272, 512, activation=STATIC),
+    "static-rows": Case("row", 19, 144, 400, FP16, activation=STATIC | {"token_block": 0}),
+    "static-groups": Case("block", 68, 256, 512, activation=STATIC),
+    "static-groups-shard": Case("block", 5, 160, 640, FP32, activation=STATIC, view=lambda w: w[3:, 200:]),
+    "static-groups-stepped": Case("block", 5, 160, 640, FP32, activation=STATIC, view=lambda w: w[:, ::2]),
     "one-block": Case("block", 68, 128, 128, FP32),
     "one-feature": Case("row", 5, 1, 16),
     "one-column": Case("row", 70, 16, 1, FP32),
@@ -126,6 +137,7 @@ def _hopper_tiles(g):
         "decoding-tiles-of-64": Case(g, 130, 4104, 400, FP16, weight_only=True),
         "tall-stream": Case(g, 50, 17000, 400),
         "tall-decoding-stream": Case(g, 64, 17000, 1040, weight_only=True),
+        "decoding-tiles-of-192": Case(g, 760, 4000, 272, weight_only=True),
         "decoding-tiles-of-256": Case(g, 1000, 4000, 272, weight_only=True, bias=False),
     }
 

@@ -35,17 +35,24 @@ LAYERS = [
 PUBLIC = {
     "Float8DynamicConfig",
     "Float8MMConfig",
+    "Float8SchemeConfig",
+    "Float8Spec",
+    "Float8StaticConfig",
     "Float8Tensor",
     "Float8WeightOnlyConfig",
     "PerBlock",
     "PerRow",
     "PerTensor",
+    "calibrate_",
     "dequantize_",
     "explain",
     "fuse_",
     "linear",
+    "load_pretrained",
+    "open_checkpoint",
     "parallel",
     "quantize_",
+    "save_pretrained",
 }
 
 # What saved tensors and models name, by module.

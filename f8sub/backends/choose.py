@@ -1,20 +1,25 @@
 """Choosing a backend for a product, and remembering the choice."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from .. import hardware
+from .. import hardware, numerics
 from ..kernels import Refused
-from . import gluon, reference, scaled_mm, triton
-from .product import Backend, Operands, Product, Recipe, check_devices
+from . import gluon, reference, scaled_mm, static, triton
+from .product import Backend, Operands, Plan, Product, Recipe, as_rows, check_devices
+
+Run = Callable[[Operands], torch.Tensor]
 
 BACKENDS: dict[str, Backend] = {"reference": reference, "scaled_mm": scaled_mm, "triton": triton, "gluon": gluon}
 
-_MOST_PLANS = 8192  # A server meets a new token count on most requests.
-_plans: dict[Hashable, Callable[[Operands], torch.Tensor]] = {}
+MOST_PLANS = 8192  # A server meets a new token count on most requests.
+_plans: dict[Hashable, Run] = {}
 _refused_when_run: dict[Hashable, dict[str, str]] = {}
+last_calls: dict[int, Any] = {}  # Plans that `tensor.eager` has remembered, by the id of a weight.
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ def _layout_key(recipe: Recipe, operands: Operands) -> Hashable:
 
 
 def multiply(recipe: Recipe, operands: Operands) -> torch.Tensor:
-    """x · weightᵀ + bias."""
+    """x · weightᵀ + bias. A dense x may have any leading dimensions."""
     if operands.weight.is_cuda and operands.weight.get_device() != torch._C._cuda_getDevice():
         with torch.cuda.device(operands.weight.device):  # Plans allocate and launch on the current device.
             return multiply(recipe, operands)
@@ -84,13 +89,23 @@ def multiply(recipe: Recipe, operands: Operands) -> torch.Tensor:
         except Refused:  # cuBLAS, for one, can refuse a thread for which the plan was not made.
             pass
     check_devices(operands)
-    if len(_plans) >= _MOST_PLANS:
-        _plans.clear()
-        _refused_when_run.clear()
-    return _plan_and_run(Product(recipe, operands, hardware.describe(operands.weight.device)), key)
+    if len(_plans) >= MOST_PLANS:
+        forget_plans()
+    return _plan_and_run(recipe, operands, key)
 
 
-def _plan_and_run(product: Product, key: Hashable) -> torch.Tensor:
+def known_plan(recipe: Recipe, operands: Operands) -> Run | None:
+    return _plans.get(_layout_key(recipe, operands))
+
+
+def forget_plans() -> None:
+    for cache in _plans, _refused_when_run, last_calls:
+        cache.clear()
+
+
+def _plan_and_run(recipe: Recipe, operands: Operands, key: Hashable) -> torch.Tensor:
+    x, gpu = operands.x, hardware.describe(operands.weight.device)
+    product = Product(recipe, operands._replace(x=as_rows(x)), gpu, tuple(x.shape[:-1]))
     while True:
         name, reasons = choose(product)
         if name is None:
@@ -98,10 +113,31 @@ def _plan_and_run(product: Product, key: Hashable) -> torch.Tensor:
             lines = "".join(f"\n  {backend}: {reason}" for backend, reason in reasons.items())
             raise RuntimeError(f"No backend can multiply {m}×{k} activations by this {n}×{k} float8 weight:{lines}")
         try:
-            run = BACKENDS[name].plan(product).run
-            out = run(product.operands)
+            run = _adapted(BACKENDS[name].plan(product), product, x)
+            out = run(operands)
         except Refused as refusal:  # What torch accepts and Gluon compiles varies with the card and the versions.
-            _refused_when_run.setdefault(key, {})[name] = str(refusal)
+            _refused_when_run.setdefault(_layout_key(recipe, product.operands), {})[name] = str(refusal)
         else:
             _plans[key] = run
             return out
+
+
+def _adapted(plan: Plan, product: Product, x: torch.Tensor) -> Run:
+    """The plan, for operands as `multiply` gets them. Flattening x and back costs a quarter of an eager call."""
+    recipe, code_dtype, out_shape = product.recipe, product.x_dtype, product.out_shape
+
+    def on_rows(operands: Operands) -> torch.Tensor:
+        return plan.run(operands._replace(x=as_rows(operands.x))).view(out_shape)
+
+    run = plan.run if x.dim() == 2 or (plan.keeps_token_shape and x.is_contiguous()) else on_rows
+    return functools.partial(_run_static, recipe, code_dtype, run) if recipe.is_static and 0 not in product.mnk else run
+
+
+def _run_static(recipe: Any, code_dtype: torch.dtype, run: Run, operands: Any) -> torch.Tensor:
+    observe = static.observer.get()
+    if observe is None:
+        return run(operands._replace(x_scale=static.usable_scale(operands.x_scale, recipe.cast.dtype, code_dtype)))
+    x = numerics.apply_prologue(operands.x, recipe.prologue, operands.norm_weight)
+    observe(as_rows(x), operands.x_scale, recipe.x_axes[1])
+    weight_only = recipe._replace(x_axes=None, cast=None, prologue=None)
+    return multiply(weight_only, operands._replace(x=x, x_scale=None, norm_weight=None))

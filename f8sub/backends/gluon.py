@@ -10,7 +10,7 @@ from .triton import cast_then
 
 
 def refusal(product: Product) -> str | None:
-    recipe, operands, gpu = product
+    recipe, operands, gpu, _ = product
     m, n, k = product.mnk
     if gpu is None or gpu.capability != 90:
         return "it needs compute capability 9.0"
@@ -29,7 +29,7 @@ def refusal(product: Product) -> str | None:
         return None
     if n * recipe.out_dtype.itemsize % 16:
         return "TMA needs output rows that are 16-byte aligned"
-    scale = operands.x_scale
+    scale = None if recipe.cast else operands.x_scale
     if scale is not None and not product.has_one_scale_along_k and not _is_copyable(scale.t()):
         return "it needs given block scales to be column-major and 16-byte aligned"
     return None
@@ -47,7 +47,7 @@ def plan(product: Product) -> Plan:
     from ..kernels.hopper.stream import plan_stream
     from ..kernels.hopper.tiled import plan_tiled
 
-    recipe, _, gpu = product
+    recipe, gpu = product.recipe, product.gpu
     if gpu is None:
         raise Refused(refusal(product))
     has_blocks = not product.has_one_scale_along_k

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
@@ -10,7 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ..formats import dtype_name, dtype_named
-from ..grid import WHOLE, Axis
+from ..grid import WHOLE, Axis, Grid
 from ..hardware import Gpu, native_dtype
 from ..kernels.operands import Matrix
 from ..kernels.tiles import MMA_DEPTH, longest_step
@@ -30,8 +29,8 @@ class Recipe(NamedTuple):
     prologue: Prologue | None = None  # Only with a cast.
 
     @property
-    def amax_bounds(self) -> tuple[float, float]:
-        return (0.0, math.inf) if self.cast is None else (self.cast.amax_lower, self.cast.amax_upper)
+    def is_static(self) -> bool:
+        return self.cast is not None and self.cast.is_static
 
     def to_text(self) -> str:
         """The form in which a recipe travels through torch.library ops, and so through exported programs."""
@@ -77,27 +76,39 @@ def make_recipe(
     activation: ActivationSpec | None,
     mm_config: Float8MMConfig,
     out_dtype: torch.dtype,
+    static_grid: Grid | None,
+    prologue: Prologue | None,
 ) -> Recipe:
-    """The recipe for the last two axes of each operand. `x_axes` is None for a dense x."""
+    """The recipe for the last two axes of each operand. `x_axes` is None for a dense x.
+
+    The recipe has the `prologue` only if it has a cast.
+    """
     rows, k = weight_axes[-2:]
     matrix = (rows.geometry, k.geometry)
     if x_axes is not None:
         return Recipe(matrix, (x_axes[-2].geometry, x_axes[-1].geometry), None, mm_config, out_dtype)
     if activation is None or why_x_stays_dense(k, activation):
         return Recipe(matrix, None, None, mm_config, out_dtype)
-    # Groups take the weight's offset, so that both operands change scale at the same places.
-    offset = 0 if activation.k_block == WHOLE else k.offset % activation.k_block
-    cast_axes = (Axis(activation.token_block), Axis(activation.k_block, offset))
-    return Recipe(matrix, cast_axes, activation, mm_config, out_dtype)
+    if static_grid is not None:  # Kernels want groups to have a scale for each token, so the cast repeats them.
+        groups = static_grid.axes[0].geometry
+        cast_axes = (Axis(WHOLE if groups.is_whole else 1), groups)
+    else:  # Groups take the weight's offset, so that both operands change scale at the same places.
+        offset = 0 if activation.k_block == WHOLE else k.offset % activation.k_block
+        cast_axes = (Axis(activation.token_block), Axis(activation.k_block, offset))
+    return Recipe(matrix, cast_axes, activation, mm_config, out_dtype, prologue)
 
 
 class Operands(NamedTuple):
     x: torch.Tensor
-    x_scale: torch.Tensor | None
+    x_scale: torch.Tensor | None  # Of x's codes; or, with a static cast, the vector that it casts by.
     weight: torch.Tensor
     weight_scale: torch.Tensor
     bias: torch.Tensor | None
     norm_weight: torch.Tensor | None = None  # For an rms_norm prologue: K elements of x's dtype.
+
+
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
 
 
 def check_devices(operands: Iterable[torch.Tensor | None]) -> None:
@@ -112,10 +123,16 @@ class Product(NamedTuple):
     recipe: Recipe
     operands: Operands
     gpu: Gpu | None
+    token_shape: tuple[int, ...] | None = None  # The leading dimensions that x had before it became a matrix.
 
     @property
     def mnk(self) -> tuple[int, int, int]:
         return self.operands.x.shape[0], self.operands.weight.shape[0], self.operands.weight.shape[1]
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        m, n, _ = self.mnk
+        return (m, n) if self.token_shape is None else (*self.token_shape, n)
 
     @property
     def x_dtype(self) -> torch.dtype:
@@ -153,6 +170,7 @@ class Product(NamedTuple):
 class Plan(NamedTuple):
     kernel: str  # In words, for `explain`.
     run: Callable[[Operands], torch.Tensor]  # Returns a contiguous [M, N] tensor.
+    keeps_token_shape: bool = False  # It also takes a contiguous x unflattened, and returns the product's `out_shape`.
 
 
 class Backend(Protocol):

@@ -27,7 +27,7 @@ def _run(recipe: Recipe, x_dtype: torch.dtype, operands: Operands) -> torch.Tens
     x = numerics.apply_prologue(x, recipe.prologue, norm_weight)
     if recipe.x_axes is not None:
         if recipe.cast is not None:
-            x, x_scale = numerics.quantize(x, recipe.x_axes, x_dtype, *recipe.amax_bounds)
+            x, x_scale = numerics.quantize(x, recipe.x_axes, x_dtype, recipe.cast.rule, x_scale)
         x = numerics.dequantize(x, x_scale, recipe.x_axes)  # type: ignore[arg-type]
     x = x.float()
 

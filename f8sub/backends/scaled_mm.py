@@ -43,7 +43,7 @@ def _k_padding(k: int, scaling: Scaling) -> int:
 
 
 def refusal(product: Product) -> str | None:
-    recipe, (x, _, weight, _, _, _), gpu = product
+    recipe, (x, _, weight, _, _, _), gpu, _ = product
     m, n, k = product.mnk
     if gpu is None:
         return "it needs a CUDA or ROCm GPU"
@@ -100,7 +100,7 @@ def plan(product: Product) -> Plan:
             _started.devices.add(device)
         fuses_bias = bias is not None and recipe.out_dtype != torch.float32
         if cast is not None:
-            x, x_scale = cast.run(x, norm_weight)
+            x, x_scale = cast.run(x, norm_weight, x_scale)
         if scaling == "row":
             x_scale, weight_scale = _per_row(x_scale, x, x_axes), _per_row(weight_scale, weight, recipe.weight_axes)
         if padding:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 
 from .. import kernels
 from ..kernels import tiles
@@ -32,16 +33,18 @@ def plan(product: Product) -> Plan:
 
 def cast_then(product: Product, cast: CastPlan | None, kernel: str, launch: Callable[..., None]) -> Plan:
     """The plan that runs `cast`, if there is one, and directly afterwards `launch`."""
-    m, n, _ = product.mnk
-    new_output = allocator((m, n), (n, 1), product.recipe.out_dtype, product.operands.x.device)
+    shape = product.out_shape
+    new_output = allocator(
+        shape, make_contiguous_strides_for(shape), product.recipe.out_dtype, product.operands.x.device
+    )
 
     def run(operands: Operands) -> torch.Tensor:
         x, x_scale, weight, weight_scale, bias, norm_weight = operands
         bias = None if bias is None else bias.contiguous()
         if cast is not None:
-            x, x_scale = cast.run(x, norm_weight)
+            x, x_scale = cast.run(x, norm_weight, x_scale)
         out = new_output()
         launch(x, x_scale, weight, weight_scale, bias, out)
         return out
 
-    return Plan(cast.then(kernel) if cast else kernel, run)
+    return Plan(cast.then(kernel) if cast else kernel, run, keeps_token_shape=True)

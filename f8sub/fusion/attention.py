@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..layers import uses_attention_table
+
 _NAME = "f8sub_grouped_sdpa"
 
 
@@ -45,9 +47,9 @@ class GroupingConfig:
 
 def group_heads_(attention: Any) -> bool:
     """Whether the module has groups of query heads, and its forward code leaves SDPA to transformers' table."""
-    code = getattr(inspect.unwrap(type(attention).forward), "__code__", None)
-    uses_table = code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and "sdpa" not in code.co_consts
-    if not uses_table or getattr(attention, "num_key_value_groups", 1) == 1 or not hasattr(attention, "config"):
+    if not uses_attention_table(attention) or getattr(attention, "num_key_value_groups", 1) == 1:
+        return False
+    if "sdpa" in inspect.unwrap(type(attention).forward).__code__.co_consts:
         return False
     if type(attention.config) is not GroupingConfig:
         attention.config = GroupingConfig(attention.config)

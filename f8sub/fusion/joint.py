@@ -6,7 +6,7 @@ they lie now. So nothing can go stale, not even in a compiled graph: weights tha
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,12 +15,13 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from .. import numerics
 from ..backends import ops
 from ..backends.choose import multiply
-from ..backends.product import Operands, Recipe, check_devices, make_recipe, recipe_from_text
+from ..backends.product import Operands, Recipe, as_rows, check_devices, recipe_from_text
 from ..grid import Axis, Grid
 from ..specs import Prologue
 from ..tensor import Float8Tensor
 from ..tensor.dispatch import implements
-from ..tensor.products import as_rows, recipe_for
+from ..tensor.float8_tensor import StaticScale
+from ..tensor.products import recipe_for
 
 Biases = Sequence[torch.Tensor | None]
 PrologueKind = Literal["rms_norm", "silu_mul"] | None
@@ -46,13 +47,17 @@ def project(
 ) -> torch.Tensor:
     """The prologue of x, times each weight, side by side along the last dimension. No gradient flows through it."""
     if torch.compiler.is_dynamo_compiling() and (texts := _recipes_for_dynamo(kind, guard_scalar(eps), *weights)):
-        out = _in_graph(as_rows(x), weights, biases, norm_weight, texts.split("\n"))
-        return out.view(*x.shape[:-1], out.shape[1])
+        return _in_graph(x, weights, biases, norm_weight, texts.split("\n"))
     if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or x.is_neg() or _is_traced():
         return torch.ops.f8sub.project.default(x, weights, biases, norm_weight, kind, eps)
-    rows, norm_weight, recipes = _prepared(x, weights, norm_weight, kind and Prologue(kind, eps))
-    out = _multiply(rows, [w.qdata for w in weights], [w.scale for w in weights], biases, norm_weight, recipes)
-    return out.view(*x.shape[:-1], out.shape[1])
+    x, norm_weight, recipes = _prepared(x, weights, norm_weight, kind and Prologue(kind, eps))
+    codes, scales = [weight.qdata for weight in weights], [weight.scale for weight in weights]
+    return _multiply(x, codes, scales, biases, norm_weight, recipes, _static_scales(weights, recipes))
+
+
+def _static_scales(weights: Sequence[Any], recipes: Sequence[Recipe]) -> list[torch.Tensor]:
+    """One for each static recipe."""
+    return [weight.activation_scale for weight, recipe in zip(weights, recipes, strict=True) if recipe.is_static]
 
 
 def _is_traced() -> bool:
@@ -69,18 +74,27 @@ def _project_in_graph(
     kind: PrologueKind,
     eps: float,
 ) -> torch.Tensor:
-    rows, norm_weight, recipes = _prepared(x, weights, norm_weight, kind and Prologue(kind, eps))
-    out = _in_graph(rows, weights, biases, norm_weight, [recipe.to_text() for recipe in recipes])
-    return out.view(*x.shape[:-1], out.shape[1])
+    x, norm_weight, recipes = _prepared(x, weights, norm_weight, kind and Prologue(kind, eps))
+    return _in_graph(x, weights, biases, norm_weight, [recipe.to_text() for recipe in recipes])
 
 
 def _in_graph(
-    x: torch.Tensor, weights: Sequence[Float8Tensor], biases: Biases, norm_weight: torch.Tensor | None, texts: list[str]
+    x: torch.Tensor, weights: Sequence[Any], biases: Biases, norm_weight: torch.Tensor | None, texts: list[str]
 ) -> torch.Tensor:
     codes, scales = [weight.qdata for weight in weights], [weight.scale for weight in weights]
+    static = [weight.activation_scale for weight, text in zip(weights, texts, strict=True) if _is_static(text)]
     if len(weights) == 1:
-        return ops.linear(x, None, codes[0], scales[0], biases[0], norm_weight, texts[0])
-    return torch.ops.f8sub.joint_linear.default(x, codes, scales, biases, norm_weight, texts)
+        out = ops.linear(
+            as_rows(x), static[0] if static else None, codes[0], scales[0], biases[0], norm_weight, texts[0]
+        )
+    else:
+        out = torch.ops.f8sub.joint_linear.default(as_rows(x), codes, scales + static, biases, norm_weight, texts)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+@torch.compiler.assume_constant_result
+def _is_static(recipe: str) -> bool:
+    return recipe_from_text(recipe).is_static
 
 
 @torch.compiler.assume_constant_result  # Dynamo guards all that a recipe depends on, as the weight's metadata.
@@ -96,20 +110,20 @@ def _recipes_for_dynamo(kind: PrologueKind, eps: float, *weights: Float8Tensor) 
     untouched = {id(node.meta["grapharg"].example) for node in inputs if "grapharg" in node.meta and not node.users}
     if torch.compiler.is_exporting() or any(id(weight) not in untouched for weight in weights):
         return ""
-    recipes = [make_recipe(w._grid.axes, None, w.activation, w.mm_config, w.dtype) for w in weights]
+    recipes = [recipe_for(None, weight, weight.dtype, kind and Prologue(kind, eps)) for weight in weights]
     if kind and any(recipe.cast is None for recipe in recipes):
         return ""
-    return "\n".join(recipe._replace(prologue=kind and Prologue(kind, eps)).to_text() for recipe in recipes)
+    return "\n".join(recipe.to_text() for recipe in recipes)
 
 
 def _prepared(
     x: torch.Tensor, weights: Sequence[Float8Tensor], norm_weight: torch.Tensor | None, prologue: Prologue | None
 ) -> tuple[torch.Tensor, torch.Tensor | None, list[Recipe]]:
     """A prologue is part of a cast. Where there is no cast, it runs here."""
-    recipes = [recipe_for(x, weight, x.dtype) for weight in weights]
-    if any(recipe.cast is None for recipe in recipes):
-        return as_rows(numerics.apply_prologue(x, prologue, norm_weight)), None, recipes
-    return as_rows(x), norm_weight, [recipe._replace(prologue=prologue) for recipe in recipes]
+    recipes = [recipe_for(x, weight, x.dtype, prologue) for weight in weights]
+    if prologue is None or all(recipe.cast is not None for recipe in recipes):
+        return x, norm_weight, recipes
+    return _prepared(numerics.apply_prologue(x, prologue, norm_weight), weights, None, None)
 
 
 def _multiply(
@@ -119,20 +133,31 @@ def _multiply(
     biases: Biases,
     norm_weight: torch.Tensor | None,
     recipes: Sequence[Recipe],
+    static_scales: Sequence[torch.Tensor],
 ) -> torch.Tensor:
+    static = static_scales[0] if static_scales else None
     if len(codes) == 1:
-        return multiply(recipes[0], Operands(x, None, codes[0], scales[0], biases[0], norm_weight))
+        return multiply(recipes[0], Operands(x, static, codes[0], scales[0], biases[0], norm_weight))
     present = [bias for bias in biases if bias is not None]
-    is_one_grid = recipes.count(recipes[0]) == len(recipes) and _cells_line_up(recipes[0].weight_axes[0], codes)
+    is_one_cast = recipes.count(recipes[0]) == len(recipes) and len({s.data_ptr() for s in static_scales}) <= 1
+    is_one_grid = is_one_cast and _cells_line_up(recipes[0].weight_axes[0], codes)
     if is_one_grid and len(present) in (0, len(biases)) and (all_codes := _span(codes)) is not None:
         bias = _joined(present) if present else None
-        return multiply(recipes[0], Operands(x, None, all_codes, _joined(scales), bias, norm_weight))
-    parts = zip(recipes, codes, scales, biases, strict=True)
-    return torch.cat([multiply(recipe, Operands(x, None, c, s, b, norm_weight)) for recipe, c, s, b in parts], 1)
+        return multiply(recipes[0], Operands(x, static, all_codes, _joined(scales), bias, norm_weight))
+    statics = iter(static_scales)
+    products = [
+        multiply(recipe, Operands(x, next(statics) if recipe.is_static else None, part, scale, bias, norm_weight))
+        for recipe, part, scale, bias in zip(recipes, codes, scales, biases, strict=True)
+    ]
+    return torch.cat(products, -1)
 
 
-def _joint_linear(*arguments: Any) -> torch.Tensor:
-    return _multiply(*arguments[:-1], [recipe_from_text(text) for text in arguments[-1]])  # type: ignore[call-arg]
+def _joint_linear(
+    x: torch.Tensor, codes: Any, scales: Any, biases: Biases, norm_weight: Any, texts: list[str]
+) -> torch.Tensor:
+    """`scales` has each weight's, and then the static activation scales."""
+    recipes = [recipe_from_text(text) for text in texts]
+    return _multiply(x, codes, scales[: len(codes)], biases, norm_weight, recipes, scales[len(codes) :])
 
 
 def _empty_output(x: torch.Tensor, codes: Sequence[torch.Tensor], *others: Any) -> torch.Tensor:
@@ -182,8 +207,14 @@ def why_apart(weights: Sequence[Float8Tensor], biases: Biases) -> str | None:
         "input width": [weight.shape[1] for weight in weights],
         "config": [(w.qdata.dtype, w.activation, w.mm_config, w._grid.unshared().axes[1]) for w in weights],
         "bias": [bias is None or (bias.dtype, bias.device) for bias in biases],
+        "static activation scale": [_static_values(weight) for weight in weights],
     }
     return next((f"the projections differ in {fact}" for fact, values in facts.items() if len(set(values)) > 1), None)
+
+
+def _static_values(weight: Float8Tensor) -> Hashable:
+    static = weight._static
+    return static and (static.grid.unshared(), static.scale.is_meta or tuple(static.scale.tolist()))
 
 
 def pack_(weights: Sequence[Float8Tensor], biases: Biases) -> None:
@@ -199,10 +230,32 @@ def pack_(weights: Sequence[Float8Tensor], biases: Biases) -> None:
             raw = _end_to_end([part.view(torch.uint8) for part in codes])  # torch has few kernels for float8 itself.
             for weight, part, scale in zip(weights, raw, _end_to_end(scales), strict=True):
                 weight.data = weight._like(part.view(weight.qdata.dtype), scale, grid)
+        _share_static(weights)
         present = [bias for bias in biases if bias is not None]
         if present and _span(present) is None:
             for bias, part in zip(present, _end_to_end(present), strict=True):
                 bias.data = part
+
+
+def make_room_for_(weight: Any, source: object) -> None:
+    """Give a packed weight a static scale of its own, if `source` would bring another."""
+    static = weight._static if type(weight) is Float8Tensor else None
+    if static is not None and isinstance(source, Float8Tensor) and _static_values(weight) != _static_values(source):
+        with torch.inference_mode(weight.is_inference()), torch.no_grad():
+            _set_static(weight, static.scale.clone(), static.grid.unshared())
+
+
+def _share_static(weights: Sequence[Float8Tensor]) -> None:
+    """One cast needs one scale. It is marked as shared, so that no write to one weight changes it for the others."""
+    statics = [static for weight in weights if (static := weight._static) is not None]
+    if len({static.scale.data_ptr() for static in statics}) > 1:
+        scale = statics[0].scale.clone()
+        for weight in weights:
+            _set_static(weight, scale.detach(), Grid(statics[0].grid.axes, shares_all=True))
+
+
+def _set_static(weight: Float8Tensor, scale: torch.Tensor, grid: Grid) -> None:
+    weight.data = weight._like(weight.qdata, weight.scale, weight._grid, static=StaticScale(scale, grid))
 
 
 def _common_rows(weights: Sequence[Float8Tensor]) -> Axis:

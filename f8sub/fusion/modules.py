@@ -5,8 +5,7 @@ side, and each projection takes its columns. On any call where that would skip s
 a gradient, the norm returns what a norm does, and the others tell by the width.
 """
 
-import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from .. import numerics
+from ..parent import Parent
 from ..specs import Prologue
 from ..tensor import Float8Tensor
 from . import joint
@@ -32,23 +32,6 @@ class Site(NamedTuple):
 
 ATTENTION = Site("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"))
 MLP = Site("post_attention_layernorm", "mlp", ("gate_proj", "up_proj"))
-
-
-class Parent:
-    """A weak reference that follows copies and pickles. A strong one would keep a deleted model's memory."""
-
-    def __init__(self, module: nn.Module | None) -> None:
-        self._reference = None if module is None else weakref.ref(module)
-
-    def get(self) -> Any:
-        return None if self._reference is None else self._reference()
-
-    def children(self) -> dict[str, Any]:
-        module = self.get()
-        return {} if module is None else module._modules
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Parent, (self.get(),)
 
 
 class DirectLinear(nn.Linear):
@@ -80,8 +63,9 @@ class FusedLinear(nn.Linear):
         self._pack_if_last()
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        joint.make_room_for_(self.weight, state_dict.get(f"{prefix}weight"))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._pack_if_last()
 
     def _pack_if_last(self) -> None:

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ..formats import FORMATS, SMALLEST_SCALE
 from ..hardware import Gpu
-from ..specs import Prologue
+from ..specs import Prologue, ScaleRule
 from .launch import Launch, await_inputs
 from .operands import Matrix
 from .tiles import CastTile
@@ -94,10 +94,29 @@ def find_peaks(
     tl.store(peaks + tl.program_id(0), peak)
 
 
+class _Rule(NamedTuple):
+    """See `specs.ScaleRule`."""
+
+    amax_lower: float
+    amax_upper: float
+    rounds_up: tl.constexpr
+    largest_code: tl.constexpr
+
+
+@triton.jit
+def _scale_for(peak: tl.tensor, rule: _Rule) -> tl.tensor:
+    amax = tl.minimum(tl.maximum(peak.to(tl.float32, bitcast=True), rule.amax_lower), rule.amax_upper)
+    scale = tl.maximum(amax * (1.0 / rule.largest_code), _SMALLEST_SCALE)
+    if rule.rounds_up:
+        scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & _INFINITY_BITS).to(tl.float32, bitcast=True)
+    return tl.where(peak < _INFINITY_BITS, scale, float("nan"))
+
+
 @triton.jit(do_not_specialize=["tokens", "scale_row_stride", "scale_group_stride"])
 def cast(
     x: tl.tensor,
     norm_weight: tl.tensor | None,
+    static_scales: tl.tensor | None,
     codes: tl.tensor,
     scales: tl.tensor,
     peaks: tl.tensor | None,
@@ -105,9 +124,7 @@ def cast(
     runs: _Runs,
     scale_row_stride: tl.tensor,
     scale_group_stride: tl.tensor,
-    amax_lower: tl.tensor,
-    amax_upper: tl.tensor,
-    LARGEST_CODE: tl.constexpr,
+    rule: _Rule,
     ONE_SCALE: tl.constexpr,
     PEAKS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
@@ -115,24 +132,26 @@ def cast(
     """With ONE_SCALE, the amax comes from `peaks`; or, if there are none, every program scans the small tensor."""
     await_inputs(DEPENDENT_LAUNCH, FOLLOWS_OURS=PEAKS > 0)
     values, row, group, column, inside = _load_tile(x, norm_weight, tokens, runs, tl.program_id(0))
-    if not ONE_SCALE:
-        peak = tl.max(_magnitude_bits(values), 2, keep_dims=True)
+    has_group = (row < tokens) & (group * runs.group_width - runs.offset < runs.columns)
+    if static_scales is not None:
+        scale = tl.load(static_scales) if ONE_SCALE else tl.load(static_scales + group, has_group, other=1.0)
+    elif not ONE_SCALE:
+        scale = _scale_for(tl.max(_magnitude_bits(values), 2, keep_dims=True), rule)
     elif PEAKS:
-        peak = tl.max(tl.load(peaks + tl.arange(0, PEAKS)))
+        scale = _scale_for(tl.max(tl.load(peaks + tl.arange(0, PEAKS))), rule)
     else:
-        peak = _peak_of_tiles(x, norm_weight, tokens, runs, 0, 1)
+        scale = _scale_for(_peak_of_tiles(x, norm_weight, tokens, runs, 0, 1), rule)
 
-    is_finite = peak < _INFINITY_BITS
-    amax = tl.minimum(tl.maximum(peak.to(tl.float32, bitcast=True), amax_lower), amax_upper)
-    scale = tl.maximum(amax * (1.0 / LARGEST_CODE), _SMALLEST_SCALE)
-    scaled = tl.clamp(values * tl.div_rn(1.0, scale), -LARGEST_CODE, LARGEST_CODE)
-    tl.store(codes + row * runs.columns + column, tl.where(is_finite, scaled, 0.0).to(codes.dtype.element_ty), inside)
-
-    scale = tl.where(is_finite, scale, float("nan"))
+    scaled = tl.clamp(values * tl.div_rn(1.0, scale), -rule.largest_code, rule.largest_code)
+    if static_scales is None:
+        scaled = tl.where(scale > 0, scaled, 0.0)
+    else:
+        scaled = tl.where(_magnitude_bits(values) < _INFINITY_BITS, scaled, float("nan"))
+        scaled = tl.where(scale > 0, scaled, float("nan"))
+    tl.store(codes + row * runs.columns + column, scaled.to(codes.dtype.element_ty), inside)
     if ONE_SCALE:
         tl.store(scales, scale, tl.program_id(0) == 0)
     else:
-        has_group = (row < tokens) & (group * runs.group_width - runs.offset < runs.columns)
         tl.store(scales + row * scale_row_stride + group.to(tl.int64) * scale_group_stride, scale, has_group)
 
 
@@ -144,7 +163,7 @@ class Cast:
         x: Matrix,
         codes: Matrix,
         tile: CastTile,
-        amax_bounds: tuple[float, float],
+        rule: ScaleRule,
         prologue: Prologue | None,
         gpu: Gpu | None,
     ) -> None:
@@ -163,19 +182,23 @@ class Cast:
             **shared,
             scale_row_stride=codes.scale_strides[0],
             scale_group_stride=codes.scale_strides[1],
-            amax_lower=amax_bounds[0],
-            amax_upper=amax_bounds[1],
-            LARGEST_CODE=FORMATS[codes.dtype].largest,
+            rule=_Rule(*rule[:2], tl.constexpr(rule.rounds_up), tl.constexpr(FORMATS[codes.dtype].largest)),
             ONE_SCALE=tile.has_one_scale,
             PEAKS=tile.peaks,
         )
 
     def fill(
-        self, x: torch.Tensor, norm_weight: torch.Tensor | None, codes: torch.Tensor, scales: torch.Tensor
+        self,
+        x: torch.Tensor,
+        norm_weight: torch.Tensor | None,
+        static_scale: torch.Tensor | None,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
     ) -> None:
         peaks = None
         norm_weight = norm_weight if norm_weight is None else norm_weight.contiguous()
+        static_scale = static_scale if static_scale is None else static_scale.contiguous()
         if self._peaks:
             peaks = scales.new_empty(self._peaks, dtype=torch.int32)
             self._find_peaks(x, norm_weight, peaks)
-        self._cast(x, norm_weight, codes, scales, peaks)
+        self._cast(x, norm_weight, static_scale, codes, scales, peaks)

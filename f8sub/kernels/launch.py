@@ -105,20 +105,17 @@ class Launch:
         header = compiled.function, False, launcher.launch_pdl, None, None, compiled.packed_metadata, None, None, None
         encodings = iter(compiled.metadata.tensordesc_meta or ())
         slots: list[Any] = [view and (view, next(encodings), {}) for view in self._views]
+        current_stream = torch._C._cuda_getCurrentRawStream
+        described = [(index, *slot) for index, slot in reversed(list(enumerate(slots))) if slot]
 
         def relaunch(tensors: Sequence[Any]) -> None:
-            leading = []
-            for tensor, slot in zip(tensors, slots):  # noqa: B905
-                address = tensor if tensor is None else tensor.data_ptr()
-                if slot is None:
-                    leading.append(address)
-                    continue
-                view, encoding, by_address = slot
-                if (fields := by_address.get(address)) is None:
+            leading = [tensor if tensor is None else tensor.data_ptr() for tensor in tensors]
+            for index, view, encoding, by_address in described:  # From the last, since a descriptor has many fields.
+                if (fields := by_address.get(leading[index])) is None:
                     if len(by_address) >= _MOST_DESCRIPTORS:
                         by_address.clear()
-                    fields = by_address[address] = make_tensordesc_arg(view(tensor), encoding)
-                leading += fields
-            launch(*grid, torch._C._cuda_getCurrentRawStream(device), *header, *leading, *bound)
+                    fields = by_address[leading[index]] = make_tensordesc_arg(view(tensors[index]), encoding)
+                leading[index : index + 1] = fields
+            launch(*grid, current_stream(device), *header, *leading, *bound)
 
         return relaunch

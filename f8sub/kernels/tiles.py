@@ -33,11 +33,11 @@ class CastTile(NamedTuple):
     peaks: int = 0
 
 
-def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: bool) -> CastTile | None:
+def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: bool, is_static: bool) -> CastTile | None:
     """None unless the kernel takes this grid: one scale, one a row, or one for each 2ⁿ columns of a row."""
     rows, along_k = axes
     row_width = _next_power_of_two(along_k.offset + columns)
-    has_one_scale = rows.is_whole and tokens > 1
+    has_one_scale = rows.is_whole and (tokens > 1 or is_static)
     group_width = row_width if along_k.is_whole else along_k.block
     if has_one_scale and not needs_rows:
         group_width = min(group_width, 512)
@@ -50,9 +50,10 @@ def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: boo
 
     # With few tokens the cast is pure latency, so each thread gets less to do.
     per_thread = 8 if tokens <= FEW_TOKENS else 32
-    is_scanned = has_one_scale and tokens * columns <= _LARGEST_SCANNED_TENSOR
+    seeks_amax = has_one_scale and not is_static
+    is_scanned = seeks_amax and tokens * columns <= _LARGEST_SCANNED_TENSOR
     elements = max(width, 8192 if is_scanned else 128 * per_thread)
-    peaks = min(_next_power_of_two(-(-tokens * columns // elements)), 1024) if has_one_scale and not is_scanned else 0
+    peaks = min(_next_power_of_two(-(-tokens * columns // elements)), 1024) if seeks_amax and not is_scanned else 0
     warps = min(16, elements // (32 * per_thread))
     return CastTile(elements // width, width // group_width, group_width, warps, has_one_scale, peaks)
 
@@ -100,6 +101,7 @@ class StreamTile(NamedTuple):
     unroll: int
     stages: int
     height: int
+    warmed: int  # Bytes of each row that go to L2 while the previous kernel ends, unless that is our cast.
 
 
 def streams(tokens: int, features: int, k: int, has_blocks: bool, gpu: Gpu) -> bool:
@@ -131,16 +133,19 @@ def for_stream(x: Matrix, weight: Matrix, gpu: Gpu) -> StreamTile:
         else:
             break
 
-    # Taller tiles let all of a wide weight's programs run at once, and read x half as often.
-    height = 128 if tokens >= 32 and programs(tokens, fold) > 2 * gpu.processors else 64
+    # Taller tiles let all of a wide weight's programs run at once, and read x half as often. With codes for x, that
+    # pays only where it saves a nearly empty wave.
+    waves = programs(tokens, fold) / gpu.processors
+    height = 128 if tokens >= 32 and waves > 2 and (waves <= 3 or x.axes is None) else 64
     unroll = 1 if height == 128 and tokens * x.dtype.itemsize >= 64 else 2
 
     # A program alone on its SM needs a deep ring. Where there are more, a shallow one lets two run side by side.
-    is_alone = programs(tokens, fold) <= gpu.processors
+    is_alone = waves <= 1
     stage_bytes = unroll * STEP * (height + max(8, tokens * fold) * x.dtype.itemsize)
     table_bytes = 0 if weight.k_axis.is_whole else 4 * max(8, tokens * fold) * _next_power_of_two(-(-k // fold // STEP))
     room = gpu.shared_memory // (1 if is_alone else 2) - table_bytes - _SPARE_SHARED_MEMORY
-    return StreamTile(tokens, fold, unroll, max(2, min(5 if is_alone else 3, room // stage_bytes)), height)
+    stages = max(2, min(5 if is_alone else 3, room // stage_bytes))
+    return StreamTile(tokens, fold, unroll, stages, height, 512 if is_alone else 256)
 
 
 class PipelineTile(NamedTuple):
@@ -193,7 +198,12 @@ _BLOCK_TILES = {
     PipelineTile(128, 1, is_precise=True): 15.0,
     PipelineTile(64, 1, is_precise=True): 11.0,
 }
-_DECODING_TILES = {PipelineTile(128, 2, step=64): 42.0, PipelineTile(128, 1, 2): 25.0, PipelineTile(64, 1, 2): 19.0}
+_DECODING_TILES = {
+    PipelineTile(128, 2, step=64): 42.0,
+    PipelineTile(64, 3): 33.5,
+    PipelineTile(128, 1, 2): 25.0,
+    PipelineTile(64, 1, 2): 19.0,
+}
 
 
 def for_pipeline(x: Matrix, weight: Matrix, is_precise: bool, gpu: Gpu) -> PipelineTile:

@@ -61,3 +61,20 @@ def check_parts(qdata: torch.Tensor, scale: torch.Tensor, grid: Grid) -> None:
     is_expanded = any(scale.stride(d) == 0 and qdata.stride(d) != 0 and scale.shape[d] > 1 for d in range(scale.dim()))
     if is_expanded and qdata.numel() != 0:
         raise ValueError("scale is expanded, so a write to one block would change others; pass scale.contiguous()")
+
+
+def checked_activation_scale(
+    scale: torch.Tensor | None, activation: ActivationSpec | None, qdata: torch.Tensor, grid: Grid
+) -> torch.Tensor | None:
+    """A vector, of zeros if none is given; None unless `activation` is static."""
+    if activation is None or not activation.is_static:
+        if scale is not None:
+            raise ValueError("activation_scale needs a static activation, such as Float8StaticConfig().activation")
+        return None
+    cells = Axis(activation.k_block).cells(1 if grid.k_dim is None else qdata.shape[grid.k_dim])
+    if scale is None:
+        return qdata.new_zeros(cells, dtype=torch.float32)
+    is_tensor = isinstance(scale, torch.Tensor)
+    if not is_tensor or (scale.dtype, scale.device, scale.numel()) != (torch.float32, qdata.device, cells):
+        raise ValueError(f"activation_scale must be {cells} float32 value(s) on {qdata.device}; got {scale!r}")
+    return scale.detach().reshape(cells)

@@ -48,9 +48,10 @@ def _broadcast_(op: Any, tensors: list[Any], boxed_group: Any, root: int, *root_
 def _deliver(target: Float8Tensor, received: Float8Tensor, group: dist.ProcessGroup) -> None:
     """DTensor receives every shard into a tensor with rank 0's grid, so a target takes the sender's where it can."""
     with ranks.agreeing(group, target.device, "receive a Float8Tensor"):
-        if _is_only_holder(target.qdata) and _is_only_holder(target.scale):
-            filled = target._owning(target.qdata.copy_(received.qdata), received.scale, received._grid)
+        if all(map(_is_only_holder, target._inner_tensors)):
+            filled = received._owning(target.qdata.copy_(received.qdata), received.scale, received._grid)
             target.scale, target._grid = filled.scale, filled._grid
+            target.activation_scale, target._activation_grid = filled.activation_scale, filled._activation_grid
         else:
             target.copy_(received)
 

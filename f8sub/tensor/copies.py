@@ -42,23 +42,25 @@ def _unset_like(op: Any, tensor: Float8Tensor, *, dtype: torch.dtype | None = No
     if scale.device != tensor.device:
         code_dtype = hardware.dtype_on(scale.device, code_dtype)
     codes = aten.zeros_like.default(tensor.qdata, dtype=code_dtype, **options)
-    return tensor._owning(codes, scale, tensor._grid, dtype)
+    static = tensor._static_through(lambda old: scale.new_zeros(old.shape))
+    return tensor._owning(codes, scale, tensor._grid, dtype, static)
 
 
 @implements(aten._pin_memory.default)
 def _pin_memory(op: Any, tensor: Float8Tensor, *device: Any) -> Float8Tensor:
-    return tensor._like(op(tensor.qdata, *device), op(tensor.scale, *device), tensor._grid.unshared())
+    static = tensor._static_through(lambda scale: op(scale, *device))
+    return tensor._like(op(tensor.qdata, *device), op(tensor.scale, *device), tensor._grid.unshared(), None, static)
 
 
 @implements(aten.is_pinned.default)
 def _is_pinned(op: Any, tensor: Float8Tensor, *device: Any) -> bool:
-    return op(tensor.qdata, *device) and op(tensor.scale, *device)
+    return all(op(inner, *device) for inner in tensor._inner_tensors)
 
 
 @implements(aten.record_stream.default)
 def _record_stream(op: Any, tensor: Float8Tensor, stream: torch.Stream) -> None:
-    op(tensor.qdata, stream)
-    op(tensor.scale, stream)
+    for inner in tensor._inner_tensors:
+        op(inner, stream)
 
 
 @implements(aten.dequantize.self)
@@ -87,7 +89,10 @@ def _set_data(function: Any, tensor: Float8Tensor, other: torch.Tensor) -> None:
                 f"The data of {tensor!r} can be replaced by a Float8Tensor, or by a dense tensor of the same shape. "
                 "For anything else, assign a new nn.Parameter to the module."
             )
-        other = torch.empty_like(tensor, dtype=other.dtype, device=other.device).copy_(other.detach())
+        filled: Any = torch.empty_like(tensor, dtype=other.dtype, device=other.device).copy_(other.detach())
+        if tensor.activation_scale is not None and not tensor.is_meta:
+            filled.activation_scale.copy_(tensor.activation_scale)
+        other = filled
     function(tensor, other)
     for field in FIELDS:
         setattr(tensor, field, getattr(other, field))
@@ -101,11 +106,11 @@ def _export_memory(function: Any, *args: Any, **kwargs: Any) -> NoReturn:
 
 @intercepts(torch.Tensor.share_memory_)
 def _share_memory_(function: Any, tensor: Float8Tensor) -> Float8Tensor:
-    function(tensor.qdata)
-    function(tensor.scale)
+    for inner in tensor._inner_tensors:
+        function(inner)
     return tensor
 
 
 @intercepts(torch.Tensor.is_shared)
 def _is_shared(function: Any, tensor: Float8Tensor) -> bool:
-    return function(tensor.qdata) and function(tensor.scale)
+    return all(map(function, tensor._inner_tensors))

@@ -1,37 +1,87 @@
 """Products that are caught before torch's dispatcher, to keep eager mode fast."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
-from ..backends.choose import multiply
-from ..backends.product import Operands, make_recipe
+from ..backends import choose
+from ..backends.product import Operands
+from ..kernels import Refused
 from .dispatch import intercepts
 from .float8_tensor import Float8Tensor
-from .products import as_rows
+from .products import recipe_for
 from .views import alias
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
+class _LastCall(NamedTuple):
+    """A decoding loop repeats each layer's call, and one check in C++ then stands for forty in Python."""
+
+    fits: Callable[..., bool]  # Types, layouts, devices, requires_grad, and the dispatch keys of modes and autocast.
+    settings: tuple[Any, ...]
+    device: int
+    has_trainable: bool
+    run: choose.Run
+
+
 @intercepts(F.linear)
 def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any) -> torch.Tensor:
     """Straight to the cached plan, where the dispatcher would add only time."""
-    if out or not _is_plain_linear(input, weight, bias) or _is_observed(input, weight, bias):
+    if out or type(weight) is not Float8Tensor:
         return _product(function, input, weight, bias, **out)
-    recipe = make_recipe(weight._grid.axes, None, weight.activation, weight.mm_config, input.dtype)
-    shape = input.shape
-    if len(shape) == 2:
-        return multiply(recipe, Operands(input, None, weight.qdata, weight.scale, bias))
-    result = multiply(recipe, Operands(as_rows(input), None, weight.qdata, weight.scale, bias))
-    return result.view(*shape[:-1], result.shape[1])
+    operands = Operands(input, weight.activation_scale, weight.qdata, weight.scale, bias)
+    tensors = [tensor for tensor in operands if tensor is not None]
+    settings = weight._grid, weight.activation, weight.mm_config, weight._activation_grid
+    last = choose.last_calls.get(id(weight))
+    if (
+        last is not None
+        and last.fits(weight, *tensors)
+        and last.settings == settings
+        and (last.device < 0 or last.device == torch._C._cuda_getDevice())
+        and not (last.has_trainable and torch.is_grad_enabled())
+        and forward_ad._current_level < 0
+        and _are_aligned(tensors)
+    ):
+        try:
+            return last.run(operands)
+        except Refused:
+            pass
+    if not _is_plain_linear(input, weight, bias) or _is_observed(input, weight, bias):
+        return _product(function, input, weight, bias)
+    recipe = recipe_for(None, weight, input.dtype)
+    if recipe.cast is None and operands.x_scale is not None:
+        return choose.multiply(recipe, operands._replace(x_scale=None))
+    result = choose.multiply(recipe, operands)
+    if _are_aligned(tensors) and (run := choose.known_plan(recipe, operands)):
+        _remember(weight, tensors, settings, run)
+    return result
+
+
+def _are_aligned(tensors: list[torch.Tensor]) -> bool:
+    addresses = 0
+    for tensor in tensors:
+        addresses |= tensor.data_ptr()
+    return addresses & 15 == 0
+
+
+def _remember(weight: Float8Tensor, tensors: list[torch.Tensor], settings: tuple[Any, ...], run: choose.Run) -> None:
+    """It keeps no tensor. Another weight may come to have the same id, and must then pass the same checks."""
+    if len(choose.last_calls) >= choose.MOST_PLANS:
+        choose.last_calls.clear()
+    guards = TensorGuards(weight, *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc,arg-type]
+    has_trainable = any(tensor.requires_grad for tensor in (weight, *tensors))
+    device = weight.get_device() if weight.is_cuda else -1
+    choose.last_calls[id(weight)] = _LastCall(guards.check, settings, device, has_trainable, run)
 
 
 def _is_plain_linear(x: Any, weight: Any, bias: Any) -> bool:
     """Whether the call is well formed. If it is not, the complete route broadcasts, or says what is wrong."""
-    if type(x) not in _PLAIN or type(weight) is not Float8Tensor or type(weight.qdata) is not torch.Tensor:
+    if type(x) not in _PLAIN or type(weight.qdata) is not torch.Tensor:
         return False
     if x.is_nested or x.is_sparse or x.is_meta or x.is_neg():  # Kernels would miss a pending negation.
         return False

@@ -3,9 +3,9 @@
 import copy
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -16,13 +16,21 @@ from .. import formats, hardware, numerics
 from ..backends import ops
 from ..from_torchao import Granularity, PerRow
 from ..granularity import grid_for
-from ..grid import Grid
+from ..grid import Axis, Grid
 from ..specs import ActivationSpec, Float8MMConfig
 from . import dispatch
-from .checks import check_per_dimension, checked_grid, checked_settings
+from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_settings
 
 _PER_ROW = PerRow()
-FIELDS = ("qdata", "scale", "_grid", "activation", "mm_config")
+_ABSENT: Any = None
+FIELDS = ("qdata", "scale", "_grid", "activation", "mm_config", "activation_scale", "_activation_grid")
+
+
+class StaticScale(NamedTuple):
+    """See `static_scales`."""
+
+    scale: torch.Tensor
+    grid: Grid  # One axis, along K.
 
 
 class Float8Tensor(torch.Tensor):
@@ -36,6 +44,8 @@ class Float8Tensor(torch.Tensor):
         block_offset: For each dimension, how far into its block the first element lies.
         activation: How products cast their dense operand: the `activation` of a config or of another
             Float8Tensor. None leaves it dense.
+        activation_scale: With a static `activation`, its float32 scale: one, or one for each group along K. Without
+            it the scale is unset, until `calibrate_` or a write sets it.
         mm_config: How products are computed.
     """
 
@@ -43,22 +53,30 @@ class Float8Tensor(torch.Tensor):
     scale: torch.Tensor
     activation: ActivationSpec | None
     mm_config: Float8MMConfig
+    activation_scale: torch.Tensor | None
     _grid: Grid
+    _activation_grid: Grid | None
 
     def __new__(
         cls,
         qdata: torch.Tensor,
-        scale: torch.Tensor,
-        block_size: Sequence[int],
+        scale: torch.Tensor = _ABSENT,
+        block_size: Sequence[int] = _ABSENT,
         dtype: torch.dtype = torch.float32,
         *,
         block_offset: Sequence[int] | None = None,
         activation: ActivationSpec | None = None,
+        activation_scale: torch.Tensor | None = None,
         mm_config: Float8MMConfig | None = None,
+        requires_grad: bool = False,
     ) -> "Float8Tensor":
+        if isinstance(qdata, Float8Tensor) and scale is None and block_size is None:
+            # accelerate remakes a parameter as `type(parameter)(value, requires_grad=...)`.
+            return torch.nn.Parameter(qdata, requires_grad)  # type: ignore[return-value]
         grid = checked_grid(qdata, scale, block_size, block_offset)
         qdata, scale = native_codes(qdata.detach(), scale.detach())
-        return wrap(qdata, scale, grid, *checked_settings(dtype, activation, mm_config))
+        tensor = fresh(qdata, scale, grid, *checked_settings(dtype, activation, mm_config), activation_scale)
+        return tensor.requires_grad_() if requires_grad else tensor  # type: ignore[return-value]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -82,7 +100,7 @@ class Float8Tensor(torch.Tensor):
         settings = checked_settings(tensor.dtype, activation, mm_config)
         grid = grid_for(granularity, tensor.dim())
         codes, scale = native_codes(*ops.quantize(tensor.detach(), [axis.block for axis in grid.axes], float8_dtype))
-        return wrap(codes, scale, grid, *settings)
+        return fresh(codes, scale, grid, *settings)
 
     @classmethod
     def empty(
@@ -105,7 +123,7 @@ class Float8Tensor(torch.Tensor):
         grid = grid_for(granularity, len(size))
         scale = torch.zeros(grid.scale_shape(size), dtype=torch.float32, device=device)
         codes = scale.new_zeros(tuple(size), dtype=hardware.dtype_on(scale.device, float8_dtype))
-        return wrap(codes, scale, grid, *settings)
+        return fresh(codes, scale, grid, *settings)
 
     @property
     def block_size(self) -> tuple[int, ...]:
@@ -138,24 +156,61 @@ class Float8Tensor(torch.Tensor):
         scale = numerics.regrid(self.scale, shape, self._grid.axes, axes)
         return self._owning(self.qdata.clone(), scale.clone(), Grid(tuple(axes)))
 
+    # torch asks these of every weight on every compiled call, and `__torch_function__` would triple their cost.
+    def size(self, dim: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return super().size() if dim is None else super().size(dim)
+
+    def stride(self, dim: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return super().stride() if dim is None else super().stride(dim)
+
+    @property
+    def _static(self) -> StaticScale | None:
+        if self.activation_scale is None or self._activation_grid is None:
+            return None
+        return StaticScale(self.activation_scale, self._activation_grid)
+
+    def _static_through(self, op: Callable[[torch.Tensor], torch.Tensor]) -> StaticScale | None:
+        static = self._static
+        return None if static is None else StaticScale(op(static.scale), static.grid)
+
+    @property
+    def _inner_tensors(self) -> list[torch.Tensor]:
+        return [self.qdata, self.scale] + ([] if self.activation_scale is None else [self.activation_scale])
+
     def _like(
-        self, qdata: torch.Tensor, scale: torch.Tensor, grid: Grid, dtype: torch.dtype | None = None
+        self,
+        qdata: torch.Tensor,
+        scale: torch.Tensor,
+        grid: Grid,
+        dtype: torch.dtype | None = None,
+        static: StaticScale | None = None,
     ) -> "Float8Tensor":
-        """Other codes and scales, with this tensor's settings."""
-        return wrap(qdata, scale, grid, dtype or self.dtype, self.activation, self.mm_config)
+        """Other codes and scales, with this tensor's settings. By default, it aliases the static scale."""
+        static = static or self._static_through(torch.ops.aten.alias.default)
+        return wrap(qdata, scale, grid, dtype or self.dtype, self.activation, self.mm_config, static)
 
     def _owning(
-        self, qdata: torch.Tensor, scale: torch.Tensor, grid: Grid, dtype: torch.dtype | None = None
+        self,
+        qdata: torch.Tensor,
+        scale: torch.Tensor,
+        grid: Grid,
+        dtype: torch.dtype | None = None,
+        static: StaticScale | None = None,
     ) -> "Float8Tensor":
-        """As `_like`, for new codes and scales that no other tensor shares."""
-        return self._like(qdata, _laid_out_like(qdata, scale), grid.unshared(), dtype)
+        """As `_like`, for new codes and scales that no other tensor shares. The static scale is copied."""
+        if (static := static or self._static) is not None:
+            static = StaticScale(static.scale.to(qdata.device, copy=True), static.grid.unshared())
+        return self._like(qdata, _laid_out_like(qdata, scale), grid.unshared(), dtype, static)
 
     def __repr__(self) -> str:  # type: ignore[override]
         offset = f", block_offset={self.block_offset}" if any(self.block_offset) else ""
+        kind = "weight-only" if self.activation is None else "static" if self.activation.is_static else "dynamic"
         return (
             f"Float8Tensor(shape={tuple(self.shape)}, {formats.dtype_name(self.qdata.dtype)} as "
             f"{formats.dtype_name(self.dtype)}, block_size={self.block_size}{offset}, "
-            f"{'dynamic' if self.activation else 'weight-only'}, device={self.device})"
+            f"{kind}, device={self.device})"
         )
 
     @classmethod
@@ -180,17 +235,23 @@ class Float8Tensor(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         _refuse_written_view(self.qdata)
         with torch._C.DisableTorchFunctionSubclass():  # A compiled model flattens each weight on every call.
-            return ["qdata", "scale"], (self._grid, self.dtype, self.activation, self.mm_config)
+            metadata = self._grid, self.dtype, self.activation, self.mm_config
+        if self.activation_scale is None:
+            return ["qdata", "scale"], metadata
+        return ["qdata", "scale", "activation_scale"], (*metadata, self._activation_grid)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], metadata: tuple[Any, ...], outer_size: Any, outer_stride: Any
     ) -> "Float8Tensor":
-        return wrap(inner["qdata"], inner["scale"], *metadata, size=outer_size, strides=outer_stride)
+        static = StaticScale(inner["activation_scale"], metadata[4]) if "activation_scale" in inner else None
+        grid, dtype, activation, mm_config = metadata[:4]
+        settings = dtype, activation, mm_config, static
+        return wrap(inner["qdata"], inner["scale"], grid, *settings, size=outer_size, strides=outer_stride)
 
     def _stable_hash_for_caching(self) -> str:
         """This tensor's part in the key of torch.compile's cache on disk."""
-        layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in (self.qdata, self.scale)]
+        layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in self._inner_tensors]
         described = repr((layouts, self.__tensor_flatten__()[1], self.requires_grad, self.is_inference()))
         return hashlib.sha256(_source_digest() + described.encode()).hexdigest()
 
@@ -201,7 +262,8 @@ class Float8Tensor(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Tensor":
         # Copies of inner tensors share storage wherever the originals did, so the grid's sharing still holds.
-        copied = self._like(copy.deepcopy(self.qdata, memo), copy.deepcopy(self.scale, memo), self._grid)
+        static = self._static_through(lambda scale: copy.deepcopy(scale, memo))
+        copied = self._like(copy.deepcopy(self.qdata, memo), copy.deepcopy(self.scale, memo), self._grid, None, static)
         memo[id(self)] = copied
         copied.__dict__.update(copy.deepcopy(self._attributes(), memo))
         return copied.requires_grad_(self.requires_grad)  # type: ignore[return-value]
@@ -220,6 +282,23 @@ class Float8Tensor(torch.Tensor):
         return storage
 
 
+def fresh(
+    qdata: torch.Tensor,
+    scale: torch.Tensor,
+    grid: Grid,
+    dtype: torch.dtype,
+    activation: ActivationSpec | None,
+    mm_config: Float8MMConfig,
+    activation_scale: torch.Tensor | None = None,
+) -> Float8Tensor:
+    """As `wrap`, for a tensor whose static scale, if it has one, starts with its K axis."""
+    static = None
+    activation_scale = checked_activation_scale(activation_scale, activation, qdata, grid)
+    if activation is not None and activation_scale is not None:
+        static = StaticScale(activation_scale, Grid((Axis(activation.k_block),)))
+    return wrap(qdata, scale, grid, dtype, activation, mm_config, static)
+
+
 def wrap(
     qdata: torch.Tensor,
     scale: torch.Tensor,
@@ -227,14 +306,15 @@ def wrap(
     dtype: torch.dtype,
     activation: ActivationSpec | None,
     mm_config: Float8MMConfig,
+    static: StaticScale | None = None,
     *,
     size: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Float8Tensor:
     """A Float8Tensor from parts that are known to fit together."""
     if torch.compiler.is_dynamo_compiling():
-        axes = [tuple(axis) for axis in grid.axes]
-        return _wrap_in_graph(qdata, scale, axes, grid.shares_all, dtype, _fields(activation), _fields(mm_config))
+        in_graph = None if static is None else (static.scale, _plain(static.grid))
+        return _wrap_in_graph(qdata, scale, _plain(grid), dtype, _fields(activation), _fields(mm_config), in_graph)
     tensor = torch.Tensor._make_wrapper_subclass(
         Float8Tensor,
         qdata.shape if size is None else size,
@@ -244,8 +324,19 @@ def wrap(
         device=qdata.device,
     )
     tensor.qdata, tensor.scale, tensor._grid = qdata, scale, grid
-    tensor.activation, tensor.mm_config = activation, mm_config
+    tensor.activation, tensor.mm_config = _interned(activation, mm_config)
+    tensor.activation_scale, tensor._activation_grid = static or (None, None)
     return tensor
+
+
+@functools.lru_cache(maxsize=256)
+def _interned(*settings: Any) -> tuple[Any, ...]:
+    """Equal settings become one object, so that torch.compile's guards and the caches of plans compare no fields."""
+    return settings
+
+
+def _plain(grid: Grid) -> tuple[list[tuple[Any, ...]], bool]:
+    return [tuple(axis) for axis in grid.axes], grid.shares_all
 
 
 def _fields(spec: Any) -> list[tuple[str, Any]]:
@@ -256,16 +347,17 @@ def _fields(spec: Any) -> list[tuple[str, Any]]:
 def _wrap_in_graph(
     qdata: torch.Tensor,
     scale: torch.Tensor,
-    axes: list[tuple[Any, ...]],
-    shares_all: bool,
+    grid: Any,
     dtype: torch.dtype,
     activation: list[tuple[str, Any]],
     mm_config: list[tuple[str, Any]],
+    static: Any,
 ) -> Float8Tensor:
     """Dynamo cannot trace the making of a wrapper, but it can record a call whose arguments are plain values."""
-    axes, activation = tree_map(_constant, (axes, activation))
-    spec = ActivationSpec(**dict(activation)) if activation else None
-    return wrap(qdata, scale, Grid.from_plain(axes, shares_all), dtype, spec, Float8MMConfig(**dict(mm_config)))
+    grid, activation, static = tree_map(_constant, (grid, activation, static))
+    settings = ActivationSpec(**dict(activation)) if activation else None, Float8MMConfig(**dict(mm_config))
+    static = static and StaticScale(static[0], Grid.from_plain(*static[1]))
+    return wrap(qdata, scale, Grid.from_plain(*grid), dtype, *settings, static)
 
 
 def _constant(value: Any) -> Any:
@@ -327,5 +419,6 @@ def _refuse_written_view(codes: torch.Tensor) -> None:
 def _refuse_pointer() -> NoReturn:
     raise RuntimeError(
         "A Float8Tensor has no dense memory to point to. Use its qdata and scale, or dequantize(). To save a "
-        "quantized model, use torch.save(model.state_dict(), path); for safetensors, call dequantize_(model) first."
+        "quantized model, use f8sub.save_pretrained(model, folder) or torch.save(model.state_dict(), path); for "
+        "other safetensors files, call dequantize_(model) first."
     )

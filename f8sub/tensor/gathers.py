@@ -8,8 +8,9 @@ import torch
 
 from .. import numerics
 from ..grid import Axis, Grid, common_axis, concatenated_axis, may_continue
+from . import static_scales
 from .dispatch import implements, unsupported
-from .float8_tensor import Float8Tensor, has_values
+from .float8_tensor import Float8Tensor, StaticScale, has_values
 
 aten = torch.ops.aten
 
@@ -19,8 +20,10 @@ def _bytes(tensor: Float8Tensor) -> torch.Tensor:
     return tensor.qdata.view(torch.uint8)
 
 
-def _gathered(like: Float8Tensor, raw: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis]) -> Float8Tensor:
-    return like._owning(raw.view(like.qdata.dtype), scale, Grid(tuple(axes)))
+def _gathered(
+    like: Float8Tensor, raw: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis], static: StaticScale | None = None
+) -> Float8Tensor:
+    return like._owning(raw.view(like.qdata.dtype), scale, Grid(tuple(axes)), static=static)
 
 
 def _check_indexed(op: Any, tensor: object, *indices: object) -> None:
@@ -33,11 +36,12 @@ def _index_select(op: Any, tensor: Float8Tensor, dim: int, index: torch.Tensor) 
     _check_indexed(op, tensor, index)
     raw = op(_bytes(tensor), dim, index)
     axes = list(tensor._grid.axes)
+    static = static_scales.rearranged(tensor, dim, lambda vector: op(vector, 0, index))
     if not axes or axes[dim].is_whole:
-        return _gathered(tensor, raw, tensor.scale.clone(), axes)
+        return _gathered(tensor, raw, tensor.scale.clone(), axes, static)
     scale = op(tensor.scale, dim, axes[dim].cell(index.long()))
     axes[dim] = Axis(1, is_k=axes[dim].is_k)
-    return _gathered(tensor, raw, scale, axes)
+    return _gathered(tensor, raw, scale, axes, static)
 
 
 @implements(aten.index.Tensor)
@@ -60,7 +64,11 @@ def _index(op: Any, tensor: Float8Tensor, indices: Sequence[torch.Tensor | None]
     new_axes = [Axis(axes[first].block if stays_whole else 1, is_k=is_k)] * new_ndim
     # As in NumPy, the indices' dimensions replace neighbouring indexed ones, and otherwise come first.
     place = first if max(indexed) - first + 1 == len(indexed) else 0
-    return _gathered(tensor, raw, op(tensor.scale, cells), kept[:place] + new_axes + kept[place:])
+    gathered_axes = kept[:place] + new_axes + kept[place:]
+    static = static_scales.rearranged(tensor, first, lambda vector: op(vector, [indexed[first]])) if is_k else None
+    if not is_k:
+        static_scales.check_groups_survive(tensor, Grid(tuple(gathered_axes)), raw.shape)
+    return _gathered(tensor, raw, op(tensor.scale, cells), gathered_axes, static)
 
 
 def _without_masks(indices: Sequence[torch.Tensor | None], shape: torch.Size) -> list[torch.Tensor | None]:
@@ -125,7 +133,7 @@ def _cat(op: Any, tensors: Sequence[Float8Tensor], dim: int = 0) -> Float8Tensor
         start += size
     axes[dim] = joined
     axes = [axis._replace(is_k=old.is_k) for axis, old in zip(axes, parts[0]._grid.axes, strict=True)]
-    return _gathered(parts[0], raw, op(scales, dim), axes)
+    return _gathered(parts[0], raw, op(scales, dim), axes, static_scales.joined(parts, dim))
 
 
 def _check_alike(name: str, tensors: Sequence[Float8Tensor]) -> None:

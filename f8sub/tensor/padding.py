@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from ..grid import Axis, Grid
+from . import static_scales
 from .dispatch import implements, unsupported
-from .float8_tensor import Float8Tensor
+from .float8_tensor import Float8Tensor, fresh
 
 aten = torch.ops.aten
 
@@ -16,7 +17,9 @@ aten = torch.ops.aten
 def padded_to(tensor: Float8Tensor, shape: Sequence[int]) -> Float8Tensor:
     """The same grid, carried on. Cells that hold only padding are unset."""
     codes = _grown(tensor.qdata.view(torch.uint8), shape).view(tensor.qdata.dtype)
-    return tensor._owning(codes, _grown(tensor.scale, tensor._grid.scale_shape(shape)), tensor._grid)
+    k = tensor._grid.k_dim or 0
+    static = static_scales.rearranged(tensor, k, lambda vector: padded_to(vector, [shape[k]]))
+    return tensor._owning(codes, _grown(tensor.scale, tensor._grid.scale_shape(shape)), tensor._grid, static=static)
 
 
 def _grown(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -44,4 +47,4 @@ def _new_empty(op: Any, tensor: Float8Tensor, size: Sequence[int], **options: An
         return dense
     grid = Grid(tuple(Axis(axis.block, is_k=axis.is_k) for axis in tensor._grid.axes))
     scale = dense.new_zeros(grid.scale_shape(size), dtype=torch.float32)
-    return tensor._like(dense.to(tensor.qdata.dtype), scale, grid)
+    return fresh(dense.to(tensor.qdata.dtype), scale, grid, tensor.dtype, tensor.activation, tensor.mm_config)

@@ -13,22 +13,22 @@ from ..formats import dtype_name, dtype_named
 from ..grid import Axis, Grid
 from ..specs import ActivationSpec, Float8MMConfig
 from .checks import check_parts
-from .float8_tensor import Float8Tensor, native_codes, wrap
+from .float8_tensor import Float8Tensor, StaticScale, native_codes, wrap
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def saved_form(tensor: Float8Tensor) -> dict[str, Any]:
-    attributes = tensor._attributes()
+    attributes, static = tensor._attributes(), tensor._static
     return {
         "version": FORMAT_VERSION,
         "codes": tensor.qdata.view(torch.uint8),  # Only torch.save's zip format can load float8 itself.
         "float8_dtype": dtype_name(tensor.qdata.dtype),
         "scale": tensor.scale,
-        "axes": [axis._asdict() for axis in tensor._grid.axes],
-        "shares_all": tensor._grid.shares_all,
+        **_saved_grid(tensor._grid),
         "dtype": dtype_name(tensor.dtype),
         "activation": tensor.activation and tensor.activation.to_plain(),
+        "static": static and {"scale": static.scale, **_saved_grid(static.grid)},  # Since version 2.
         "mm_config": asdict(tensor.mm_config),
         "requires_grad": tensor.requires_grad,
         "is_parameter": attributes.pop("_is_param", False),
@@ -36,18 +36,27 @@ def saved_form(tensor: Float8Tensor) -> dict[str, Any]:
     }
 
 
+def _saved_grid(grid: Grid) -> dict[str, Any]:
+    return {"axes": [axis._asdict() for axis in grid.axes], "shares_all": grid.shares_all}
+
+
+def _grid_in(saved: dict[str, Any]) -> Grid:
+    return Grid(tuple(Axis(**axis) for axis in saved["axes"]), saved["shares_all"])
+
+
 def rebuild(saved: dict[str, Any]) -> Float8Tensor:
-    if saved.get("version") != FORMAT_VERSION:
+    if saved.get("version") not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
             f"This Float8Tensor was saved in format version {saved.get('version')}, and this release of f8sub reads "
-            f"version {FORMAT_VERSION}; upgrade f8sub"
+            f"versions 1 to {FORMAT_VERSION}; upgrade f8sub"
         )
     codes, scale = saved["codes"].view(dtype_named(saved["float8_dtype"])), saved["scale"]
-    grid = Grid(tuple(Axis(**axis) for axis in saved["axes"]), saved["shares_all"])
+    grid = _grid_in(saved)
     check_parts(codes, scale, grid)
     activation = saved["activation"] and ActivationSpec.from_plain(saved["activation"])
     mm_config = Float8MMConfig(**saved["mm_config"])
-    tensor = wrap(*native_codes(codes, scale), grid, dtype_named(saved["dtype"]), activation, mm_config)
+    static = saved.get("static") and StaticScale(saved["static"]["scale"], _grid_in(saved["static"]))
+    tensor = wrap(*native_codes(codes, scale), grid, dtype_named(saved["dtype"]), activation, mm_config, static)
     tensor.__dict__ = saved["attributes"] | tensor.__dict__
     if saved["is_parameter"]:
         tensor._is_param = True  # type: ignore[attr-defined]

@@ -6,17 +6,25 @@ import torch
 
 from .. import numerics
 from ..backends import ops
-from ..backends.product import Recipe, make_recipe
+from ..backends.product import Recipe, as_rows, make_recipe
 from ..grid import Axis
+from ..specs import Prologue
 from .dispatch import decompose, implements, unsupported
 from .float8_tensor import Float8Tensor
 
 aten = torch.ops.aten
 
 
-def recipe_for(x: torch.Tensor, weight: Float8Tensor, out_dtype: torch.dtype) -> Recipe:
+def recipe_for(
+    x: torch.Tensor | None, weight: Float8Tensor, out_dtype: torch.dtype, prologue: Prologue | None = None
+) -> Recipe:
     x_axes = x._grid.axes if isinstance(x, Float8Tensor) else None
-    return make_recipe(weight._grid.axes, x_axes, weight.activation, weight.mm_config, out_dtype)
+    settings = weight.activation, weight.mm_config, out_dtype, weight._activation_grid
+    return make_recipe(weight._grid.axes, x_axes, *settings, prologue)
+
+
+def static_scale(recipe: Recipe, weight: Float8Tensor) -> torch.Tensor | None:
+    return None if recipe.cast is None else weight.activation_scale
 
 
 def codes_and_scale(operand: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -37,7 +45,10 @@ def project(
         # matmul broadcasts one weight over the batch when x is not contiguous.
         return project(x.flatten(0, 1), weight[0], bias, out_dtype).unflatten(0, x.shape[:2])  # type: ignore[arg-type]
     recipe = recipe_for(x, weight, out_dtype or weight.dtype)
-    return ops.linear(*codes_and_scale(x), *codes_and_scale(weight), bias, None, recipe.to_text())
+    x, x_scale = codes_and_scale(x)
+    if (static := static_scale(recipe, weight)) is not None:
+        x_scale = static.expand(*x.shape[:-2], -1)
+    return ops.linear(x, x_scale, *codes_and_scale(weight), bias, None, recipe.to_text())
 
 
 def check_dtypes(*operands: torch.Tensor | None) -> None:
@@ -133,7 +144,3 @@ def _linear(
     rows = as_rows(x)
     result = aten.mm.default(rows, weight.t()) if bias is None else aten.addmm.default(bias, rows, weight.t())
     return _delivered(result.view(*x.shape[:-1], weight.shape[0]), out)
-
-
-def as_rows(x: torch.Tensor) -> torch.Tensor:
-    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)

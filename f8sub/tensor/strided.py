@@ -33,7 +33,7 @@ def _as_strided(
         view = viewed(box, wanted.shape)
         if view is not None and (view.storage_offset(), view.stride()) == (wanted.storage_offset(), wanted.stride()):
             view = _in_order_of(codes, view)
-            return alias(tensor, codes, view.scale, view._grid)
+            return alias(tensor, codes, view.scale, view._grid, static=view._static)
     raise NotImplementedError(
         f"No slice or reshape of {tensor!r} was found with size {tuple(size)} and strides {tuple(stride)}. {_WAY_OUT}"
     )

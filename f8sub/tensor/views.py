@@ -9,21 +9,27 @@ from typing import Any
 import torch
 
 from ..grid import Axis, Grid
+from . import static_scales
 from .dispatch import implements
-from .float8_tensor import Float8Tensor
+from .float8_tensor import Float8Tensor, StaticScale
 
 aten = torch.ops.aten
 
 
 def alias(
-    parent: Float8Tensor, qdata: torch.Tensor, scale: torch.Tensor, grid: Grid, dtype: torch.dtype | None = None
+    parent: Float8Tensor,
+    qdata: torch.Tensor,
+    scale: torch.Tensor,
+    grid: Grid,
+    dtype: torch.dtype | None = None,
+    static: StaticScale | None = None,
 ) -> Float8Tensor:
     """A view of `parent`, from views of its codes and scales."""
     if parent.is_inference() == torch.is_inference_mode_enabled():
-        view = parent._like(qdata, scale, grid, dtype)
+        view = parent._like(qdata, scale, grid, dtype, static)
     else:  # A view shares its parent's version counter, which only normal tensors have.
         with torch.inference_mode(parent.is_inference()):
-            view = parent._like(qdata, scale, grid, dtype)
+            view = parent._like(qdata, scale, grid, dtype, static)
     torch._functionalize_unsafe_set(view, parent)  # One storage tells torch.compile that the two alias.
     return view
 
@@ -50,7 +56,8 @@ def _slice(
     start = 0 if start is None else start
     start = torch.sym_max(start + size, 0) if start < 0 else torch.sym_min(start, size)
     grid, cells = tensor._grid.cut(dim, size, start, codes.shape[dim], step)
-    return alias(tensor, codes, tensor.scale[(slice(None),) * dim + (cells,)], grid)
+    static = static_scales.cut(tensor, dim, start, codes.shape[dim], step)
+    return alias(tensor, codes, tensor.scale[(slice(None),) * dim + (cells,)], grid, static=static)
 
 
 @implements(aten.select.int)
@@ -60,7 +67,8 @@ def _select(op: Any, tensor: Float8Tensor, dim: int, index: int) -> Float8Tensor
     size = tensor.qdata.shape[dim]
     index = index + size if index < 0 else index
     grid, _ = tensor._grid.cut(dim, size, index, 1)
-    return alias(tensor, codes, op(tensor.scale, dim, tensor._grid.axes[dim].cell(index)), grid.drop(dim))
+    scale = op(tensor.scale, dim, tensor._grid.axes[dim].cell(index))
+    return alias(tensor, codes, scale, grid.drop(dim), static=static_scales.cut(tensor, dim, index, 1))
 
 
 @implements(aten.split.Tensor, aten.split_with_sizes.default)
@@ -135,6 +143,7 @@ def _view(op: Any, tensor: Float8Tensor, size: Sequence[int], *strides: Sequence
             f"Cannot view {tensor!r} as {tuple(codes.shape)}: its scales do not form a grid of that shape. Call "
             "refine() with blocks of 1 on the dimensions that change, or call dequantize()."
         )
+    static_scales.check_groups_survive(tensor, grid, codes.shape)
     return alias(tensor, codes, scale, grid)
 
 

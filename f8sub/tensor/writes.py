@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..formats import DENSE_DTYPES
+from . import static_scales
 from .dispatch import implements, unsupported
 from .fitting import fit
 from .float8_tensor import Float8Tensor
@@ -46,8 +47,11 @@ def _write(target: Float8Tensor, source: torch.Tensor, non_blocking: bool = Fals
     if target.numel() == 0:
         return target
     codes, scale = fit(target, source)
+    static_scale = static_scales.after_write(target, source)
     if torch._C._is_alias_of(codes, target.qdata):  # type: ignore[attr-defined]  # The two may overlap.
         codes, scale = codes.clone(), scale.clone()
     target.qdata.copy_(codes, non_blocking)  # First: if torch refuses the target, nothing has changed.
     target.scale.copy_(scale, non_blocking)
+    if target.activation_scale is not None and static_scale is not None:
+        target.activation_scale.copy_(static_scale)
     return target

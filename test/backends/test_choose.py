@@ -126,7 +126,7 @@ def test_a_forced_backend_raises_instead_of_falling_back(backend):
 
 
 @pytest.mark.parametrize("good_calls", [0, 1])
-def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch, good_calls):
+def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch, good_calls, without_plans):
     class Fickle:
         calls = 0
         refusal = staticmethod(lambda product: None)
@@ -142,8 +142,6 @@ def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch, good
 
     x, weight = uneven(3, 48), quantized(uneven(16, 48), PerBlock([128, 128]))
     expected = F.linear(x, weight)
-    monkeypatch.setattr(choose, "_plans", {})
-    monkeypatch.setattr(choose, "_refused_when_run", {})
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setitem(choose.BACKENDS, "gluon", fickle := Fickle())
     monkeypatch.setitem(choose.BACKENDS, "triton", reference)
@@ -155,9 +153,8 @@ def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch, good
     assert explain(x, weight).passed_over["gluon"] == "not on this card after all"
 
 
-def test_plans_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(choose, "_plans", {})
-    monkeypatch.setattr(choose, "_MOST_PLANS", 4)
+def test_plans_do_not_pile_up(monkeypatch, without_plans):
+    monkeypatch.setattr(choose, "MOST_PLANS", 4)
     weight = quantized(uneven(16, 32), PerRow())
     for tokens in range(1, 12):
         x = uneven(tokens, 32)

@@ -9,7 +9,6 @@ from product_cases import CASES, LARGE_CASES
 from support import GPUS, relative_error
 
 from f8sub import Float8Tensor, explain, hardware, numerics
-from f8sub.backends import choose
 from f8sub.tensor.products import recipe_for
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -43,7 +42,7 @@ def test_reference_matches_float64(case):
     elif recipe.cast is None:
         seen = x
     else:
-        codes, scale = numerics.quantize(x, recipe.x_axes, recipe.cast.dtype, *recipe.amax_bounds)
+        codes, scale = numerics.quantize(x, recipe.x_axes, recipe.cast.dtype, recipe.cast.rule, weight.activation_scale)
         seen = numerics.dequantize(codes, scale, recipe.x_axes)
     expected = F.linear(seen.double(), weight.dequantize(torch.float64), None if bias is None else bias.double())
     assert relative_error(F.linear(x, weight, bias), expected) < ROUNDING[case.dtype]
@@ -81,14 +80,13 @@ def test_hoppers_large_tiles(case):
 
 
 @pytest.mark.parametrize("name", ["row-weight-only-few", "block-weight-only-many", "e5m2-weight-only"])
-def test_decoding_without_a_float8_type(name, kernel_device, monkeypatch):
+def test_decoding_without_a_float8_type(name, kernel_device, monkeypatch, without_plans):
     """What Ampere runs."""
     case = CASES[name]
     x, weight, bias = case.build(kernel_device, "triton")
     weight.qdata[3, 5] = math.nan
     expected = F.linear(x.cpu().double(), weight.dequantize(torch.float64).cpu(), bias.cpu().double())
     monkeypatch.setattr(hardware, "describe", lambda device: GPUS["A100"])
-    monkeypatch.setattr(choose, "_plans", {})
     actual = F.linear(x, weight, bias)
     assert actual[:, 3].isnan().all()
     assert relative_error(actual[:, 4:], expected[:, 4:]) < ROUNDING[case.dtype]

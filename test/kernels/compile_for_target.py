@@ -51,10 +51,11 @@ def product_of(name, gpu):
     """A case's name may end in +rms_norm or +silu_mul."""
     name, _, prologue = name.partition("+")
     x, weight, bias = (CASES | LARGE_CASES)[name].build("cpu", None)
-    recipe = recipe_for(x, weight, x.dtype)._replace(prologue=Prologue(prologue, 1e-5) if prologue else None)
+    recipe = recipe_for(x, weight, x.dtype, Prologue(prologue, 1e-5) if prologue else None)
     norm_weight = x[0].clone() if prologue == "rms_norm" else None
     x, x_scale = codes_and_scale(torch.cat([x, x], 1) if prologue == "silu_mul" else x)
     x = x if x_scale is None else x.view(native_dtype(x.dtype, gpu))
+    x_scale = weight.activation_scale if recipe.is_static else x_scale
     codes = weight.qdata.view(native_dtype(weight.qdata.dtype, gpu))
     return Product(recipe, Operands(x, x_scale, codes, weight.scale, bias, norm_weight), gpu)
 

@@ -9,7 +9,8 @@ from support import relative_error, uneven
 from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor, hardware, numerics
 from f8sub.backends.casts import plan_cast
 from f8sub.grid import WHOLE, Axis
-from f8sub.specs import Prologue
+from f8sub.numerics import PLAIN_RULE
+from f8sub.specs import Prologue, ScaleRule
 
 GRIDS = {
     "tensor": (Axis(WHOLE), Axis(WHOLE)),
@@ -21,12 +22,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in
 each_grid = pytest.mark.parametrize("axes", GRIDS.values(), ids=GRIDS)
 
 
-def assert_casts_like_reference(x, axes, dtype=torch.float8_e4m3fn, bounds=(0.0, math.inf), **layout):
-    plan = plan_cast(x, axes, dtype, hardware.describe(x.device), bounds, **layout)
+def assert_casts_like_reference(x, axes, dtype=torch.float8_e4m3fn, rule=PLAIN_RULE, static=None, **layout):
+    plan = plan_cast(x, axes, dtype, hardware.describe(x.device), rule, is_static=static is not None, **layout)
     assert plan.is_triton
-    expected_codes, expected_scales = numerics.quantize(x.cpu(), axes, dtype, *bounds)
+    expected_codes, expected_scales = numerics.quantize(x.cpu(), axes, dtype, rule, static)
     for _ in range(2):  # The second call skips Triton's JIT.
-        codes, scales = (part.cpu() for part in plan.run(x, None))
+        codes, scales = (part.cpu() for part in plan.run(x, None, static if static is None else static.to(x.device)))
         torch.testing.assert_close(scales[: len(expected_scales)], expected_scales, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(codes[: len(x)].view(torch.uint8), expected_codes.view(torch.uint8))
 
@@ -60,7 +61,7 @@ def test_shapes_and_dtypes(kernel_device, axes, shape, dtype):
 @each_grid
 def test_e5m2_with_bounds_on_a_transposed_input(kernel_device, axes):
     x = uneven(300, 9, device=kernel_device, block=2).t()
-    assert_casts_like_reference(x, axes, torch.float8_e5m2, bounds=(8.0, 20.0))
+    assert_casts_like_reference(x, axes, torch.float8_e5m2, rule=ScaleRule(8.0, 20.0))
 
 
 @each_grid
@@ -78,7 +79,25 @@ def test_bad_numbers_survive_an_upper_bound(kernel_device, axes, bad, tokens):
     x = uneven(tokens, 300, device=kernel_device)
     x[1] = 0
     x[2, 200] = bad
-    assert_casts_like_reference(x, axes, bounds=(0.0, 3.0))
+    assert_casts_like_reference(x, axes, rule=ScaleRule(0.0, 3.0))
+
+
+@each_grid
+def test_scales_rounded_up_to_a_power_of_two(kernel_device, axes):
+    x = uneven(70, 300, device=kernel_device, block=2)
+    x[3, 5] = math.inf
+    assert_casts_like_reference(x, axes, rule=ScaleRule(rounds_up=True))
+
+
+@pytest.mark.parametrize("axes", [GRIDS[name] for name in GRIDS if name != "row"], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_a_static_scale_saturates_and_keeps_bad_numbers(kernel_device, axes, dtype, tokens):
+    x = uneven(tokens, 700, dtype=torch.bfloat16, device=kernel_device)
+    x[0, :4] = torch.tensor([math.nan, -math.inf, 1e30, -1e30])
+    static = torch.rand(axes[1].cells(700)) / 100
+    assert_casts_like_reference(x, axes, dtype, static=static)
+    assert_casts_like_reference(x, axes, dtype, static=static.index_fill(0, torch.tensor(0), 0))
 
 
 def test_padded_rows_with_column_major_scales(kernel_device):

@@ -25,6 +25,7 @@ PORTABLE = [
     "large-tiles-weight-only",
     "block-transposed-weight",
     "e5m2-both",
+    "static-one-token",
     "too-fine-for-64-tokens",
     "row-weight-only-few",
 ]
@@ -40,6 +41,7 @@ HOPPER = [
     "block-tall-stream",
     "row-decoding-tiles-of-64",
     "block-weight-only-tiles",
+    "block-decoding-tiles-of-192",
     "block-decoding-tiles-of-256",
 ]
 TARGETS = {

@@ -10,7 +10,8 @@ sum of the FOLD accumulator entries in which the two operands' parts of K match.
 tensor cores that have nothing else to do. Unlike split-K, this needs no workspace and no atomics.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import triton
 
@@ -26,6 +27,8 @@ _STEP = gl.constexpr(STEP)
 
 class _Shape(NamedTuple):
     steps: int  # Along the folded K.
+    warmed_half: int  # Half of the bytes of each row that `_warm_cache` fetches,
+    warming_programs: int  # and how many of the first programs do so.
     height: gl.constexpr  # Features in a tile, times `fold`.
     columns: gl.constexpr  # Tokens in a tile, times `fold`.
     fold: gl.constexpr
@@ -48,27 +51,24 @@ def _fetch(
 
 
 @gluon.jit
-def _block_scales(
-    x_scales: gl.tensor | None,
-    x_grid: ScaleRows,
-    first_token: gl.tensor,
-    tokens: gl.tensor,
-    weight_scales: gl.tensor,
-    weight_k_stride: gl.tensor,
-    shape: _Shape,
-) -> gl.shared_memory_descriptor:
-    """Each step's combined scale for each column. Loading them one step at a time would stall the ring."""
+def _warm_cache(weight: gl.tensor, first_row: gl.tensor, rows: gl.tensor, row_stride: gl.tensor, shape: _Shape) -> None:
+    """Bring the start of a tile's rows into L2. Unlike a load, this is safe while they may still be written."""
+    half = gl.arange(0, 2 * shape.height, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))  # One for each thread.
+    row = gl.minimum(first_row + half // 2, rows - 1).to(gl.int64)
+    arguments = [weight + row * row_stride + half % 2 * shape.warmed_half, gl.full_like(half, shape.warmed_half)]
+    gl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", arguments, gl.int32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
+def _table_places(shape: _Shape) -> gl.tuple:
+    """For each [step, column] of the table of block scales: the token within the tile, and the block along K."""
     ACROSS: gl.constexpr = min(shape.columns, 32)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
     step = gl.arange(0, shape.scale_steps, gl.SliceLayout(1, LAYOUT))[:, None]
     column = gl.arange(0, shape.columns, gl.SliceLayout(0, LAYOUT))[None, :]
-    block = column % shape.fold * shape.steps + gl.minimum(step, shape.steps - 1)
-    scale = gl.load(weight_scales + block * weight_k_stride)
-    if x_scales is not None:
-        scale *= gl.load(
-            first_scales(x_scales, x_grid, first_token + column // shape.fold, tokens) + block * x_grid.k_stride
-        )
-    return rows_of(gl.allocate_shared_memory(gl.float32, scale.shape, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]), scale))
+    return column // shape.fold, column % shape.fold * shape.steps + gl.minimum(step, shape.steps - 1)
 
 
 @gluon.jit
@@ -89,8 +89,10 @@ def stream(
     weight_scales: gl.tensor,
     bias: gl.tensor | None,
     out: gl.tensor,
+    weight_address: gl.tensor | None,
     tokens: gl.tensor,
     features: gl.tensor,
+    weight_row_stride: gl.tensor,
     x_grid: ScaleRows,
     weight_grid: ScaleRows,
     shape: _Shape,
@@ -116,12 +118,18 @@ def stream(
 
     # Our cast lets this kernel start only once all earlier work is done. Any other kernel might be writing the weight.
     if not FOLLOWS_CAST:
+        if gl.program_id(0) < shape.warming_programs:
+            _warm_cache(weight_address, weight_row, features * shape.fold, weight_row_stride, shape)
         await_previous_kernel()
     for turn in range(gl.minimum(turns, shape.stages)):
         mbarrier.expect(arrived.index(turn), STAGE_BYTES)
         _fetch(weight, weight_ring, weight_row, turn, arrived, shape)
         if not FOLLOWS_CAST:
             _fetch(x, x_ring, x_row, turn, arrived, shape)
+    if shape.scale_steps:  # The first step needs these, and they come from DRAM.
+        table_token, table_block = _table_places(shape)
+        tile_scales = first_scales(weight_scales, weight_grid, first_feature, features)
+        table = gl.load(tile_scales + table_block * weight_grid.k_stride)
     if FOLLOWS_CAST:
         await_previous_kernel()
         for turn in range(gl.minimum(turns, shape.stages)):
@@ -132,9 +140,13 @@ def stream(
     feature_scale, token_scale, feature_bias = 1.0, 1.0, 0.0
     if bias is not None:
         feature_bias = gl.load(bias + feature, feature < features)
-    if shape.scale_steps:
-        tile_scales = first_scales(weight_scales, weight_grid, first_feature, features)
-        step_scales = _block_scales(x_scales, x_grid, first_token, tokens, tile_scales, weight_grid.k_stride, shape)
+    if shape.scale_steps:  # Loading scales one step at a time would stall the ring.
+        if x_scales is not None:
+            table *= gl.load(
+                first_scales(x_scales, x_grid, first_token + table_token, tokens) + table_block * x_grid.k_stride
+            )
+        UNSWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+        step_scales = rows_of(gl.allocate_shared_memory(gl.float32, table.shape, UNSWIZZLED, table))
     else:
         feature_scale = gl.load(first_scales(weight_scales, weight_grid, feature, features))
         if x_scales is not None:
@@ -169,28 +181,36 @@ def stream(
     gl.store(out + token.to(gl.int64) * features + feature, result.to(out.dtype.element_ty), inside)
 
 
-def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool, gpu: Gpu) -> Launch:
+def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool, gpu: Gpu) -> Callable[..., None]:
     """A launch that takes (x, x scales or None, weight, weight scales, contiguous bias, out)."""
     tile = tile._replace(tokens=max(tile.tokens, 8 // tile.fold))  # The narrowest MMA.
     depth = weight.columns // tile.fold
     steps = triton.cdiv(depth, STEP)
     scale_steps = 0 if weight.k_axis.is_whole else triton.next_power_of_2(max(steps, tile.unroll))
+    programs = triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows * tile.fold, tile.height)
+    warmed_half = min(tile.warmed, depth) // 32 * 16
+
+    def row_stride(matrix: Matrix) -> int:
+        return matrix.strides[0] if tile.fold == 1 else depth
 
     def folded(matrix: Matrix, box_rows: int) -> TmaView:
-        row_stride = matrix.strides[0] if tile.fold == 1 else depth
-        return TmaView(matrix.dtype, [matrix.rows * tile.fold, depth], [row_stride, 1], [box_rows, STEP])
+        return TmaView(matrix.dtype, [matrix.rows * tile.fold, depth], [row_stride(matrix), 1], [box_rows, STEP])
 
     constants = tile.height, tile.tokens * tile.fold, tile.fold, tile.unroll, tile.stages, scale_steps
-    return Launch(
+    unwarmed: dict[str, Any] = {"weight_address": None} if follows_cast else {}
+    launch = Launch(
         stream,
-        triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows * tile.fold, tile.height),
+        programs,
         gpu,
         warps=tile.height // 16,
         views={"x": folded(x, tile.tokens * tile.fold), "weight": folded(weight, tile.height)},
         tokens=x.rows,
         features=weight.rows,
+        weight_row_stride=row_stride(weight),
         x_grid=x.scale_rows,
         weight_grid=weight.scale_rows,
-        shape=_Shape(steps, *map(gl.constexpr, constants)),
+        shape=_Shape(steps, warmed_half, 2 * gpu.processors if warmed_half else 0, *map(gl.constexpr, constants)),
         FOLLOWS_CAST=follows_cast,
+        **unwarmed,
     )
+    return launch if follows_cast else lambda *tensors: launch(*tensors, tensors[2])

@@ -1,0 +1,31 @@
+"""Readying a static activation scale for a cast."""
+
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+
+import torch
+
+from ..formats import FORMATS
+from ..grid import Axis
+
+# During calibration a static product is weight-only, and shows this its [tokens, K] input, its scale and their groups.
+observer: ContextVar[Callable[[torch.Tensor, torch.Tensor, Axis], None] | None] = ContextVar("observer", default=None)
+
+# Reading a scale waits for the GPU, so it is done once. No write unsets a scale.
+_known_to_be_set: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+
+def usable_scale(scale: torch.Tensor, calibrated_for: torch.dtype, code_dtype: torch.dtype) -> torch.Tensor:
+    """While a CUDA graph is being captured nothing can be read, and an unset scale makes the result NaN."""
+    storage = scale.untyped_storage()
+    if storage not in _known_to_be_set and not (scale.is_cuda and torch.cuda.is_current_stream_capturing()):
+        if (scale == 0).any():
+            raise RuntimeError(
+                "This weight's static activation scale is not set yet. Run f8sub.calibrate_(model, batches), or load "
+                "a calibrated state dict."
+            )
+        _known_to_be_set.add(storage)
+    if code_dtype == calibrated_for:
+        return scale
+    return scale * (2 if FORMATS[code_dtype].is_fnuz else 0.5)  # As in `formats.to_twin`.

@@ -1,0 +1,37 @@
+"""One small reader for each tool's quantization config. All answer in `Float8Spec`s; `layout` finds the tensors."""
+
+from pathlib import Path
+from typing import Any
+
+from ..documents import Section, read_json, shortened
+from ..folders import MODELOPT_FILE
+from .base import Dialect
+from .compressed_tensors import CompressedTensors
+from .fp8 import Fbgemm, Fp8
+from .modelopt import ModelOpt
+from .torchao import Torchao
+
+CONFIG_KEYS = ("quantization_config", "compression_config")
+
+_BY_METHOD: dict[str, type[Dialect]] = {
+    "compressed-tensors": CompressedTensors,
+    "compressed_tensors": CompressedTensors,
+    "fp8": Fp8,
+    "fbgemm_fp8": Fbgemm,
+    "modelopt": ModelOpt,
+    "torchao": Torchao,
+}
+
+
+def dialect_of(folder: Path, config: Section, metadata: dict[str, Any]) -> Dialect:
+    places = [(owner, key) for owner in (config, config.section("text_config")) for key in CONFIG_KEYS]
+    settings = next((owner.section(key) for owner, key in places if owner.section(key).fields), None)
+    method = settings and settings.get("quant_method", str, None)
+    if method in (None, "modelopt") and (folder / MODELOPT_FILE).exists():
+        return ModelOpt(read_json(folder / MODELOPT_FILE).section("quantization"), metadata)
+    if settings is None:
+        return Dialect(config, metadata)
+    method = method or ("modelopt" if "quant_algo" in settings.fields else "compressed-tensors")
+    if method.lower() not in _BY_METHOD:
+        settings.fail(f"quant_method {shortened(method)} is not supported; f8sub reads {', '.join(_BY_METHOD)}")
+    return _BY_METHOD[method.lower()](settings, metadata)

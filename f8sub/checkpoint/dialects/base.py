@@ -1,0 +1,48 @@
+"""What a dialect is asked, and the answers for a checkpoint that is not quantized."""
+
+from typing import Any, NamedTuple
+
+from ...scheme import Float8Spec
+from ...targets import Identity
+from ..documents import Section
+from ..tensor_files import Stored
+
+Specs = dict[str, Float8Spec]  # By part.
+
+TENSOR, CHANNEL, TOKEN = Float8Spec("tensor"), Float8Spec("channel"), Float8Spec("token", dynamic=True)
+NO_MX = "MX checkpoints are not supported yet"
+
+
+class Layer(NamedTuple):
+    name: str
+    identity: Identity
+    weight: Stored
+    scale: Stored | None
+
+
+class Dialect:
+    name = "dense"
+    needs_attention_scales = False  # Else they are used where the files have them.
+
+    def __init__(self, settings: Section, metadata: dict[str, Any]) -> None:
+        self.settings, self.metadata = settings, metadata
+        self.parse()
+
+    def parse(self) -> None:
+        """Check the settings, and refuse all that is not float8."""
+
+    def float8_layer(self, layer: Layer) -> Specs:
+        """For a layer with float8 codes. Lists of skipped layers are not consulted: tools match them differently."""
+        return {}
+
+    def dense_layer(self, layer: Layer) -> Specs:
+        return {}
+
+    def attention(self, module: Identity) -> Specs:
+        return {}
+
+    def spec(self, strategy: str, **options: Any) -> Float8Spec:
+        try:
+            return Float8Spec(strategy, **options)
+        except ValueError as error:
+            self.settings.fail(str(error))

@@ -1,0 +1,166 @@
+"""compressed-tensors: groups of targets, each with a scheme. This is also the format that f8sub writes."""
+
+import re
+from typing import Any
+
+from ...scheme import ATTENTION_PARTS, Float8Spec, check_spec, rule_of
+from ...specs import ScaleRule
+from ...targets import Identity, best_match, checked_patterns, matches
+from ..documents import Section, shortened
+from .base import CHANNEL, NO_MX, TENSOR, TOKEN, Dialect, Layer, Specs
+
+PART_KEYS = {"weight": "weights", "input": "input_activations", "output": "output_activations"}
+
+_FORMATS = ("float-quantized", "naive-quantized", "mixed-precision", "dense")
+_PRESETS: dict[str, Specs] = {
+    "UNQUANTIZED": {},
+    "FP8": {"weight": TENSOR, "input": TENSOR},
+    "FP8_DYNAMIC": {"weight": CHANNEL, "input": TOKEN},
+    "FP8_BLOCK": {
+        "weight": Float8Spec("block", block_structure=(128, 128)),
+        "input": Float8Spec("group", dynamic=True, group_size=128),
+    },
+}
+
+
+class CompressedTensors(Dialect):
+    name = "compressed-tensors"
+    needs_attention_scales = True
+
+    def parse(self) -> None:
+        settings, groups = self.settings, self.settings.section("config_groups")
+        for key in "sparsity_config", "moe_sparsity_config", "transform_config":
+            if (machinery := settings.get(key, dict, {})) and not _is_idle(machinery):
+                settings.fail(f"{key} is set, and f8sub supports no {key.split('_')[-2]}")
+        self.by_target: dict[str, Specs] = {}
+        for name, group in groups.fields.items():
+            if isinstance(group, list) and name.upper() not in _PRESETS:
+                cause = NO_MX if name.upper().startswith("MXFP8") else f"f8sub reads {', '.join(_PRESETS)}"
+                groups.fail(f"the preset {shortened(name)} is not supported; {cause}")
+            is_preset = isinstance(group, list)
+            targets = _patterns(groups, name) if is_preset else _patterns(groups.section(name), "targets")
+            self.by_target |= dict.fromkeys(
+                targets, _PRESETS[name.upper()] if is_preset else _specs(groups.section(name))
+            )
+        _check_format(settings)
+        self.ignore = _patterns(settings, "ignore")
+        self.ignored_names = set(self.ignore)  # A large model lists thousands.
+        self.ignore = tuple(pattern for pattern in self.ignore if pattern.startswith("re:") or "." not in pattern)
+        cache = settings.section("kv_cache_scheme")
+        self.cache = dict.fromkeys("kv", _spec(cache, "k")) if cache.fields else {}
+
+    def _scheme_of(self, module: Identity) -> Specs:
+        target = next((name for name in module.names if name in self.by_target), None)
+        return self.by_target.get(target or best_match(self.by_target, module) or "", {})
+
+    def _is_ignored(self, module: Identity) -> bool:
+        return not self.ignored_names.isdisjoint(module.names) or matches(self.ignore, module)
+
+    def float8_layer(self, layer: Layer) -> Specs:
+        specs = self._scheme_of(layer.identity)
+        by_class = [scheme for target, scheme in self.by_target.items() if target.isidentifier() and "weight" in scheme]
+        is_unambiguous = by_class and by_class.count(by_class[0]) == len(by_class)  # The class may have been a guess.
+        return self._checked(specs or (by_class[0] if is_unambiguous else {}), layer)
+
+    def dense_layer(self, layer: Layer) -> Specs:
+        """An uncompressed checkpoint has dense weights beside their scales. One without its scale was left out."""
+        specs = {} if self._is_ignored(layer.identity) else self._scheme_of(layer.identity)
+        is_left_out = "weight" in specs and not specs["weight"].dynamic and layer.scale is None
+        return {} if is_left_out else self._checked(specs, layer)
+
+    def _checked(self, specs: Specs, layer: Layer) -> Specs:
+        if "input" in specs and specs["input"].strategy == "attn_head":
+            self.settings.fail(f"attn_head scales are for attention modules, and {layer.name} is none")
+        return specs
+
+    def attention(self, module: Identity) -> Specs:
+        children = Identity([f"{name}.k_proj" for name in module.names], ())
+        targets = [target for target in self.by_target if not matches([target], children)]  # Else it is meant for them.
+        specs = {} if self._is_ignored(module) else self.by_target.get(best_match(targets, module) or "", {})
+        if specs.keys() - {"input"}:
+            self.settings.fail(f"{min(module.names)} is an attention module, which takes input settings only")
+        if specs:
+            _check(self.settings, specs["input"], "q")
+        return dict.fromkeys(ATTENTION_PARTS, specs["input"]) if specs else self.cache
+
+
+def _is_idle(machinery: dict[str, Any]) -> bool:
+    """Older releases wrote a sparsity config for dense weights too."""
+    is_dense = machinery.get("format") == "dense" and machinery.get("sparsity_structure") in (
+        None,
+        "unstructured",
+        "0:0",
+    )
+    return is_dense or machinery == {"config_groups": {}}
+
+
+def _check_format(section: Section) -> None:
+    if (name := section.get("format", str, "dense")) not in (*_FORMATS, "fakequant"):
+        cause = NO_MX if name.startswith("mxfp8") else f"f8sub reads {', '.join(_FORMATS)}"
+        section.fail(f"the format {shortened(name)} is not supported; {cause}")
+
+
+def _patterns(section: Section, key: str) -> tuple[str, ...]:
+    patterns = section.get(key, (list, str), [])
+    try:
+        return checked_patterns(patterns, key)
+    except ValueError as error:
+        section.fail(str(error))
+
+
+def _specs(group: Section) -> Specs:
+    specs = {
+        part: _spec(group.section(key), part) for part, key in PART_KEYS.items() if group.fields.get(key) is not None
+    }
+    _check_format(group)
+    return specs
+
+
+def _spec(args: Section, part: str) -> Float8Spec:
+    kind, bits = args.get("type", str, "int").lower(), args.get("num_bits", int, 8)
+    if (kind, bits) != ("float", 8):
+        args.fail(f"{kind}{bits} is not supported; f8sub reads 8-bit floats")
+    group_size, block = args.get("group_size", int, 0), args.get("block_structure", (list, str), None)
+    if group_size == 32 and args.get("scale_dtype", str, "").endswith(("uint8", "e8m0fnu")):
+        args.fail(NO_MX)
+    if isinstance(block, str) and (sizes := re.fullmatch(r"(\d{1,9})x(\d{1,9})", block)):
+        block = [int(size) for size in sizes.groups()]
+    strategy = args.get("strategy", str, "group" if group_size > 0 else "channel" if group_size == -1 else "tensor")
+    dynamic, rule = args.get("dynamic", (bool, str), False), args.section("observer_kwargs")
+    options = {
+        "dynamic": dynamic.lower() if isinstance(dynamic, str) else dynamic,
+        "group_size": group_size if group_size > 0 else None,
+        "block_structure": block,
+        "symmetric": args.get("symmetric", bool, True),
+        "actorder": args.get("actorder", (bool, str), False) in (True, "group", "dynamic"),
+    }
+    try:
+        spec = Float8Spec(
+            strategy.lower(), **options, **{k: v for k, v in rule.fields.items() if k in ScaleRule._fields}
+        )
+    except ValueError as error:
+        args.fail(str(error))
+    _check(args, spec, "q" if (part, spec.strategy) == ("input", "attn_head") else part)
+    return spec
+
+
+def _check(section: Section, spec: Float8Spec, part: str) -> None:
+    try:
+        check_spec(spec, part)
+    except ValueError as error:
+        section.fail(str(error))
+
+
+def args_of(spec: Float8Spec) -> dict[str, Any]:
+    """The inverse of `_spec`. A global scale would be 1, so tensor_group is written as group."""
+    rule = {name: value for name, value in rule_of(spec)._asdict().items() if value != ScaleRule._field_defaults[name]}
+    args = {
+        "num_bits": 8,
+        "type": "float",
+        "strategy": "group" if spec.strategy == "tensor_group" else spec.strategy,
+        "dynamic": bool(spec.dynamic),
+        "symmetric": spec.symmetric,
+        "group_size": spec.group_size,
+        "block_structure": spec.block_structure and list(spec.block_structure),
+    }
+    return args | ({"actorder": "group"} if spec.actorder else {}) | ({"observer_kwargs": rule} if rule else {})

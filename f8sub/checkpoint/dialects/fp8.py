@@ -1,0 +1,60 @@
+"""`quant_method: fp8`, as DeepSeek, Qwen, transformers and AutoFP8 write it; and fbgemm_fp8."""
+
+import math
+
+from ...targets import Identity
+from ..documents import shortened
+from .base import CHANNEL, NO_MX, TENSOR, Dialect, Layer, Specs
+
+
+class Fp8(Dialect):
+    name = "fp8"
+
+    def parse(self) -> None:
+        settings = self.settings
+        for key, allowed in {
+            "activation_scheme": ("dynamic", "static"),
+            "scale_fmt": ("float", "ue8m0"),
+            "fmt": ("e4m3", "e5m2"),
+            "expert_dtype": ("fp8",),
+            "store_dtype": ("fp8",),
+        }.items():
+            if (value := settings.get(key, str, allowed[0]).lower()) not in allowed:
+                settings.fail(f"{key} {shortened(value)} is not supported; f8sub reads {' and '.join(allowed)}")
+        self.is_static = settings.get("activation_scheme", str, "").lower() == "static"
+        self.rounds_up = settings.get("scale_fmt", str, "").lower() == "ue8m0"
+        self.needs_attention_scales = bool(settings.get("kv_cache_scheme", (str, dict), None))
+        self.block = settings.get("weight_block_size", list, None)
+        if self.block == [1, 32] and self.rounds_up:
+            settings.fail(NO_MX)
+        if self.block is not None:
+            self.spec("block", block_structure=self.block)
+
+    def float8_layer(self, layer: Layer) -> Specs:
+        block, scale = self.block, layer.scale
+        is_one_scale = scale is None or math.prod(scale.shape) == 1
+        # Without the key, transformers' spelling of the scale means its default blocks, and AutoFP8's means none.
+        is_spelled_as_blocks = scale is not None and len(scale.shape) == 2 and not scale.name.endswith("weight_scale")
+        if "weight_block_size" not in self.settings.fields and is_spelled_as_blocks:
+            block = [128, 128]
+        if block is None:
+            weight, strategy, group = TENSOR if is_one_scale else CHANNEL, "tensor" if is_one_scale else "token", None
+        else:
+            weight, strategy, group = self.spec("block", block_structure=block), "group", block[1]
+        dynamic = self.spec(strategy, dynamic=True, group_size=group, rounds_up=self.rounds_up)
+        return {"weight": weight, "input": TENSOR if self.is_static else dynamic}
+
+    def attention(self, module: Identity) -> Specs:
+        return {"k": TENSOR, "v": TENSOR}
+
+
+class Fbgemm(Dialect):
+    name = "fbgemm_fp8"
+
+    def parse(self) -> None:
+        self.input = self.spec(
+            "token", dynamic=True, amax_upper=self.settings.get("activation_scale_ub", (int, float), 1200)
+        )
+
+    def float8_layer(self, layer: Layer) -> Specs:
+        return {"weight": CHANNEL, "input": self.input}

@@ -1,0 +1,72 @@
+"""Finding a model's folder, here or on huggingface.co, and the files that travel with its weights."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from .documents import LARGEST_INDEX, CheckpointError, read_json
+from .tensor_files import INDEX_FILE, SINGLE_FILE, shard_names
+
+CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE = "config.json", "generation_config.json", "hf_quant_config.json"
+TOKENIZER_FILES = (
+    *("*tokenizer*", "*.model", "*.tiktoken", "*.spm", "*vocab*.json", "*vocab*.txt", "merges.txt", "bpe.codes"),
+    *("special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json", "*processor_config.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+)
+LICENCE_FILES = ("LICENSE*", "NOTICE*")
+CODE_FILES = ("*.py",)
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+PathOrId = str | os.PathLike[str]
+
+
+def locate(path_or_id: PathOrId, revision: str | None = None, extras: Sequence[str] = ()) -> Path:
+    """A local folder with the config and the weights. From the hub, files that match `extras` are fetched as well."""
+    if not is_hub_name(path_or_id):
+        return local_folder(path_or_id)
+    folder = download(str(path_or_id), revision, [CONFIG_FILE, MODELOPT_FILE, SINGLE_FILE, INDEX_FILE, *extras])
+    if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():
+        shards = set(shard_names(read_json(folder / INDEX_FILE, LARGEST_INDEX)).values())
+        folder = download(str(path_or_id), folder.name, sorted(shards))  # The folder is named after its commit.
+    return folder
+
+
+def is_hub_name(path_or_id: PathOrId) -> bool:
+    return isinstance(path_or_id, str) and bool(_HUB_NAME.fullmatch(path_or_id)) and not Path(path_or_id).exists()
+
+
+def local_folder(path: PathOrId) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"A checkpoint is named by a string or a path, not by a {type(path).__name__}")
+    folder = Path(path).expanduser()
+    if not folder.is_dir() or not os.fspath(path):
+        problem = f"{folder} is a file" if folder.is_file() else f"There is no folder {os.fspath(path)!r}"
+        raise CheckpointError(f"{problem}; give the folder that holds {CONFIG_FILE} and the weights")
+    return folder
+
+
+def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:  # The hub's client raises many kinds, and may not be installed.
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"There is no folder {name!r}, and huggingface.co did not give it: {cause}") from error
+
+
+def files_matching(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
+    """By relative name. Code is left out unless a pattern asks for it."""
+    found = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+    wanted = [file for file in found if file.suffix != ".py" or CODE_FILES[0] in patterns]
+    return {file.relative_to(folder).as_posix(): file for file in sorted(wanted)}
+
+
+def belongs_to_a_model(name: str) -> bool:
+    """Whether a file would mislead a reader if it were left beside another model's weights."""
+    weights = ("model*.safetensors", INDEX_FILE, "pytorch_model*.bin*")
+    patterns = (*weights, CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE)
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

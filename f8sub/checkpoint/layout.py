@@ -1,0 +1,188 @@
+"""Which tensors of a checkpoint form which quantized layer, from the headers alone. It knows every tool's spellings."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from ..formats import DENSE_DTYPES, FORMATS, dtype_name
+from ..scheme import ATTENTION_PARTS, Float8Spec, stored_shape
+from ..targets import Identity
+from .dialects.base import Dialect, Layer, Specs
+from .tensor_files import Stored
+
+_SCALE_NAMES = {
+    "weight": ("weight_scale", "weight_scale_inv", "_weight_scale", "scale"),  # Despite its name, _inv multiplies too.
+    "input": ("input_scale", "activation_scale"),
+    "output": ("output_scale",),
+    **{
+        part: (
+            *(f"{owner}{part}_scale" for owner in ("", f"{part}_proj.", "qkv_proj.", "attn.")),
+            f"{part}_proj.output_scale",
+            *(() if part == "q" else ("kv_scale", "attn.kv_scale")),
+        )
+        for part in ATTENTION_PARTS
+    },
+}
+# Beside a float8 weight, these change nothing unless its scheme asks for them. Anything else there is refused.
+_HARMLESS = re.compile(
+    r"(input|activation|output|prob_output|prob|[qkv]|kv)_(global_)?(scale|zero_point)(_ub)?|weight_shape"
+)
+_KEY_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
+_SCALE_DTYPES = (*DENSE_DTYPES, *FORMATS, torch.float8_e8m0fnu, torch.uint8)
+
+Identify = Callable[[str], Identity | None]  # From a module's name in the files.
+
+
+class StoredPart(NamedTuple):
+    spec: Float8Spec
+    shape: tuple[int, ...] = ()  # As `scheme.Part` wants the scale.
+    scale: Stored | None = None
+    global_scale: Stored | None = None
+    zero_point: Stored | None = None
+    g_idx: Stored | None = None
+
+
+class StoredModule(NamedTuple):
+    weight: Stored | None  # Codes, or a dense weight. None for attention.
+    parts: dict[str, StoredPart]
+
+
+def find_modules(
+    tensors: dict[str, Stored], dialect: Dialect, identify: Identify
+) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
+    """The quantized modules by name, and the tensors that belong to none."""
+    left = {re.sub(r"\._weight_qdata$", ".weight", name): stored for name, stored in tensors.items()}
+    weights = {
+        name[:-7]: stored for name, stored in left.items() if name.endswith(".weight") and len(stored.shape) == 2
+    }
+    modules = {}
+    for name, weight in weights.items():
+        is_float8 = weight.dtype in FORMATS
+        scale = _first(left, name, _SCALE_NAMES["weight"][: None if is_float8 else -1])
+        layer = Layer(name, identify(name) or _guessed_layer(name), weight, scale)
+        specs = dialect.float8_layer(layer) if is_float8 else dialect.dense_layer(layer)
+        if "weight" not in specs and (is_float8 or scale is not None):
+            what = "float8" if is_float8 else f"{dtype_name(weight.dtype)} and has a scale"
+            weight.fail(f"is {what}, but the config ({dialect.name}) gives it no such scheme")
+        if specs:
+            del left[f"{name}.weight"]
+            modules[name] = _claim_layer(left, layer, specs)
+    modules |= _claim_attention(left, weights, dialect, identify)
+    return modules, _unclaimed(left, modules)
+
+
+def _guessed_layer(name: str) -> Identity:
+    is_embedding = re.search(r"(embed_tokens|embed_in|embed_positions|embeddings?|embed|wte|wpe|shared)$", name)
+    return Identity([name], ["Embedding" if is_embedding else "Linear"])
+
+
+def _first(tensors: dict[str, Stored], module: str, leaves: Sequence[str]) -> Stored | None:
+    return next((tensors[name] for leaf in leaves if (name := f"{module}.{leaf}") in tensors), None)
+
+
+def _claim_layer(left: dict[str, Stored], layer: Layer, specs: Specs) -> StoredModule:
+    weight, is_embedding = layer.weight, "Embedding" in layer.identity.classes
+    if weight.dtype not in (*FORMATS, *DENSE_DTYPES):
+        weight.fail(f"is {dtype_name(weight.dtype)}, where its scheme means float8")
+    outputs, inputs = weight.shape[::-1] if is_embedding or "Conv1D" in layer.identity.classes else weight.shape
+    shapes = {"weight": weight.shape, "input": (1, inputs), "output": (1, outputs)}
+    if weight.dtype in FORMATS:
+        specs = specs | {"weight": replace(specs["weight"], dtype=weight.dtype, dynamic=False)}
+    parts = {}
+    for part, spec in specs.items():
+        if part != "input" or not is_embedding:
+            parts[part] = _claim_part(left, layer.name, part, spec, shapes[part], weight)
+            left.pop(getattr(parts[part].scale, "name", ""), None)
+    return StoredModule(weight, parts)
+
+
+def _claim_part(
+    left: dict[str, Stored], module: str, part: str, spec: Float8Spec, shape: Sequence[int], beside: Stored
+) -> StoredPart:
+    """It takes all but the scale out of `left`: k and v may share theirs."""
+
+    def required(stored: Stored | None, is_needed: bool, leaf: str) -> Stored | None:
+        if stored is None and is_needed:
+            beside.fail(f"needs {module}.{part}_{leaf} for its scheme, {spec!r}, and that tensor is missing")
+        return stored
+
+    global_scale, zero_point, g_idx = (
+        left.pop(f"{module}.{part}_{n}", None) for n in ("global_scale", "zero_point", "g_idx")
+    )
+    if spec.dynamic:  # A global scale cancels out of float32 scales that are computed on each call.
+        return StoredPart(spec)
+    scale = required(_first(left, module, _SCALE_NAMES[part]), True, "scale")
+    required(global_scale, spec.strategy == "tensor_group", "global_scale")
+    required(zero_point, not spec.symmetric, "zero_point")
+    required(g_idx, spec.actorder, "g_idx")
+    expected = stored_shape(spec, part, shape)
+    for stored, wanted in (scale, expected), (zero_point, expected), (global_scale, (1,)), (g_idx, (shape[1],)):
+        if stored is not None and stored.shape not in _spellings(wanted):
+            stored.fail(f"has shape {list(stored.shape)}, but {spec!r} needs {list(wanted)} here")
+    for stored in scale, global_scale:
+        if stored is not None and stored.dtype not in _SCALE_DTYPES:
+            stored.fail(f"is {dtype_name(stored.dtype)}, and a scale must be a float or an E8M0 exponent")
+    if g_idx is not None and (spec.group_size is None or g_idx.dtype not in (torch.int32, torch.int64)):
+        g_idx.fail(f"must be integers, for a weight in groups; it is {dtype_name(g_idx.dtype)}, for {spec!r}")
+    return StoredPart(spec, expected, scale, global_scale, zero_point, g_idx)
+
+
+def _spellings(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+    if all(size == 1 for size in shape):
+        return [(1,) * ndim for ndim in range(5)]
+    as_vector = [shape[:1]] if all(size == 1 for size in shape[1:]) else []
+    return [shape, *as_vector, *([(shape[0], 1, shape[1], 1)] if len(shape) == 2 else [])]
+
+
+def _claim_attention(
+    left: dict[str, Stored], weights: dict[str, Stored], dialect: Dialect, identify: Identify
+) -> dict[str, StoredModule]:
+    owners = {name.rpartition(".")[0]: weight for name, weight in weights.items()}
+    with_keys = {name.rpartition(".")[0] for name in weights if name.rpartition(".")[2] in _KEY_PROJECTIONS}
+    modules, unscaled = {}, defaultdict(list)
+    for name in sorted(owners, key=len, reverse=True):  # GPT-2's `h.0.attn.k_scale` belongs to `h.0.attn`, not `h.0`.
+        found = {part: scale for part in ATTENTION_PARTS if (scale := _first(left, name, _SCALE_NAMES[part]))}
+        if not found and name not in with_keys:
+            continue
+        specs = dialect.attention(identify(name) or Identity([name], _AttentionClasses()))
+        if not found and any(not spec.dynamic for spec in specs.values()):
+            unscaled[re.sub(r"\d+", "*", name)].append((name, specs))
+        elif specs:
+            specs = specs | {"q": specs["k"]} if "q" in found else specs
+            heads = {part: (found[part].shape or (1,))[0] if part in found else 1 for part in specs}
+            parts = {p: _claim_part(left, name, p, spec, (heads[p], 1), owners[name]) for p, spec in specs.items()}
+            modules[name] = StoredModule(None, parts)
+            for scale in found.values():
+                left.pop(scale.name, None)
+    # A vision tower may go without. A layer whose siblings have scales may not, and neither may the whole model.
+    scaled = {re.sub(r"\d+", "*", name) for name in modules}
+    for pattern, ((name, specs), *_) in unscaled.items():
+        if dialect.needs_attention_scales and (pattern in scaled or not scaled):
+            _claim_part(left, name, "k", specs["k"], (1, 1), owners[name])
+    return dict(sorted(modules.items()))
+
+
+class _AttentionClasses(tuple[str, ...]):
+    """Without the model, any class name that speaks of attention is taken to match."""
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name.isidentifier() and "attention" in name.lower()
+
+
+def _unclaimed(left: dict[str, Stored], modules: dict[str, StoredModule]) -> dict[str, Stored]:
+    dense = {}
+    for name, stored in left.items():
+        owner, _, leaf = name.rpartition(".")
+        if owner in modules and _HARMLESS.fullmatch(leaf):
+            continue
+        if owner in modules and modules[owner].weight is not None and leaf != "bias":
+            stored.fail("belongs to a quantized layer, but has no place in its scheme")
+        if stored.dtype in FORMATS and not leaf.endswith("_zero_point"):
+            is_stacked = len(stored.shape) > 2
+            stored.fail(f"is float8, but {'stacked experts are not supported yet' if is_stacked else 'not a weight'}")
+        dense[name] = stored
+    return dense

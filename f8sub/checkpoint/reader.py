@@ -1,0 +1,163 @@
+"""A model folder of any supported format, tensor by tensor."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..formats import DENSE_DTYPES, FORMATS, check_dense_dtype, dtype_name
+from ..parts import float8_weight, with_input
+from ..scheme import Float8Spec, is_plain
+from ..sharded import shard_span
+from ..specs import Float8MMConfig
+from ..tensor import Float8Tensor
+from ..tensor.float8_tensor import native_codes
+from .dialects import dialect_of
+from .documents import read_json
+from .folders import CONFIG_FILE, PathOrId, locate
+from .layout import Identify, StoredModule, find_modules
+from .tensor_files import Stored, read_headers
+from .values import read_codes, read_parts
+
+
+def open_checkpoint(path_or_id: PathOrId, *, revision: str | None = None) -> "Checkpoint":
+    """Read and check a model folder's config and headers, but none of its weights. It needs no transformers."""
+    return Checkpoint(Folder(locate(path_or_id, revision)))
+
+
+class Folder:
+    """The config and the headers."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.config = path, read_json(path / CONFIG_FILE)
+        self.tensors, metadata = read_headers(path)
+        self.dialect = dialect_of(path, self.config, metadata)
+
+    def modules(self, identify: Identify = lambda name: None) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
+        return find_modules(self.tensors, self.dialect, identify)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The config's, or else that of most dense bytes."""
+        owners = self.config, self.config.section("text_config")
+        named = [owner.fields.get(key) for owner in owners for key in ("dtype", "torch_dtype")]
+        declared = [dtype for name in named for dtype in DENSE_DTYPES if name in (dtype_name(dtype), str(dtype))]
+        weights = [stored for name, stored in self.tensors.items() if name.endswith((".weight", ".bias"))]
+        sizes = {dtype: sum(stored.nbytes for stored in weights if stored.dtype == dtype) for dtype in DENSE_DTYPES}
+        return declared[0] if declared else max(sizes, key=sizes.__getitem__)
+
+
+class Checkpoint:
+    """Iterate over it for the names that `read` takes.
+
+    Attributes:
+        format: "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "torchao" or "dense".
+        config: config.json.
+        dtype: What a Float8Tensor stands for, unless `read` is told otherwise.
+        schemes: For each quantized module, the Float8Spec of each part: weight, input and output, or q, k and v.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._modules, self._dense = folder.modules()
+        self.format: str = folder.dialect.name
+        self.config: dict[str, Any] = folder.config.fields
+        self.dtype: torch.dtype = folder.dtype
+        self.schemes: dict[str, dict[str, Float8Spec]] = {
+            name: {part: stored.spec for part, stored in module.parts.items()} for name, module in self._modules.items()
+        }
+        self._shapes = {name: stored.shape for name, stored in self._dense.items()}
+        for name, (weight, parts) in self._modules.items():
+            scales = {
+                f"{name}.{p}_scale": s.shape for p, s in parts.items() if s.scale and p not in ("weight", "input")
+            }
+            self._shapes |= scales | ({} if weight is None else {f"{name}.weight": weight.shape})
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._shapes))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shapes
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._shapes:
+            raise KeyError(f"{self._folder.path} has no tensor {name!r}; list(checkpoint) gives the names")
+        return self._shapes[name]
+
+    def read(
+        self,
+        name: str,
+        *,
+        dim: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        span: tuple[int, int] | None = None,
+        device: torch.device | str | int = "cpu",
+        dtype: torch.dtype | None = None,
+        mm_config: Float8MMConfig | None = None,
+    ) -> torch.Tensor:
+        """A tensor, or a rank's part of it along `dim`. A quantized weight is a Float8Tensor, with its input's scheme.
+
+        Parts are cut as by `f8sub.parallel.shard`, from the elements `span=(start, stop)` if that is given. Of the
+        codes, only the part's own are read.
+        """
+        shape = self.shape(name)
+        if dtype is not None:
+            check_dense_dtype(dtype, "dtype")
+        cut = _checked_cut(shape, dim, rank, world_size, span)
+        owner, _, leaf = name.rpartition(".")
+        if name in self._dense:
+            return _dense_part(self._dense[name], cut, device, dtype)
+        weight, parts = self._modules[owner].weight, read_parts(self._modules[owner])
+        if any(not is_plain(part.spec) for key, part in parts.items() if key == leaf.removesuffix("_scale")):
+            raise ValueError(f"{name} has zero points or a column order, which only f8sub.load_pretrained can apply")
+        if leaf != "weight" or weight is None:
+            scale: Any = parts[leaf.removesuffix("_scale")].scale
+            return (scale if cut is None else scale.narrow(*cut).clone()).to(device)
+        if "weight" not in parts:
+            return _dense_part(weight, cut, device, dtype)
+
+        # The whole weight is cut as a view, with one byte for all of its codes, and then gets the part's own.
+        is_float8 = weight.dtype in FORMATS
+        stand_in = torch.zeros((), dtype=parts["weight"].spec.dtype, device="cpu").expand(shape)
+        whole = float8_weight(
+            stand_in if is_float8 else read_codes(weight, parts["weight"]), parts["weight"], dtype or self.dtype
+        )
+        whole = with_input(whole, parts.get("input"), mm_config)
+        if "input" in parts and whole.activation is None:
+            raise ValueError(
+                f"The input of {owner} is {parts['input'].spec!r}, which only f8sub.load_pretrained can apply"
+            )
+        view: Any = whole if cut is None else whole.narrow(*cut)
+        codes = _dense_part(weight, cut, device, None) if is_float8 else view.qdata.to(device, copy=True)
+        return _with_codes(view, codes)
+
+
+def _checked_cut(
+    shape: tuple[int, ...], dim: int, rank: int, world_size: int, span: tuple[int, int] | None
+) -> tuple[int, int, int] | None:
+    """The arguments of `narrow`, or None for the whole tensor."""
+    if type(rank) is not int or type(world_size) is not int or not 0 <= rank < world_size:
+        raise ValueError(f"rank and world_size must be ints with 0 ≤ rank < world_size; got {rank!r}, {world_size!r}")
+    if world_size == 1 and span is None:
+        return None
+    if type(dim) is not int or not -len(shape) <= dim < len(shape):
+        raise ValueError(f"dim must be a dimension of shape {shape}; got {dim!r}")
+    span = (0, shape[dim]) if span is None else span
+    is_pair = isinstance(span, tuple | list) and len(span) == 2 and all(type(edge) is int for edge in span)
+    if not is_pair or not 0 <= span[0] <= span[1] <= shape[dim]:
+        raise ValueError(f"span must be (start, stop) with 0 ≤ start ≤ stop ≤ {shape[dim]}; got {span!r}")
+    start, length = shard_span(span[1] - span[0], rank, world_size)
+    return dim % len(shape), span[0] + start, length
+
+
+def _dense_part(
+    stored: Stored, cut: tuple[int, int, int] | None, device: Any, dtype: torch.dtype | None
+) -> torch.Tensor:
+    tensor = stored.read() if cut is None else stored.read_span(*cut)
+    return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+
+def _with_codes(view: Float8Tensor, codes: torch.Tensor) -> Float8Tensor:
+    return view._owning(*native_codes(codes, view.scale.to(codes.device, copy=True)), view._grid)

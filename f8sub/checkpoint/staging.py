@@ -1,0 +1,124 @@
+"""Writing a folder so that it appears whole or not at all."""
+
+import ctypes
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .documents import CheckpointError
+from .folders import CONFIG_FILE, TOKENIZER_FILES, PathOrId, belongs_to_a_model, files_matching
+
+_AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
+
+
+def checked_destination(path: PathOrId, overwrite: bool) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise CheckpointError(f"The destination must be the name of a folder; got {path!r}")
+    folder = Path(path).expanduser().resolve()
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file; give the name of a folder")
+    if Path.cwd().is_relative_to(folder) or os.path.ismount(folder):
+        raise CheckpointError(f"{folder} is in use, and cannot be swapped for a new one; name a folder inside it")
+    if folder.exists() and any(folder.iterdir()) and not overwrite:
+        raise CheckpointError(f"{folder} is not empty; to replace the model in it, pass overwrite=True or --overwrite")
+    return folder
+
+
+@contextmanager
+def staged(path: PathOrId, overwrite: bool) -> Iterator[Path]:
+    """An empty folder beside `path` that takes its place at the end. What else `path` held stays in it."""
+    folder = checked_destination(path, overwrite)
+    stage, aside = (folder.with_name(f".{folder.name}.{state}") for state in ("unfinished", "replaced"))
+    try:
+        stage.mkdir(parents=True, exist_ok=True)
+        with _locked(stage):
+            try:
+                _recover(folder, stage, aside)
+                checked_destination(folder, overwrite)
+                yield stage
+                _flush(stage)
+                _publish(stage, checked_destination(folder, overwrite), aside)
+            finally:
+                shutil.rmtree(stage, ignore_errors=True)
+    except OSError as error:
+        cause = f"{error.strerror}: {error.filename}" if error.filename else error.strerror or error
+        raise OSError(error.errno, f"Cannot write {folder}, which is unchanged. {cause}") from error
+
+
+@contextmanager
+def _locked(stage: Path) -> Iterator[None]:
+    """A killed writer's lock ends with it, which tells its leftovers from the work of one that is running."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(stage, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError(f"Another process is writing {stage}; wait for it, or write elsewhere") from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _recover(folder: Path, stage: Path, aside: Path) -> None:
+    if aside.exists() and not folder.exists():
+        aside.rename(folder)
+    shutil.rmtree(aside, ignore_errors=True)
+    for leftover in stage.iterdir():
+        shutil.rmtree(leftover) if leftover.is_dir() and not leftover.is_symlink() else leftover.unlink()
+
+
+def _flush(stage: Path) -> None:
+    """A full disk may show only here."""
+    for file in stage.rglob("*"):
+        if file.is_file():
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+
+
+def _publish(stage: Path, folder: Path, aside: Path) -> None:
+    if not folder.exists():
+        stage.rename(folder)
+        return
+    _keep_other_files(folder, stage)
+    if not _exchange(stage, folder):
+        folder.rename(aside)
+        try:
+            stage.rename(folder)
+        except BaseException:
+            aside.rename(folder)
+            raise
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _keep_other_files(old: Path, new: Path) -> None:
+    """All but the old model's own. Its tokenizer stays only if the new model brings none."""
+    has_model, has_new_tokenizer = (old / CONFIG_FILE).exists(), bool(files_matching(new, TOKENIZER_FILES))
+    stale = files_matching(old, TOKENIZER_FILES) if has_model and has_new_tokenizer else {}
+
+    def left_behind(parent: str, names: list[str]) -> list[str]:
+        paths = {name: Path(parent, name).relative_to(old).as_posix() for name in names}
+        return [n for n, path in paths.items() if path in stale or belongs_to_a_model(path) or (new / path).is_file()]
+
+    def link(source: str, target: str) -> None:
+        with suppress(OSError):
+            return os.link(source, target)
+        shutil.copy2(source, target)
+
+    shutil.copytree(old, new, symlinks=True, ignore=left_behind, copy_function=link, dirs_exist_ok=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """In one step, where the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here = _AT_CURRENT_FOLDER
+    return rename is not None and rename(here, bytes(first), here, bytes(second), _RENAME_EXCHANGE) == 0

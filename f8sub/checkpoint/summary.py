@@ -1,0 +1,36 @@
+"""What `f8sub inspect` prints."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ..formats import FORMATS, dtype_name
+from ..report import format_bytes, grouped_names
+from .reader import Folder
+
+
+def summary(folder: Folder) -> Iterator[str]:
+    modules, _ = folder.modules()
+    tensors = folder.tensors.values()
+    total, files = sum(stored.nbytes for stored in tensors), {stored.file for stored in tensors}
+    codes = sum(weight.nbytes for weight, _ in modules.values() if weight is not None and weight.dtype in FORMATS)
+    scales = {stored for _, parts in modules.values() for part in parts.values() for stored in part[2:] if stored}
+    scale_bytes = sum(stored.nbytes for stored in scales)
+    yield f"format   {folder.dialect.name}"
+    yield f"model    {folder.config.get('model_type', str, 'unknown')}, {dtype_name(folder.dtype)}"
+    yield f"size     {format_bytes(total)}: {len(tensors)} tensors in {len(files)} file{'s' * (len(files) != 1)}"
+    yield f"  float8 {format_bytes(codes)}"
+    yield f"  scales {format_bytes(scale_bytes)}"
+    yield f"  dense  {format_bytes(total - codes - scale_bytes)}"
+
+    names_by_scheme = defaultdict(list)
+    for name, module in modules.items():
+        names_by_scheme[tuple((part, stored.spec) for part, stored in module.parts.items())].append(name)
+    for scheme, names in names_by_scheme.items():
+        yield ""
+        yield from (f"{part:<8} {spec!r}" for part, spec in scheme)
+        yield from (f"  {group}" for group in grouped_names(sorted(names)))
+    matrices = (
+        stored.name.removesuffix(".weight") for stored in tensors if len(stored.shape) > 1 and stored not in scales
+    )
+    if dense := sorted(name for name in matrices if name.removesuffix("._weight_qdata") not in modules):
+        yield from ("", "dense", *(f"  {group}" for group in grouped_names(dense)))

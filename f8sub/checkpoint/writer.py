@@ -1,0 +1,140 @@
+"""Writing a compressed-tensors folder, from tensors that need never be in memory together."""
+
+import re
+import shutil
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..report import grouped_names
+from ..scheme import ATTENTION_PARTS, Float8Spec, rule_of
+from ..specs import ScaleRule
+from .dialects import CONFIG_KEYS
+from .dialects.compressed_tensors import PART_KEYS, args_of
+from .documents import CheckpointError
+from .folders import CONFIG_FILE, PathOrId
+from .staging import staged
+from .tensor_files import Pending, write_json, write_shards
+
+_UNITS = {"": 1, "B": 1, **{f"{p}B": 1000**n for n, p in enumerate("KMGT", 1)}}
+_UNITS |= {f"{p}IB": 1024**n for n, p in enumerate("KMGT", 1)}
+
+
+class Described(NamedTuple):
+    """A linear layer, embedding or attention module, quantized or not."""
+
+    names: Sequence[str]  # In the model, and in the files if that differs.
+    kind: str  # "Linear", "Embedding", "Conv1D", or an attention module's class.
+    specs: Mapping[str, Float8Spec]
+    shape: Sequence[int] = ()  # The weight's. Attention has none.
+
+
+def shard_bytes(size: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d{1,9})?)\s*([A-Z]*)\s*", str(size).upper())
+    if not match or match[2] not in _UNITS or (count := int(float(match[1]) * _UNITS[match[2]])) < 1:
+        raise CheckpointError(f'The shard size must be a number of bytes, or like "5GB" or "500MiB"; got {size!r}')
+    return count
+
+
+def write_folder(
+    path: PathOrId,
+    config: dict[str, Any],
+    modules: Sequence[Described],
+    tensors: Iterable[Sequence[Pending]],
+    *,
+    copies: Mapping[str, Path],
+    add_files: Callable[[Path], None] = lambda folder: None,
+    overwrite: bool,
+    max_shard_size: int | str,
+) -> None:
+    largest = shard_bytes(max_shard_size)
+    config = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
+    if any(module.specs for module in modules):
+        config["quantization_config"] = _quantization_config(modules)
+    with staged(path, overwrite) as folder:
+        _warn_of_other_readers(modules)
+        for name, source in copies.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / name)
+        add_files(folder)
+        write_json(folder / CONFIG_FILE, config)
+        write_shards(folder, tensors, largest)
+
+
+def _quantization_config(modules: Sequence[Described]) -> dict[str, Any]:
+    for module in modules:
+        for part, spec in module.specs.items():
+            if spec.dtype != torch.float8_e4m3fn:
+                raise CheckpointError(
+                    f"The {part} of {module.names[0]} is {spec.dtype}, and compressed-tensors holds only "
+                    "torch.float8_e4m3fn. Quantize to that, or use torch.save(model.state_dict(), path)."
+                )
+    attention = [module for module in modules if not module.shape]
+    cache = _cache_scheme(attention)
+    by_scheme = defaultdict(list)
+    for module in modules:
+        specs = module.specs if module.shape else {"input": module.specs["q"]} if "q" in module.specs else {}
+        if specs:
+            by_scheme[module.kind, tuple(sorted(specs.items()))].append(module)
+
+    groups: dict[str, dict[str, Any]] = {}
+    named_by_class = set()
+    for (kind, scheme), members in sorted(by_scheme.items(), key=lambda item: -len(item[1])):
+        # The commonest scheme of the linear layers goes by their class, which servers match most reliably.
+        is_by_class = kind == "Linear" or (
+            not members[0].shape and len(members) == sum(m.kind == kind for m in attention)
+        )
+        targets = [kind] if is_by_class and kind not in named_by_class else [n for m in members for n in m.names]
+        named_by_class.add(kind)
+        args = {key: args_of(dict(scheme)[part]) if part in dict(scheme) else None for part, key in PART_KEYS.items()}
+        storage = (
+            "dense" if not args["weights"] else "float-quantized" if args["input_activations"] else "naive-quantized"
+        )
+        groups[f"group_{len(groups)}"] = {"targets": targets, **args, "format": storage}
+    formats = {group["format"] for group in groups.values()} - {"dense"}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": "mixed-precision" if len(formats) > 1 else next(iter(formats), "dense"),
+        "config_groups": groups,
+        "ignore": [name for module in modules if module.kind == "Linear" and not module.specs for name in module.names],
+        "kv_cache_scheme": cache and args_of(cache),
+    }
+
+
+def _cache_scheme(attention: Sequence[Described]) -> Float8Spec | None:
+    """Scales for k and v alone can be declared only for the whole model."""
+    specs = {module.specs["k"] for module in attention if module.specs}
+    is_declared_by_groups = all(module.specs.keys() >= set(ATTENTION_PARTS) for module in attention if module.specs)
+    if is_declared_by_groups:
+        return specs.pop() if len(specs) == 1 and all(module.specs for module in attention) else None
+    without_q = {module.specs["k"] for module in attention if module.specs and "q" not in module.specs}
+    if len(without_q) > 1:
+        raise CheckpointError("compressed-tensors has one kv_cache_scheme, and this model has several; apply one")
+    return without_q.pop()
+
+
+def _warn_of_other_readers(modules: Sequence[Described]) -> None:
+    names_by_trouble = defaultdict(list)
+    for module in modules:
+        for trouble in dict.fromkeys(_trouble(module, part, spec) for part, spec in module.specs.items()):
+            if trouble:
+                names_by_trouble[trouble].append(module.names[0])
+    for trouble, names in names_by_trouble.items():
+        message = f"f8sub can load this checkpoint, but compressed-tensors {trouble}: {', '.join(grouped_names(names))}"
+        warnings.warn(message, stacklevel=4)
+
+
+def _trouble(module: Described, part: str, spec: Float8Spec) -> str | None:
+    if module.kind == "Conv1D":
+        return "cannot run Conv1D layers"
+    if spec.actorder:
+        return "0.21 and later refuse activation ordering"
+    width = module.shape[0 if part == "output" and module.kind == "Linear" else 1] if module.shape else 0
+    if width % (spec.group_size or 1):
+        return "cannot run blocks or groups with ragged K, where PerRow would do"
+    return "computes its scales without amax_lower, amax_upper and rounds_up" if rule_of(spec) != ScaleRule() else None

@@ -1,0 +1,145 @@
+"""A checkpoint's transformers model without any weights, and how the files' names map onto it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..checkpoint.dialects import CONFIG_KEYS
+from ..checkpoint.documents import CheckpointError, shortened
+from ..checkpoint.reader import Folder
+from ..checkpoint.tensor_files import Stored
+from ..layers import Slot, is_attention
+from ..scheme import Float8Spec, axes_of, spec_of_blocks
+from ..targets import Identity
+
+# The first two can name a kernel on the hub, which transformers would download and run.
+_NOT_FROM_A_FILE = ("attn_implementation", "experts_implementation", *CONFIG_KEYS)
+_NO_RULES: Any = (), ()
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError(f"This needs transformers ({error}): pip install 'transformers>=5.17'") from error
+    return transformers
+
+
+class Blueprint:
+    def __init__(self, folder: Folder, dtype: torch.dtype, trust_remote_code: bool) -> None:
+        self.folder = folder
+        for owner in folder.config, folder.config.section("text_config"):
+            layers = owner.fields.get("num_hidden_layers")
+            if isinstance(layers, int) and layers > max(len(folder.tensors), 1000):  # Building them could take hours.
+                owner.fail(f"num_hidden_layers is {layers}, but the files hold only {len(folder.tensors)} tensors")
+        transformers = import_transformers()
+        try:
+            self.config, self.model_class = _config_and_class(transformers, folder, trust_remote_code)
+            with torch.device("meta"):
+                self.model = self.model_class._from_config(copy.deepcopy(self.config), dtype=dtype)
+        except CheckpointError:
+            raise
+        except Exception as error:  # A wrong field can fail in any way, deep inside a model's constructor.
+            cause = " ".join(str(error).split())
+            raise CheckpointError(f"{folder.config.where}: transformers cannot build this model: {cause}") from error
+
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+        rules = get_model_conversion_mapping(self.model)
+        self._rules: Any = [
+            [rule for rule in rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)
+        ]
+        self.modules: dict[str, nn.Module] = dict(self.model.named_modules(remove_duplicate=False))
+        self.state: dict[str, torch.Tensor] = self.model.state_dict()
+        self._known = self.state | {f"{name}.k_scale": m for name, m in self.modules.items() if is_attention(m)}
+
+    def key_of(self, name: str) -> tuple[str | None, bool]:
+        """A file's tensor in the model, if it has a place; and whether it is merged or split on the way."""
+        from transformers.core_model_loading import rename_source_key
+
+        for rules in self._rules, _NO_RULES:
+            key, converter = rename_source_key(name, *rules, self.model.base_model_prefix, self._known)
+            if key in self._known:
+                return key, converter is not None
+        return None, False
+
+    def module_name(self, name: str) -> str | None:
+        """For a layer's or an attention module's name in the files."""
+        keys = (self.key_of(f"{name}.{leaf}") for leaf in ("weight", "k_scale"))
+        return next((key.rpartition(".")[0] for key, is_converted in keys if key and not is_converted), None)
+
+    def identify(self, name: str) -> Identity | None:
+        own = self.module_name(name)
+        return None if own is None else Identity.of(self.modules[own], own, name)
+
+    def check_tensors(self, tensors: dict[str, Stored]) -> None:
+        """That each has its shape, and that no parameter would be left to a random start."""
+        found = set()
+        for name, stored in tensors.items():
+            key, is_converted = self.key_of(name)
+            found.add(key)
+            if key in self.state and not is_converted:
+                if stored.shape != (expected := tuple(self.state[key].shape)):
+                    stored.fail(f"has shape {list(stored.shape)}, but config.json means {list(expected)}")
+                if self.state[key].is_floating_point() and not stored.dtype.is_floating_point:
+                    stored.fail(f"is {stored.dtype}, where the model has floats; f8sub reads float8 and dense weights")
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        filled = {id(parameters[key]) for key in found if key in parameters}
+        optional = [*(self.model._keys_to_ignore_on_save or ())]
+        splits = any(len(rule.target_patterns) > 1 for rule in self._rules[1])  # Loading then tells what is missing.
+        if not splits:
+            refuse_missing(
+                self.folder.path, [k for k, p in parameters.items() if id(p) not in filled and k not in optional]
+            )
+
+    def weights_of(self, slots: list[Slot], tensors: dict[str, Stored]) -> dict[str, Stored]:
+        """By the layer's name in the model, those weights that a file holds just as the layer does."""
+        wanted = {f"{slot.module_name}.weight" for slot in slots if slot.attribute == "weight" and slot.is_called}
+        keys = {name: self.key_of(name) for name in tensors}
+        return {key[:-7]: tensors[name] for name, (key, converted) in keys.items() if key in wanted and not converted}
+
+
+def as_stored(spec: Float8Spec, slot: Slot) -> Float8Spec:
+    """A Conv1D weight is [K, N] in a file, so its blocks are turned as well."""
+    blocks = [axis.block for axis in axes_of(spec, "weight")]
+    return spec_of_blocks(blocks[:: -1 if slot.is_transposed else 1], slot.weight.shape, spec.dtype)
+
+
+def refuse_missing(folder: Path, keys: list[str]) -> None:
+    if keys:
+        more = f" and {len(keys) - 1} more tensors" if len(keys) > 1 else ""
+        raise CheckpointError(f"{folder} lacks {min(keys)}{more}, which the model of its config.json needs")
+
+
+def _config_and_class(transformers: Any, folder: Folder, trust_remote_code: bool) -> tuple[Any, Any]:
+    settings, model_type = _cleaned(folder.config.fields), folder.config.get("model_type", str)
+    remote, architecture = (
+        folder.config.section("auto_map"),
+        next(iter(folder.config.get("architectures", list, [])), ""),
+    )
+    if remote.fields and trust_remote_code:
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        models = [name for key, name in remote.fields.items() if key.startswith("AutoModel")]
+        chosen = next((name for name in models if name.endswith(f".{architecture}")), None) or models[0]
+        classes = [get_class_from_dynamic_module(n, folder.path) for n in (remote.get("AutoConfig", str), chosen)]
+        return classes[0].from_dict(settings), classes[1]
+    if model_type not in transformers.CONFIG_MAPPING:
+        way_out = "to run the code in its folder, pass trust_remote_code=True" if remote.fields else "upgrade it"
+        folder.config.fail(f"transformers does not know the model_type {shortened(model_type)}; {way_out}")
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
+    named = getattr(transformers, str(architecture), None)
+    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+        return config, named
+    kinds = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING
+    return config, next(mapping for mapping in kinds if type(config) in mapping)[type(config)]
+
+
+def _cleaned(settings: Any) -> Any:
+    if not isinstance(settings, dict):
+        return copy.deepcopy(settings)
+    return {key: _cleaned(value) for key, value in settings.items() if not key.lstrip("_").startswith(_NOT_FROM_A_FILE)}

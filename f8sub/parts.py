@@ -1,0 +1,141 @@
+"""Putting quantized parts on a model's layers, and reading them back: where schemes and checkpoints meet a model.
+
+A weight and its input go into a Float8Tensor where one can hold them. Every other part becomes a child module, named
+like `output_quantizer` or `k_quantizer`.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import numerics
+from .backends.product import why_x_stays_dense
+from .grid import WHOLE, Axis, Grid
+from .layers import Slot, head_counts, local_part
+from .quantizer import CODED_CLASSES, Float8Quantizer, quantize_input, quantize_output
+from .scheme import (
+    ATTENTION_PARTS,
+    LAYER_PARTS,
+    Float8Spec,
+    Part,
+    activation_of,
+    axes_of,
+    is_plain,
+    spec_of_activation,
+    spec_of_blocks,
+    stored_shape,
+)
+from .specs import Float8MMConfig, checked_mm_config
+from .tensor.float8_tensor import Float8Tensor, fresh, native_codes
+
+Parts = Mapping[str, Part]
+
+
+def float8_weight(codes: torch.Tensor, part: Part, dtype: torch.dtype, is_transposed: bool = False) -> Float8Tensor:
+    """A weight-only tensor. Kernels want K to be contiguous, so the codes of a [K, N] weight are laid out anew."""
+    grid = Grid(axes_of(part.spec, "weight")).with_k(0 if is_transposed else 1)
+    scale = part.scale.to(codes.device).reshape(grid.scale_shape(codes.shape))  # type: ignore[union-attr]
+    if is_transposed:
+        codes, scale = codes.view(torch.uint8).t().contiguous().t().view(codes.dtype), scale.t().contiguous().t()
+    return fresh(*native_codes(codes, scale), grid, dtype, None, Float8MMConfig())
+
+
+def can_cast(k_axis: Axis, spec: Float8Spec) -> bool:
+    """Whether a product with a weight of this grid along K can quantize its input so."""
+    return is_plain(spec) and why_x_stays_dense(k_axis._replace(is_k=True), activation_of(spec)) is None
+
+
+def with_input(weight: Float8Tensor, part: Part | None, mm_config: Float8MMConfig | None) -> Float8Tensor:
+    """The same codes and scales. The result is weight-only if `part` is None, or more than a product can do."""
+    k_dim, activation, scale = weight._grid.k_dim, None, None
+    if part is not None and k_dim is not None and can_cast(weight._grid.axes[k_dim], part.spec):
+        activation, scale = activation_of(part.spec), None if part.scale is None else part.scale.to(weight.device)
+    return fresh(
+        weight.qdata, weight.scale, weight._grid, weight.dtype, activation, checked_mm_config(mm_config), scale
+    )
+
+
+def code_weight_(module: Any, part: Part, codes: torch.Tensor | None = None) -> None:
+    """Give a layer a weight with zero points or a column order: `codes`, or else its own weight, quantized."""
+    weight = module._parameters.pop("weight").detach()
+    module.__class__ = CODED_CLASSES[type(module)]
+    module.weight_quantizer = Float8Quantizer("weight", part, weight.shape, weight.device)
+    module.register_buffer("codes", torch.zeros(weight.shape, dtype=torch.uint8, device=weight.device))
+    module.register_buffer("dense", weight if codes is None else module.codes.new_empty(0, dtype=weight.dtype), False)
+    if codes is not None:
+        module.codes = codes.view(torch.uint8)
+    elif not part.spec.actorder:
+        module.encode_()
+
+
+def decode_weight_(module: Any) -> None:
+    """Undo `code_weight_`."""
+    weight = module.decoded() if module.weight_quantizer.is_set else module.dense
+    del module.weight_quantizer, module.codes, module.dense
+    module.__class__ = next(plain for plain, coded in CODED_CLASSES.items() if type(module) is coded)
+    module.weight = nn.Parameter(weight, requires_grad=False)
+
+
+def set_activations_(slot: Slot, parts: Parts) -> None:
+    """Replace a layer's quantizers with one for each activation in `parts` that its weight does not already cast."""
+    module: Any = slot.module
+    clear_activations_(module)
+    weight = module.codes if slot.is_coded else slot.weight
+    outputs, inputs = weight.shape[::-1] if slot.is_transposed != slot.is_embedding else weight.shape
+    if "input" in parts and not slot.is_embedding and getattr(local_part(weight), "activation", None) is None:
+        module.input_quantizer = Float8Quantizer("input", parts["input"], (1, inputs), weight.device)
+        module.register_forward_pre_hook(quantize_input, with_kwargs=True)
+    if "output" in parts:
+        module.output_quantizer = Float8Quantizer("output", parts["output"], (1, outputs), weight.device)
+        module.register_forward_hook(quantize_output, prepend=True)
+
+
+def set_attention_(attention: nn.Module, parts: Parts) -> None:
+    clear_activations_(attention)
+    device, heads = next(iter([*attention.parameters(), *attention.buffers()])).device, head_counts(attention)
+    for name, part in parts.items():
+        setattr(attention, f"{name}_quantizer", Float8Quantizer(name, part, (heads.get(name, 1), 1), device))
+
+
+def clear_activations_(module: nn.Module) -> None:
+    for name in quantizers_of(module).keys() - {"weight"}:
+        delattr(module, f"{name}_quantizer")
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in hooks.items() if hook in (quantize_input, quantize_output)]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def quantizers_of(module: nn.Module) -> dict[str, Float8Quantizer]:
+    children = {name: module._modules.get(f"{name}_quantizer") for name in (*LAYER_PARTS, *ATTENTION_PARTS)}
+    return {name: child for name, child in children.items() if isinstance(child, Float8Quantizer)}
+
+
+def parts_of(module: Any) -> dict[str, Part]:
+    """All that is quantized in this module itself. A scale that awaits calibration is zero."""
+    parts = {name: Part(q.spec, q.scale, q.zero_point, q.g_idx) for name, q in quantizers_of(module).items()}
+    weight = module._parameters.get("weight")
+    if not isinstance(weight, Float8Tensor):
+        return parts
+    blocks, scale = _from_first_element(weight.scale, weight._grid, weight.shape)
+    spec = spec_of_blocks(blocks, weight.shape, weight.qdata.dtype)
+    parts["weight"] = Part(spec, scale.reshape(stored_shape(spec, "weight", weight.shape)))
+    if weight.activation is None or isinstance(module, nn.Embedding):
+        return parts
+    activation, static, k_dim = weight.activation, weight._static, weight._grid.k_dim
+    if k_dim is None or why_x_stays_dense(weight._grid.axes[k_dim], activation):
+        return parts
+    if static is None:
+        return parts | {"input": Part(spec_of_activation(activation))}
+    (block,), scale = _from_first_element(static.scale, static.grid, [weight.shape[k_dim]])
+    spec = Float8Spec("group" if block else "tensor", group_size=block or None, dtype=activation.dtype)
+    return parts | {"input": Part(spec, scale)}
+
+
+def _from_first_element(scale: torch.Tensor, grid: Grid, shape: Any) -> tuple[list[int], torch.Tensor]:
+    """The same scales in blocks without an offset or a step, which a shard may have and a scheme cannot."""
+    blocks = [WHOLE if a.is_whole else math.gcd(a.block, a.offset) if a.step == 1 else 1 for a in grid.axes]
+    return blocks, numerics.regrid(scale, shape, grid.axes, [Axis(block) for block in blocks])
