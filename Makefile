@@ -9,7 +9,8 @@ UNFINISHED := .venv/.unfinished
 TORCH := torch==2.13.0
 TRITON := triton==3.6.0
 NEWEST_TRITON := triton==3.8.0
-PINS := $(TORCH) torchao==0.18.0 transformers==5.17.0 ruff==0.17.8 mypy==2.5.0
+PINS := $(TORCH) torchao==0.18.0 transformers==5.17.0 ruff==0.17.8 mypy==2.5.0 \
+	compressed-tensors==0.21.0 peft==0.22.0 accelerate==1.16.0
 
 .PHONY: test demo lint
 

@@ -1,24 +1,31 @@
 """The `f8sub` command: its arguments, and what it prints."""
 
 import argparse
+import dataclasses
 import io
 import os
 import platform
 import re
 import sys
 import unicodedata
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
-from . import __version__, comparison, hardware
+from . import __version__, comparison, conversion, hardware
+from .checkpoint.folders import local_folder
+from .checkpoint.reader import Folder
+from .checkpoint.summary import summary as checkpoint_summary
 from .comparison import Measurement, UsageError
-from .config import Config, Float8DynamicConfig, Float8WeightOnlyConfig
+from .config import Config, Float8DynamicConfig, Float8StaticConfig, Float8WeightOnlyConfig
 from .from_torchao import PerBlock, PerRow, PerTensor
 from .functional import explain
+from .integrations.saving import SHARD_SIZE
 from .report import format_bytes
 from .tensor import Float8Tensor
 
@@ -57,7 +64,7 @@ class _Parser(argparse.ArgumentParser):
 def _parser() -> argparse.ArgumentParser:
     # An abbreviated flag would stop working when another flag with the same start is added.
     parser = _Parser(prog="f8sub", description="Float8 inference for PyTorch.", allow_abbrev=False)
-    commands = parser.add_subparsers(required=True, metavar="{info,compare}")
+    commands = parser.add_subparsers(required=True, metavar="{info,compare,quantize,inspect}")
 
     summary = "Show the versions, the devices, and the backends that run on each."
     commands.add_parser("info", help=summary, description=summary, allow_abbrev=False).set_defaults(command=_info)
@@ -77,7 +84,35 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("--weight-only", action="store_true", help="leave the activations in bf16")
     compare.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU with float8, or else the CPU)")
+    _add_quantize(commands)
+
+    summary = "Show a checkpoint's format, schemes and sizes, without reading its weights."
+    inspect = commands.add_parser("inspect", help=summary, description=summary, allow_abbrev=False)
+    inspect.set_defaults(command=_inspect)
+    inspect.add_argument("path", metavar="PATH", help="a model folder")
     return parser
+
+
+def _add_quantize(commands: Any) -> None:
+    summary = "Write a dense checkpoint as a float8 one, in the compressed-tensors format."
+    usage = "%(prog)s SRC DST [options]"
+    quantize = commands.add_parser("quantize", help=summary, description=summary, usage=usage, allow_abbrev=False)
+    quantize.set_defaults(command=_quantize)
+    add = quantize.add_argument
+    add("source", metavar="SRC", help="a model's name on huggingface.co, or a local folder")
+    add("destination", metavar="DST", help="the folder to write")
+    add("--granularity", choices=_GRANULARITIES, help="what shares a scale (default: row; with --calibration, tensor)")
+    add(
+        "--ignore", nargs="+", action="extend", default=[], metavar="PATTERN", help="name, re:REGEX or class to leave"
+    )
+    activations = quantize.add_mutually_exclusive_group()
+    activations.add_argument("--weight-only", action="store_true", help="leave the activations dense")
+    activations.add_argument("--calibration", metavar="TEXT_FILE", help="set static activation scales from this text")
+    add("--attention", choices=["tensor", "attn_head"], help="with --calibration, also store scales for q, k and v")
+    add("--device", help="for --calibration: cpu, cuda or cuda:N (default: the first GPU with float8, or else the CPU)")
+    add("--max-shard-size", default=SHARD_SIZE, metavar="SIZE", help="of one file (default: %(default)s)")
+    add("--overwrite", action="store_true", help="replace the model in DST")
+    add("--trust-remote-code", action="store_true", help="run the model code that SRC brings")
 
 
 def _configs(granularities: Sequence[str], weight_only: bool) -> dict[str, Config]:
@@ -128,8 +163,7 @@ def _backends_on(device: torch.device) -> Iterator[str]:
 def _compare(arguments: argparse.Namespace) -> Iterator[str]:
     device = _best_device() if arguments.device is None else _named_device(arguments.device)
     configs = _configs(arguments.granularity or ["row"], arguments.weight_only)
-    if not sys.stderr.isatty():  # The bars redraw themselves, which makes a mess of a log.
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    _hide_progress_bars()
     results = comparison.compare(arguments.model, configs, device, progress=_tell)
 
     yield from (f"{arguments.model} on {_device_name(device)}", "")
@@ -142,6 +176,53 @@ def _compare(arguments: argparse.Namespace) -> Iterator[str]:
     yield f"Tokens/s: {comparison.SAMPLE_TOKENS} greedy tokens at batch 1, without torch.compile."
     if device.type == "cpu":
         yield "On a CPU float8 is slower than bf16, and only saves memory. Speed needs a GPU with float8 arithmetic."
+
+
+def _quantize(arguments: argparse.Namespace) -> Iterator[str]:
+    name, device = arguments.granularity or ("row" if arguments.calibration is None else "tensor"), torch.device("cpu")
+    if arguments.calibration is None:
+        if arguments.attention:
+            raise UsageError("--attention needs --calibration")
+        (config,) = _configs([name], arguments.weight_only).values()
+    elif name == "block":
+        raise UsageError(
+            "blocks have dynamic activation scales; drop --calibration, or use another --granularity"
+        )
+    else:
+        config = Float8StaticConfig(_GRANULARITIES[name], attention=arguments.attention)
+        device = _best_device() if arguments.device is None else _named_device(arguments.device)
+    _hide_progress_bars()
+    with _in_a_line(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *where: _tell(f"f8sub: warning: {message}")  # type: ignore[assignment]
+        config = dataclasses.replace(config, ignore=arguments.ignore)
+        options = arguments.max_shard_size, arguments.overwrite, arguments.trust_remote_code
+        job = conversion.Job(arguments.source, arguments.destination, config, arguments.calibration, device, *options)
+        report = conversion.run(job, _tell)
+    yield from (*str(report).splitlines(), f"Wrote {arguments.destination}")
+
+
+def _inspect(arguments: argparse.Namespace) -> Iterator[str]:
+    with _in_a_line():
+        lines = list(checkpoint_summary(Folder(local_folder(arguments.path))))
+    yield from lines
+
+
+@contextmanager
+def _in_a_line() -> Iterator[None]:
+    """The library's own errors name their cause, and need no traceback."""
+    try:
+        yield
+    except (ValueError, ImportError) as error:
+        raise UsageError(str(error)) from error
+    except OSError as error:
+        raise UsageError(
+            f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        ) from error
+
+
+def _hide_progress_bars() -> None:
+    if not sys.stderr.isatty():  # The bars redraw themselves, which makes a mess of a log.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _table(results: list[Measurement]) -> Iterator[str]:

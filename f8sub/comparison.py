@@ -14,12 +14,14 @@ import torch.nn.functional as F
 
 from .config import Config
 from .from_torchao import quietly
+from .integrations.blueprint import import_transformers
 from .quantize import model_bytes, quantize_
 
 PROMPT = "The best way to learn a new language is"
 SAMPLE_TOKENS = 32
 _WINDOW = 1024  # The text is scored in pieces of this many tokens, or of the model's context if that is shorter.
 _ROWS_AT_ONCE = 128  # A row of log-probabilities is as long as the vocabulary.
+_TOKENIZER_ADVICE = "; save the model's tokenizer beside it"
 
 Progress = Callable[[str], None]
 
@@ -109,24 +111,35 @@ def _quantize(model: torch.nn.Module, config: Config) -> None:
 
 
 def _tokenizer_and_windows(name: str) -> tuple[Any, list[torch.Tensor]]:
-    config = _causal_config(name).get_text_config()
-    advice = "; save the model's tokenizer beside it"
-    with _loading(f"the tokenizer of {name}", advice):
-        tokenizer = _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    text = tokenizer(evaluation_text(), add_special_tokens=False, verbose=False).input_ids
-    if len(text) < 2 or set(text) <= set(tokenizer.all_special_ids):  # transformers makes up an empty tokenizer.
-        raise UsageError(f"{name} has no tokenizer that reads English{advice}")
+    config, tokenizer = _causal_config(name).get_text_config(), load_tokenizer(name)
+    windows = windows_of(evaluation_text(), tokenizer, config, name, also_needed=PROMPT)
+    if _context(config) < (needed := len(tokenizer(PROMPT).input_ids) + SAMPLE_TOKENS):
+        raise UsageError(f"{name} has a context of {_context(config)} tokens, and compare needs {needed}")
+    return tokenizer, windows
 
-    prompt = tokenizer(PROMPT).input_ids
-    if max(text + prompt) >= getattr(config, "vocab_size", math.inf):
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    with _loading(f"the tokenizer of {name}", _TOKENIZER_ADVICE):
+        return _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+
+
+def windows_of(text: str, tokenizer: Any, config: Any, name: str, also_needed: str = "a") -> list[torch.Tensor]:
+    """The text's tokens, in pieces that the model can take."""
+    tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    if set(tokens) <= set(tokenizer.all_special_ids):  # transformers makes up an empty tokenizer.
+        raise UsageError(f"{name} has no tokenizer that reads this text{_TOKENIZER_ADVICE}")
+    sample = tokenizer(also_needed).input_ids
+    if max(tokens + sample) >= getattr(config, "vocab_size", math.inf):
         raise UsageError(f"the tokenizer of {name} does not fit its vocabulary of {config.vocab_size} tokens")
-    context = getattr(config, "max_position_embeddings", None) or _WINDOW
-    if context < (needed := len(prompt) + SAMPLE_TOKENS):
-        raise UsageError(f"{name} has a context of {context} tokens, and compare needs {needed}")
     # A model that is used to a first token such as <s> gets it in every window.
-    opening = prompt[:1] if prompt[0] == tokenizer.bos_token_id else []
-    step = min(context, _WINDOW) - len(opening)
-    return tokenizer, [torch.tensor(opening + text[start : start + step]) for start in range(0, len(text) - 1, step)]
+    opening = sample[:1] if sample[:1] == [tokenizer.bos_token_id] else []
+    step = max(1, min(_context(config), _WINDOW, tokenizer.model_max_length) - len(opening))
+    starts = range(0, max(1, len(tokens) - 1), step)
+    return [torch.tensor(opening + tokens[start : start + step]) for start in starts]
+
+
+def _context(config: Any) -> int:
+    return getattr(config, "max_position_embeddings", None) or _WINDOW
 
 
 def _causal_config(name: str) -> Any:
@@ -159,10 +172,9 @@ def _load_model(name: str) -> Any:
 
 def _transformers() -> Any:
     try:
-        import transformers
+        return import_transformers()
     except ImportError as error:
-        raise UsageError(f"compare needs transformers ({error}): pip install 'transformers>=5.17'") from error
-    return transformers
+        raise UsageError(str(error)) from error
 
 
 @contextmanager

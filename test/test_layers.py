@@ -20,15 +20,17 @@ MODULES = sorted(path.relative_to(ROOT) for path in (ROOT / "f8sub").rglob("*.py
 # Lowest first. A folder counts as one name.
 LAYERS = [
     {"formats", "from_torchao", "grid"},
-    {"granularity", "hardware", "numerics", "specs"},
-    {"kernels"},
-    {"backends"},
+    {"granularity", "hardware", "numerics", "parent", "specs", "targets"},
+    {"kernels", "scheme"},
+    {"backends", "quantizer"},
     {"tensor"},
     {"config", "functional", "layers", "report"},
-    {"parallel", "quantize", "sharded"},
-    {"fuse", "fusion"},
+    {"parallel", "parts", "quantize", "save_guard", "selection", "sharded"},
+    {"calibrate", "fuse", "fusion"},
+    {"checkpoint"},
+    {"integrations"},
     {"__init__"},
-    {"__main__", "cli", "comparison"},
+    {"__main__", "cli", "comparison", "conversion"},
 ]
 
 # A name may be added here, and never removed.
@@ -59,7 +61,11 @@ PUBLIC = {
 SAVED = {
     "f8sub.tensor.pickling": ["rebuild"],
     "f8sub.fusion.attention": ["GroupingConfig"],
-    "f8sub.fusion.modules": ["DirectLinear", "FusedLinear", "FusedMLP", "FusedRMSNorm", "Parent", "Site"],
+    "f8sub.fusion.modules": ["DirectLinear", "FusedLinear", "FusedMLP", "FusedRMSNorm", "Site"],
+    "f8sub.parent": ["Parent"],
+    "f8sub.save_guard": ["SaveGuard"],
+    "f8sub.scheme": ["Float8Spec"],
+    "f8sub.quantizer": ["CodedEmbedding", "CodedLinear", "Float8Quantizer", "quantize_input", "quantize_output"],
 }
 
 
@@ -109,8 +115,16 @@ def test_a_saved_model_names_only_what_stays_in_place():
     model, file = decoder(), io.BytesIO()
     f8sub.quantize_(model, f8sub.Float8DynamicConfig())
     f8sub.fuse_(model)
+    uneven = f8sub.Float8Spec(symmetric=False)
+    f8sub.quantize_(model, f8sub.Float8SchemeConfig(uneven, uneven, uneven, targets=["lm_head", "Embedding"]))
     torch.save(model, file)
     with zipfile.ZipFile(file) as archive:
         opcodes = pickletools.genops(archive.read("archive/data.pkl"))
     named = {name for opcode, name, _ in opcodes if opcode.name == "GLOBAL" and name.startswith("f8sub")}
     assert named == {f"{module} {name}" for module, names in SAVED.items() for name in names}
+
+
+def test_names_that_earlier_releases_saved_still_resolve():
+    from f8sub.fusion.modules import Parent
+
+    assert Parent is f8sub.parent.Parent

@@ -24,7 +24,7 @@ def import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise ImportError(f"This needs transformers ({error}): pip install 'transformers>=5.17'") from error
+        raise ImportError(f"this needs transformers ({error}): pip install 'transformers>=5.17'") from error
     return transformers
 
 

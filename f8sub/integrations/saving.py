@@ -58,9 +58,8 @@ def save_pretrained(
 
     def add_files(folder: Path) -> None:
         if model.can_generate() and model.generation_config is not None:
-            write_json(
-                folder / folders.GENERATION_FILE, json.loads(model.generation_config.to_json_string(True, False, True))
-            )
+            # Its own save_pretrained refuses settings that many published models have.
+            model.generation_config.to_json_file(folder / folders.GENERATION_FILE, keys_to_pop=["compile_config"])
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         if model._auto_class is not None or model.is_remote_code():

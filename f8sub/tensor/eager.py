@@ -36,12 +36,12 @@ def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any
         return _product(function, input, weight, bias, **out)
     operands = Operands(input, weight.activation_scale, weight.qdata, weight.scale, bias)
     tensors = [tensor for tensor in operands if tensor is not None]
-    settings = weight._grid, weight.activation, weight.mm_config, weight._activation_grid
+    settings = weight._grid, weight.activation, weight.mm_config, weight._activation_grid, len(tensors)
     last = choose.last_calls.get(id(weight))
     if (
         last is not None
-        and last.fits(weight, *tensors)
         and last.settings == settings
+        and last.fits(weight, *tensors)
         and (last.device < 0 or last.device == torch._C._cuda_getDevice())
         and not (last.has_trainable and torch.is_grad_enabled())
         and forward_ad._current_level < 0
