@@ -102,9 +102,7 @@ def _add_quantize(commands: Any) -> None:
     add("source", metavar="SRC", help="a model's name on huggingface.co, or a local folder")
     add("destination", metavar="DST", help="the folder to write")
     add("--granularity", choices=_GRANULARITIES, help="what shares a scale (default: row; with --calibration, tensor)")
-    add(
-        "--ignore", nargs="+", action="extend", default=[], metavar="PATTERN", help="name, re:REGEX or class to leave"
-    )
+    add("--ignore", nargs="+", action="extend", default=[], metavar="PATTERN", help="name, re:REGEX or class to leave")
     activations = quantize.add_mutually_exclusive_group()
     activations.add_argument("--weight-only", action="store_true", help="leave the activations dense")
     activations.add_argument("--calibration", metavar="TEXT_FILE", help="set static activation scales from this text")
@@ -185,9 +183,7 @@ def _quantize(arguments: argparse.Namespace) -> Iterator[str]:
             raise UsageError("--attention needs --calibration")
         (config,) = _configs([name], arguments.weight_only).values()
     elif name == "block":
-        raise UsageError(
-            "blocks have dynamic activation scales; drop --calibration, or use another --granularity"
-        )
+        raise UsageError("blocks have dynamic activation scales; drop --calibration, or use another --granularity")
     else:
         config = Float8StaticConfig(_GRANULARITIES[name], attention=arguments.attention)
         device = _best_device() if arguments.device is None else _named_device(arguments.device)
@@ -215,9 +211,8 @@ def _in_a_line() -> Iterator[None]:
     except (ValueError, ImportError) as error:
         raise UsageError(str(error)) from error
     except OSError as error:
-        raise UsageError(
-            f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
-        ) from error
+        cause = error.strerror or str(error)
+        raise UsageError(f"{error.filename}: {cause}" if error.filename else cause) from error
 
 
 def _hide_progress_bars() -> None:

@@ -39,7 +39,7 @@ class Job:
 def run(job: Job, progress: Progress) -> QuantizeReport:
     """All that can be checked is checked before the first weight is read."""
     destination, _ = checked_destination(job.destination, job.overwrite), shard_bytes(job.max_shard_size)
-    text = None if job.calibration is None else read_text(Path(job.calibration))
+    text = None if job.calibration is None else read_text(Path(job.calibration), progress)
     extras = [folders.GENERATION_FILE, *COMPANION_FILES, *(folders.CODE_FILES if job.trust_remote_code else ())]
     folder = Folder(folders.locate(job.source, None, extras))
     if folder.path.resolve() == destination:
@@ -70,7 +70,7 @@ def run(job: Job, progress: Progress) -> QuantizeReport:
     return QuantizeReport([slot.name for slot in chosen.slots] + list(chosen.attention), chosen.skipped, *sizes)
 
 
-def read_text(file: Path) -> str:
+def read_text(file: Path, progress: Progress) -> str:
     """In any common encoding, and with any line ends."""
     from charset_normalizer import from_bytes
 
@@ -81,7 +81,11 @@ def read_text(file: Path) -> str:
         raise UsageError(f"cannot read {file}: {error.strerror}") from error
     if len(data) > LARGEST_TEXT:
         raise UsageError(f"{file} is past the limit of {LARGEST_TEXT >> 20} MiB; a few hundred kB of text are enough")
-    decoded = from_bytes(data).best()
+    readings = from_bytes(data)
+    decoded = readings.best()
+    if decoded is not None and not decoded.encoding.startswith(("utf", "ascii")):  # Code pages are often a tie.
+        decoded = next((reading for reading in readings if reading.encoding == "cp1252"), decoded)
+        progress(f"reading {file} as {decoded.encoding}; if that is wrong, save it as UTF-8")
     text = "\n".join(str(decoded).replace("\ufeff", "").splitlines()).strip()
     if decoded is None or not text or "\0" in text:
         raise UsageError(f"{file} holds no plain text; save some prose in it, as UTF-8")

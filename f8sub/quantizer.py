@@ -3,6 +3,7 @@
 Saved models name this module's classes and hooks, so they cannot move.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -121,6 +122,19 @@ def quantize_output(module: Any, args: Any, output: torch.Tensor) -> torch.Tenso
     return module.output_quantizer(output)
 
 
+class _ReadOnly(torch.Tensor):
+    """A decoded copy of a weight. A write to it, such as merging an adapter, would be silently lost."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if re.fullmatch(r"[a-z].*_|__set(item)?__|__i(add|sub|mul|truediv)__", func.__name__) and type(args[0]) is cls:
+            raise RuntimeError("A weight with zero points or a column order cannot be written; call dequantize_ first")
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+            is_alias = type(result) is torch.Tensor and args and type(args[0]) is cls and result.is_set_to(args[0])
+            return result.as_subclass(cls) if is_alias else result
+
+
 class _CodedWeight(nn.Module):
     """A layer whose weight is the bytes `codes`, decoded on every call. Until its order is known it is `dense`."""
 
@@ -148,9 +162,7 @@ class _CodedWeight(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """A write to this copy would be lost. As an inference tensor, it refuses one."""
-        with torch.inference_mode():
-            return self.decoded().clone()
+        return self.decoded().as_subclass(_ReadOnly)
 
 
 class CodedLinear(_CodedWeight, nn.Linear):  # type: ignore[override]

@@ -1,4 +1,5 @@
 import os
+import re
 
 import interpreter
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when a kernel is defined, so set before importing f8sub.
 
-from f8sub import hardware
+from f8sub import cli, hardware
 from f8sub.backends import choose
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
@@ -65,3 +66,31 @@ def kernel_device(request, monkeypatch):
         pytest.skip("Triton's interpreter is used only without a GPU")
     interpreter.mend(monkeypatch)
     return torch.device("cpu")
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    pytest.importorskip(
+        "transformers"
+    ).logging.disable_progress_bar()  # It was imported before the command could set that.
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = cli.main(list(map(str, arguments)))
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(run):
+    """The one line with which a command fails, after any lines of progress."""
+
+    def refusal(*arguments, status=2):
+        actual_status, out, err = run(*arguments)
+        (line,) = [line for line in err.splitlines() if not re.match(r"(bf16|row): |converting |reading ", line)]
+        assert (actual_status, out) == (status, "") and line.startswith("f8sub: ")
+        return line
+
+    return refusal

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from huggingface_hub import errors
@@ -29,6 +30,33 @@ def t5():
     sizes = {"d_model": 192, "d_ff": 320, "d_kv": 48, "num_heads": 4, "num_layers": 1, "vocab_size": VOCABULARY}
     config = transformers.T5Config(**sizes, feed_forward_proj="gated-gelu", decoder_start_token_id=0)
     return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def llava():
+    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(text_config=decoder().config, vision_config=vision | {"image_size": 32})
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+ARCHITECTURES = {
+    "llama": decoder,
+    "tied": lambda: decoder(tie_word_embeddings=True),
+    "qwen3": lambda: decoder("qwen3"),
+    "phi3": lambda: decoder("phi3"),
+    "mixtral": lambda: decoder("mixtral", num_local_experts=2),
+    "neox": lambda: decoder("gpt_neox"),
+    "gpt2": gpt2,
+    "t5": t5,
+    "llava": llava,
+}
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def token_ids(count, device="cpu", batch=1):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from f8sub import Float8DynamicConfig, Float8Tensor, PerBlock, PerRow, PerTensor
+from f8sub import Float8DynamicConfig, Float8SchemeConfig, Float8Spec, Float8Tensor, PerBlock, PerRow, PerTensor
 from f8sub.hardware import Gpu
 
 GRANULARITIES = {"tensor": PerTensor(), "row": PerRow(), "block": PerBlock([128, 128])}
@@ -37,6 +37,14 @@ def quantized(dense, granularity, **config_options):
     config = Float8DynamicConfig(granularity, **config_options)
     settings = {"float8_dtype": config.weight_dtype, "activation": config.activation, "mm_config": config.mm_config}
     return Float8Tensor.from_hp(dense, granularity, **settings)
+
+
+def static_weight(n, k, group_size=None):
+    """Rows in float8, with a random static activation scale for all of K, or for each group."""
+    config = Float8SchemeConfig(input=Float8Spec("group" if group_size else "tensor", group_size=group_size))
+    weight = Float8Tensor.from_hp(uneven(n, k), activation=config.activation)
+    weight.activation_scale.uniform_(0.01, 0.05)
+    return weight
 
 
 def relative_error(actual, expected):

@@ -9,25 +9,16 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
-from models import decoder, t5
+from models import byte_tokenizer, decoder, t5
 from support import GPUS
 
 import f8sub
 from f8sub import cli, comparison, hardware
 
 CONTEXT = 512
-
-
-def byte_tokenizer():
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer)
 
 
 def save(model, folder):
@@ -43,32 +34,6 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(comparison, "SAMPLE_TOKENS", 4)
     save(decoder(num_hidden_layers=1, max_position_embeddings=CONTEXT), tmp_path)
     return tmp_path
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    transformers.logging.disable_progress_bar()  # It was imported before the command could set that.
-
-    def run(*arguments):
-        capsys.readouterr()
-        status = cli.main(list(map(str, arguments)))
-        return status, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def refusal(run):
-    """The one line with which a command fails, after any lines of progress."""
-
-    def refusal(*arguments, status=2):
-        actual_status, out, err = run(*arguments)
-        (line,) = [line for line in err.splitlines() if not re.match(r"(bf16|row): ", line)]
-        assert (actual_status, out) == (status, "") and line.startswith("f8sub: ")
-        return line
-
-    return refusal
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from ..checkpoint.dialects import CONFIG_KEYS
 from ..checkpoint.documents import CheckpointError, shortened
 from ..checkpoint.reader import Folder
 from ..checkpoint.tensor_files import Stored
+from ..from_torchao import quietly
 from ..layers import Slot, is_attention
 from ..scheme import Float8Spec, axes_of, spec_of_blocks
 from ..targets import Identity
@@ -22,7 +23,8 @@ _NO_RULES: Any = (), ()
 
 def import_transformers() -> Any:
     try:
-        import transformers
+        with quietly():  # It imports more of torchao, which warns.
+            import transformers.modeling_utils
     except ImportError as error:
         raise ImportError(f"this needs transformers ({error}): pip install 'transformers>=5.17'") from error
     return transformers

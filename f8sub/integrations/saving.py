@@ -54,6 +54,7 @@ def save_pretrained(
     file_names = _file_names(model, quantized)
     groups = [list(_tensors_of(model.get_submodule(n), file_names[n], found)) for n, found in quantized.items()]
     dense = _dense_tensors(model, quantized)
+    groups += [[Pending.of(name, tensor)] for name, tensor in dense.items()]
     specs = {name: {key: part.spec for key, part in found.items()} for name, found in quantized.items()}
 
     def add_files(folder: Path) -> None:
@@ -69,7 +70,7 @@ def save_pretrained(
         path,
         _config_of(model),
         _described(model, specs, file_names, {name: tensor.shape for name, tensor in dense.items()}),
-        sorted([*groups, *([Pending.of(name, tensor)] for name, tensor in dense.items())], key=lambda g: g[0].name),
+        sorted(filter(None, groups), key=lambda group: group[0].name),
         copies=_companions_of(model, has_tokenizer=tokenizer is not None),
         add_files=add_files,
         overwrite=overwrite,

@@ -49,7 +49,7 @@ def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: boo
         return None
 
     # With few tokens the cast is pure latency, so each thread gets less to do.
-    per_thread = 8 if tokens <= FEW_TOKENS else 32
+    per_thread = 32 if tokens > FEW_TOKENS else 8 if tokens <= 16 or along_k.is_whole else 16
     seeks_amax = has_one_scale and not is_static
     is_scanned = seeks_amax and tokens * columns <= _LARGEST_SCANNED_TENSOR
     elements = max(width, 8192 if is_scanned else 128 * per_thread)
@@ -101,7 +101,7 @@ class StreamTile(NamedTuple):
     unroll: int
     stages: int
     height: int
-    warmed: int  # Bytes of each row that go to L2 while the previous kernel ends, unless that is our cast.
+    warmed: int  # Bytes of each row that go to L2 while the previous kernel ends.
 
 
 def streams(tokens: int, features: int, k: int, has_blocks: bool, gpu: Gpu) -> bool:
@@ -145,7 +145,7 @@ def for_stream(x: Matrix, weight: Matrix, gpu: Gpu) -> StreamTile:
     table_bytes = 0 if weight.k_axis.is_whole else 4 * max(8, tokens * fold) * _next_power_of_two(-(-k // fold // STEP))
     room = gpu.shared_memory // (1 if is_alone else 2) - table_bytes - _SPARE_SHARED_MEMORY
     stages = max(2, min(5 if is_alone else 3, room // stage_bytes))
-    return StreamTile(tokens, fold, unroll, stages, height, 512 if is_alone else 256)
+    return StreamTile(tokens, fold, unroll, stages, height, warmed=512 if x.rows <= 16 else 256)
 
 
 class PipelineTile(NamedTuple):

@@ -68,6 +68,12 @@ def _dequantize(op: Any, tensor: Float8Tensor) -> torch.Tensor:
     return tensor.dequantize()
 
 
+@intercepts(torch.isfinite, torch.Tensor.isfinite)
+def _isfinite(function: Any, input: Float8Tensor) -> torch.Tensor:
+    """PEFT checks a merged weight with it."""
+    return input.dequantize().isfinite()
+
+
 @implements(aten.is_same_size.default)
 def _is_same_size(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape

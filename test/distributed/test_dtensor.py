@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from distributed.parallel_cases import assert_identical, assert_is_shard_of, is_last, mine, on_several_ranks
-from support import assert_exact, each_granularity, quantized, uneven
+from support import assert_exact, each_granularity, quantized, static_weight, uneven
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor
@@ -143,3 +143,19 @@ def test_new_tensors_are_empty_or_refused():
     assert_identical(weight.new_zeros(0, 8), weight[:0])
     with pytest.raises(NotImplementedError, match="torch.zeros"):
         weight.new_zeros(2, 8)
+
+
+@pytest.mark.parametrize("group_size", [None, 64])
+def test_a_static_scale_travels_with_its_shard(mesh, group_size):
+    whole, other = (static_weight(301, 257, group_size).to(mesh.device_type) for _ in range(2))
+    for placement in PLACEMENTS:
+        held = whole.clone() if is_last(mesh) else other.clone()
+        weight = distribute_tensor(held, mesh, [placement], src_data_rank=mesh.size() - 1)
+        local, expected = weight.to_local(), mine(whole, placement.dim, mesh) if placement.is_shard() else whole
+        x = uneven(3, local.shape[1], device=mesh.device_type)
+        assert_exact(F.linear(x, local), F.linear(x, expected))
+        if group_size and placement == Shard(1) and mesh.size() > 1:
+            with pytest.raises(ValueError, match="static activation scale"):
+                weight.full_tensor()
+        else:
+            assert_exact(weight.full_tensor().activation_scale, whole.activation_scale)

@@ -13,7 +13,7 @@ from distributed.parallel_cases import (
     on_several_ranks,
     on_worlds,
 )
-from support import assert_exact, each_granularity, quantized, uneven
+from support import assert_exact, each_granularity, quantized, static_weight, uneven
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -283,3 +283,22 @@ def test_cuda_graph(mesh):
     x.mul_(3)
     graph.replay()
     assert_exact(out, block())
+
+
+@pytest.mark.parametrize("group_size", [None, 64])
+@pytest.mark.parametrize("tokens", [12, 3078])
+def test_static_scales(mesh, group_size, tokens):
+    x, _, bias = operands(mesh, PerRow(), (tokens,))
+    weight = static_weight(301, 200, group_size).to(x.device)
+    expected = F.linear(x, weight, bias)
+    assert_near(gather_matmul(x, weight, bias, mesh)[0], mine(expected, -1, mesh), rounding(mesh))
+    assert_near(matmul_scatter(x, weight, bias, mesh), mine(expected, 0, mesh), rounding(mesh))
+
+
+@on_several_ranks
+def test_ranks_must_agree_on_a_static_scale(mesh):
+    x, _, bias = operands(mesh, PerRow(), (12,))
+    weight = static_weight(301, 200).to(x.device)
+    weight.activation_scale.mul_(1 + is_last(mesh))
+    with pytest.raises(ValueError, match="static activation scale"):
+        gather_matmul(x, weight, bias, mesh)

@@ -15,6 +15,7 @@ from f8sub.tensor import pickling
 
 BLOCKS = PerBlock([128, 128])
 VERSION_1 = Path(__file__).with_name("saved") / "version_1.pt"  # Stands for users' files: never write it again.
+VERSION_2 = VERSION_1.with_name("version_2.pt")  # Nor this.
 
 
 def reloaded(value, weights_only=True, **options):
@@ -52,13 +53,25 @@ def test_a_version_1_file_opens(mmap):
     assert (rows.qdata.dtype, rows.block_size, rows.activation) == (torch.float8_e5m2fnuz, (1, 2), None)
 
 
+def test_a_version_2_file_opens():
+    saved = torch.load(VERSION_2, weights_only=True)
+    static, shard, powers = (saved[name] for name in ("static", "shard", "powers"))
+    assert static.dequantize().tolist() == [[0.5, 1, 1.5, 2], [10, 12, 14, 16]]
+    assert static.activation == ActivationSpec(torch.float8_e4m3fn, 0, 2, is_static=True)
+    assert (static.activation_scale.tolist(), shard.activation_scale.tolist()) == ([0.25, 4], [4])
+    assert shard._activation_grid.axes[0].offset == 1 and shard._activation_grid.shares_all
+    assert powers.activation.rounds_up and powers.activation_scale is None
+
+
 def test_the_saved_form_changes_only_with_its_version(monkeypatch):
-    tensors = torch.load(VERSION_1, weights_only=True)
+    tensors = torch.load(VERSION_2, weights_only=True)
     monkeypatch.setattr(pickling, "rebuild", lambda saved: saved)
-    for name, stored in torch.load(VERSION_1, weights_only=False).items():
+    for name, stored in torch.load(VERSION_2, weights_only=False).items():
         today = pickling.saved_form(tensors[name])
         for part in ("codes", "scale"):
             assert_exact(today.pop(part), stored.pop(part))
+        if stored["static"]:
+            assert_exact(today["static"].pop("scale"), stored["static"].pop("scale"))
         assert today == stored
 
 

@@ -328,3 +328,31 @@ def test_a_model_can_be_converted_while_an_output_is_alive():
     out = model(torch.randn(2, 16))
     assert out.grad_fn is not None
     assert model.half()[1].weight.dtype == torch.float16
+
+
+def test_a_repeated_call_notices_every_change(device):
+    """Eager mode remembers each weight's last call."""
+    weight = torch.nn.Parameter(quantized(uneven(64, 256, device=device), PerRow()), requires_grad=False)
+    x, wide, bias = (uneven(*shape, device=device) for shape in [(2, 3, 256), (2, 3, 257), (64,)])
+
+    def check(x, bias=None):
+        expected = torch.ops.aten.linear.default(x, weight.clone(), bias)
+        for _ in range(2):
+            result = F.linear(x, weight, bias)
+            assert result.requires_grad == expected.requires_grad
+            assert_exact(result, expected)
+
+    for arguments in [(x,), (x, bias), (x[0],), (wide[..., :256],), (wide[..., 1:],), (torch._neg_view(x),), (x,)]:
+        check(*arguments)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert F.linear(x, weight).dtype == torch.bfloat16
+    with torch.no_grad():
+        check(x.requires_grad_())
+    check(x)
+    for other in (
+        quantized(uneven(64, 256, device=device), PerTensor()),
+        Float8Tensor.from_hp(uneven(64, 256, device=device)),
+    ):
+        check(x.detach())
+        weight.data = other
+    check(x.detach())

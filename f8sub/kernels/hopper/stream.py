@@ -11,7 +11,7 @@ tensor cores that have nothing else to do. Unlike split-K, this needs no workspa
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 
@@ -27,8 +27,6 @@ _STEP = gl.constexpr(STEP)
 
 class _Shape(NamedTuple):
     steps: int  # Along the folded K.
-    warmed_half: int  # Half of the bytes of each row that `_warm_cache` fetches,
-    warming_programs: int  # and how many of the first programs do so.
     height: gl.constexpr  # Features in a tile, times `fold`.
     columns: gl.constexpr  # Tokens in a tile, times `fold`.
     fold: gl.constexpr
@@ -50,15 +48,26 @@ def _fetch(
         )
 
 
+class _Warming(NamedTuple):
+    """The bytes of each folded row that the first `programs` bring into L2 while they wait."""
+
+    programs: int
+    row_stride: int
+    start: int
+    half_length: int
+
+
 @gluon.jit
-def _warm_cache(weight: gl.tensor, first_row: gl.tensor, rows: gl.tensor, row_stride: gl.tensor, shape: _Shape) -> None:
-    """Bring the start of a tile's rows into L2. Unlike a load, this is safe while they may still be written."""
-    half = gl.arange(0, 2 * shape.height, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))  # One for each thread.
-    row = gl.minimum(first_row + half // 2, rows - 1).to(gl.int64)
-    arguments = [weight + row * row_stride + half % 2 * shape.warmed_half, gl.full_like(half, shape.warmed_half)]
-    gl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", arguments, gl.int32, is_pure=False, pack=1
-    )
+def _warm_cache(weight: gl.tensor, first_row: gl.tensor, rows: gl.tensor, warming: _Warming, shape: _Shape) -> None:
+    """Unlike a load, this needs no room in the ring, and is safe while the weight may still be written."""
+    if gl.program_id(0) < warming.programs:
+        half = gl.arange(0, 2 * shape.height, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))  # One a thread.
+        row = gl.minimum(first_row + half // 2, rows - 1).to(gl.int64)
+        start = weight + row * warming.row_stride + warming.start + half % 2 * warming.half_length
+        arguments = [start, gl.full_like(half, warming.half_length)]
+        gl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", arguments, gl.int32, is_pure=False, pack=1
+        )
 
 
 @gluon.jit
@@ -89,12 +98,12 @@ def stream(
     weight_scales: gl.tensor,
     bias: gl.tensor | None,
     out: gl.tensor,
-    weight_address: gl.tensor | None,
+    weight_address: gl.tensor,
     tokens: gl.tensor,
     features: gl.tensor,
-    weight_row_stride: gl.tensor,
     x_grid: ScaleRows,
     weight_grid: ScaleRows,
+    warming: _Warming,
     shape: _Shape,
     FOLLOWS_CAST: gl.constexpr,
 ) -> None:
@@ -118,8 +127,7 @@ def stream(
 
     # Our cast lets this kernel start only once all earlier work is done. Any other kernel might be writing the weight.
     if not FOLLOWS_CAST:
-        if gl.program_id(0) < shape.warming_programs:
-            _warm_cache(weight_address, weight_row, features * shape.fold, weight_row_stride, shape)
+        _warm_cache(weight_address, weight_row, features * shape.fold, warming, shape)
         await_previous_kernel()
     for turn in range(gl.minimum(turns, shape.stages)):
         mbarrier.expect(arrived.index(turn), STAGE_BYTES)
@@ -131,6 +139,7 @@ def stream(
         tile_scales = first_scales(weight_scales, weight_grid, first_feature, features)
         table = gl.load(tile_scales + table_block * weight_grid.k_stride)
     if FOLLOWS_CAST:
+        _warm_cache(weight_address, weight_row, features * shape.fold, warming, shape)
         await_previous_kernel()
         for turn in range(gl.minimum(turns, shape.stages)):
             _fetch(x, x_ring, x_row, turn, arrived, shape)
@@ -187,8 +196,8 @@ def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool,
     depth = weight.columns // tile.fold
     steps = triton.cdiv(depth, STEP)
     scale_steps = 0 if weight.k_axis.is_whole else triton.next_power_of_2(max(steps, tile.unroll))
-    programs = triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows * tile.fold, tile.height)
-    warmed_half = min(tile.warmed, depth) // 32 * 16
+    in_ring = min(tile.stages * tile.unroll * STEP, depth) if follows_cast else 0
+    warmed_half = min(tile.warmed, depth - in_ring) // 32 * 16
 
     def row_stride(matrix: Matrix) -> int:
         return matrix.strides[0] if tile.fold == 1 else depth
@@ -197,20 +206,18 @@ def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool,
         return TmaView(matrix.dtype, [matrix.rows * tile.fold, depth], [row_stride(matrix), 1], [box_rows, STEP])
 
     constants = tile.height, tile.tokens * tile.fold, tile.fold, tile.unroll, tile.stages, scale_steps
-    unwarmed: dict[str, Any] = {"weight_address": None} if follows_cast else {}
     launch = Launch(
         stream,
-        programs,
+        triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows * tile.fold, tile.height),
         gpu,
         warps=tile.height // 16,
         views={"x": folded(x, tile.tokens * tile.fold), "weight": folded(weight, tile.height)},
         tokens=x.rows,
         features=weight.rows,
-        weight_row_stride=row_stride(weight),
         x_grid=x.scale_rows,
         weight_grid=weight.scale_rows,
-        shape=_Shape(steps, warmed_half, 2 * gpu.processors if warmed_half else 0, *map(gl.constexpr, constants)),
+        warming=_Warming(2 * gpu.processors if warmed_half else 0, row_stride(weight), in_ring, warmed_half),
+        shape=_Shape(steps, *map(gl.constexpr, constants)),
         FOLLOWS_CAST=follows_cast,
-        **unwarmed,
     )
-    return launch if follows_cast else lambda *tensors: launch(*tensors, tensors[2])
+    return lambda *tensors: launch(*tensors, tensors[2])

@@ -1,0 +1,70 @@
+"""PEFT and accelerate, on quantized models."""
+
+import pytest
+import torch
+from models import decoder, float8_names, token_ids
+from support import assert_exact, each_granularity, relative_error
+
+from f8sub import Float8DynamicConfig, Float8StaticConfig, calibrate_, load_pretrained, quantize_, save_pretrained
+
+
+def quantized_model(granularity, device="cpu"):
+    model = decoder().to(device)
+    quantize_(model, Float8DynamicConfig(granularity) if granularity else Float8StaticConfig(attention="tensor"))
+    if granularity is None:
+        calibrate_(model, [token_ids(64)])
+    return model
+
+
+def check_lora(model, tmp_path, **merging):
+    peft = pytest.importorskip("peft")
+    ids, names, base = token_ids(24), float8_names(model), model.model.layers[0].mlp.up_proj.weight.dequantize()
+    before = model(ids, labels=ids)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+    optimizer = torch.optim.Adam([p for p in adapted.parameters() if p.requires_grad], lr=3e-3)
+    adapted(ids, labels=ids).loss.backward()
+    optimizer.step()
+    with torch.no_grad():
+        trained, delta = adapted(ids, labels=ids), model.model.layers[0].mlp.up_proj.get_delta_weight("default")
+        assert trained.loss < before.loss - 0.1
+        adapted.save_pretrained(tmp_path / "adapter")
+        with pytest.raises(TypeError, match="merge its adapter"):
+            save_pretrained(adapted, tmp_path / "model")
+
+        merged = adapted.merge_and_unload(**merging)
+        assert float8_names(merged) == names
+        assert relative_error(merged.model.layers[0].mlp.up_proj.weight.dequantize(), base + delta) < 0.03
+        after = merged(ids, labels=ids)
+        assert abs(after.loss - trained.loss) < abs(after.loss - before.loss)
+        save_pretrained(merged, tmp_path / "model")
+        assert_exact(load_pretrained(tmp_path / "model")(ids).logits, after.logits)
+
+
+@each_granularity
+@pytest.mark.filterwarnings("ignore:.*ragged K")
+def test_lora_attaches_trains_and_merges(granularity, tmp_path):
+    check_lora(quantized_model(granularity), tmp_path)
+
+
+def test_lora_on_static_scales_with_a_checked_merge(tmp_path):
+    check_lora(quantized_model(None), tmp_path, safe_merge=True)
+
+
+@pytest.mark.parametrize("granularity", [None, Float8DynamicConfig().granularity], ids=["static", "dynamic"])
+@pytest.mark.parametrize("how", ["cpu_offload", "dispatch_model"])
+@torch.no_grad()
+def test_accelerate_offloads_to_the_cpu(granularity, how, device):
+    accelerate = pytest.importorskip("accelerate")
+    model, ids = quantized_model(granularity, device), token_ids(8, device)
+    expected = model(ids).logits
+    if how == "cpu_offload":
+        accelerate.cpu_offload(model.cpu(), device)
+    else:
+        main = 0 if device.type == "cuda" else "cpu"
+        places = dict.fromkeys(
+            ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], main
+        )
+        accelerate.dispatch_model(model.cpu(), places | {"model.layers.1": "cpu"})
+    for _ in range(2):
+        assert_exact(model(ids).logits, expected)
+        assert model.model.layers[1].mlp.up_proj.weight.is_meta == (how == "cpu_offload" or device.type == "cuda")
