@@ -25,6 +25,7 @@ from timer import (
 CONTENDERS = {
     "f8sub": peers.ours,
     "f8sub, fast accumulation": peers.ours_fast,
+    "f8sub, static": peers.ours_static,
     "f8sub, no cast": peers.our_product,
     "bf16": peers.bf16,
     "torchao": peers.torchao,

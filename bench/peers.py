@@ -40,6 +40,14 @@ def ours(x, dense, granularity, mm_config=None):
     return lambda weight: F.linear(x, weight), quantized_weight(dense, config).clone, 1
 
 
+def ours_static(x, dense, granularity):
+    if granularity != "PerTensor":
+        return None
+    weight = quantized_weight(dense, f8sub.Float8StaticConfig())
+    weight.activation_scale.copy_(x.abs().max().float() / 448)
+    return lambda weight: F.linear(x, weight), weight.clone, 1
+
+
 def torchao(x, dense, granularity, compiled=True):
     """With its defaults: fast accumulation for PerTensor and PerRow, and Inductor's coordinate descent."""
     from torchao import quantization

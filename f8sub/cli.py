@@ -13,15 +13,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
-from . import __version__, comparison, conversion, hardware
+from . import __version__, hardware
 from .checkpoint.folders import local_folder
 from .checkpoint.reader import Folder
 from .checkpoint.summary import summary as checkpoint_summary
-from .comparison import Measurement, UsageError
+from .commands import comparison, conversion
+from .commands.comparison import Measurement
+from .commands.texts import read_text
+from .commands.usage import UsageError
 from .config import Config, Float8DynamicConfig, Float8StaticConfig, Float8WeightOnlyConfig
 from .from_torchao import PerBlock, PerRow, PerTensor
 from .functional import explain
@@ -70,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help=summary, description=summary, allow_abbrev=False).set_defaults(command=_info)
 
     summary = "Quantize a causal language model, and measure it beside bf16."
-    usage = "%(prog)s MODEL [--granularity {tensor,row,block} ...] [--weight-only] [--device DEVICE]"
+    usage = "%(prog)s MODEL [options]"
     compare = commands.add_parser("compare", help=summary, description=summary, usage=usage, allow_abbrev=False)
     compare.set_defaults(command=_compare)
     compare.add_argument("model", metavar="MODEL", help="a model's name on huggingface.co, or a local folder")
@@ -83,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         help="what shares a scale: one or more of tensor, row and block (default: row)",
     )
     compare.add_argument("--weight-only", action="store_true", help="leave the activations in bf16")
+    compare.add_argument("--calibration", metavar="TEXT_FILE", help="also measure static scales, set from this text")
     compare.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU with float8, or else the CPU)")
     _add_quantize(commands)
 
@@ -162,7 +167,10 @@ def _compare(arguments: argparse.Namespace) -> Iterator[str]:
     device = _best_device() if arguments.device is None else _named_device(arguments.device)
     configs = _configs(arguments.granularity or ["row"], arguments.weight_only)
     _hide_progress_bars()
-    results = comparison.compare(arguments.model, configs, device, progress=_tell)
+    text = "" if arguments.calibration is None else read_text(Path(arguments.calibration), _tell)
+    configs |= {"static tensor": Float8StaticConfig()} if text else {}
+    with _in_a_line():
+        results = comparison.compare(arguments.model, configs, device, _tell, text)
 
     yield from (f"{arguments.model} on {_device_name(device)}", "")
     yield from _table(results)

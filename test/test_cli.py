@@ -16,7 +16,8 @@ from models import byte_tokenizer, decoder, t5
 from support import GPUS
 
 import f8sub
-from f8sub import cli, comparison, hardware
+from f8sub import cli, hardware
+from f8sub.commands import comparison
 
 CONTEXT = 512
 
@@ -135,7 +136,7 @@ def test_a_sample_cannot_command_or_upset_the_terminal(monkeypatch, encoding, sh
     "arguments, message",
     [
         ([], "required"),
-        (["quantize"], "invalid choice"),
+        (["squeeze"], "invalid choice"),
         (["compare"], "MODEL; see `f8sub compare --help`"),
         (["compare", "model", "--granularity", "column"], "tensor.*row.*block"),
         (["compare", "model", "--weight"], "unrecognized"),
@@ -213,3 +214,10 @@ def test_the_first_gpu_with_float8_is_the_default(cards, capsys):
 def test_asking_for_an_old_gpu(cards, refusal):
     cards("A100")
     assert re.search("A100.*--device cpu", refusal("compare", "model", "--device", "cuda"))
+
+
+def test_a_calibration_text_adds_a_static_column(run, folder):
+    (folder / "text.txt").write_text("Some other words, to set the scales from.")
+    status, out, _ = run("compare", folder, "--calibration", folder / "text.txt", "--device", "cpu")
+    assert status == 0 and re.search(r"bf16 +row +static tensor", out)
+    assert 0 < float(re.search(r"KL from bf16 .* (\S+)", out)[1]) < 0.01

@@ -14,12 +14,12 @@ from f8sub import (
     Float8StaticConfig,
     Float8WeightOnlyConfig,
     calibrate_,
-    conversion,
     load_pretrained,
     open_checkpoint,
     save_pretrained,
 )
 from f8sub.checkpoint import tensor_files, values
+from f8sub.commands import texts
 
 pytestmark = pytest.mark.filterwarnings("ignore:f8sub can load")
 
@@ -104,7 +104,7 @@ def test_calibration(run, source, device):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_as_editors_save_it(encoding, newline, tmp_path):
     (tmp_path / "text").write_text(TEXT, encoding=encoding, newline=newline)
-    assert conversion.read_text(tmp_path / "text", (said := []).append) == TEXT.strip()
+    assert texts.read_text(tmp_path / "text", (said := []).append) == TEXT.strip()
     assert bool(said) == (encoding == "cp1252")
 
 

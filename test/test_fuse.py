@@ -15,9 +15,8 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecode
 
 import f8sub
 from f8sub import Float8DynamicConfig, Float8WeightOnlyConfig, PerRow, dequantize_, fuse_, quantize_
-from f8sub.backends import ops
+from f8sub.backends import choose, ops
 from f8sub.fusion import joint
-from f8sub.tensor import eager
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 PER_ROW = Float8DynamicConfig(PerRow())
@@ -36,11 +35,12 @@ def products(monkeypatch):
         seen.append((len(operands.weight), recipe.prologue and recipe.prologue.kind))
         return multiply(recipe, operands)
 
-    for module in joint, eager, ops:
+    for module in joint, choose, ops:
         monkeypatch.setattr(module, "multiply", recorded)
 
     def of(model, device="cpu"):
         seen.clear()
+        choose.forget_plans()  # A repeated eager call would go straight to its plan.
         model(token_ids(5, device))
         return list(seen)
 

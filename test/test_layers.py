@@ -30,7 +30,7 @@ LAYERS = [
     {"checkpoint"},
     {"integrations"},
     {"__init__"},
-    {"__main__", "cli", "comparison", "conversion"},
+    {"__main__", "cli", "commands"},
 ]
 
 # A name may be added here, and never removed.

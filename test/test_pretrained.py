@@ -1,16 +1,19 @@
 """Real models stay close to their dense selves. Run with -s to see the figures in docs/quantizing.md."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from fresh_python import run_python
 from models import float8_names, located
 from support import GRANULARITIES
 from torch import nn
 
-from f8sub import Float8DynamicConfig, Float8Tensor, comparison, quantize_
+from f8sub import Float8DynamicConfig, Float8Tensor, cli, load_pretrained, quantize_
+from f8sub.commands import comparison
 
 pytestmark = pytest.mark.hub
 
@@ -121,3 +124,30 @@ def test_minilm_sentence_embeddings(device):
         assert len(float8_names(model)) == 6 * 6 + 1
         figures[label] = F.cosine_similarity(embed(model), expected).min().item()
     assert_all_within(figures, f"MiniLM on {device}, lowest cosine", 0.99, 1)
+
+
+def test_smollm2_converts_and_is_as_close_in_compressed_tensors_as_here(tmp_path):
+    """The static model is calibrated on another text than it is scored on."""
+    pytest.importorskip("compressed_tensors")
+    name, text = located("HuggingFaceTB/SmolLM2-135M-Instruct"), Path(__file__).with_name("calibration_text.txt")
+    for folder, flags in {"dynamic": [], "static": ["--calibration", str(text), "--device", "cpu"]}.items():
+        assert cli.main(["quantize", name, str(tmp_path / folder), *flags]) == 0
+    script = f"""
+        import sys
+        sys.modules["f8sub"] = None
+        import torch, transformers
+
+        torch.set_grad_enabled(False)
+        ids = transformers.AutoTokenizer.from_pretrained("static")({comparison.evaluation_text()!r}).input_ids
+        ids = torch.tensor([ids[:768]])
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        torch.save((ids, {{name: load(name)(ids).logits for name in ("dynamic", "static")}}), "theirs.pt")
+    """
+    run_python(script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    ids, theirs = torch.load(tmp_path / "theirs.pt")
+    dense = load_pretrained(name)(ids).logits
+    for folder, logits in theirs.items():
+        figures = {"f8sub": load_pretrained(tmp_path / folder)(ids).logits, "compressed-tensors": logits}
+        figures = {reader: mean_kl(logits, dense) for reader, logits in figures.items()}
+        assert_all_within(figures, f"SmolLM2, {folder}, KL", 0.005, 0.035)
+        assert figures["f8sub"] == pytest.approx(figures["compressed-tensors"], rel=0.2)

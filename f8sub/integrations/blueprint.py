@@ -21,12 +21,13 @@ _NOT_FROM_A_FILE = ("attn_implementation", "experts_implementation", *CONFIG_KEY
 _NO_RULES: Any = (), ()
 
 
-def import_transformers() -> Any:
+def import_transformers(user: str = "Loading or saving a model") -> Any:
     try:
         with quietly():  # It imports more of torchao, which warns.
+            import transformers
             import transformers.modeling_utils
     except ImportError as error:
-        raise ImportError(f"this needs transformers ({error}): pip install 'transformers>=5.17'") from error
+        raise ImportError(f"{user} needs transformers ({error}): pip install 'transformers>=5.17'") from error
     return transformers
 
 

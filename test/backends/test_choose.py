@@ -142,6 +142,7 @@ def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch, good
 
     x, weight = uneven(3, 48), quantized(uneven(16, 48), PerBlock([128, 128]))
     expected = F.linear(x, weight)
+    choose.forget_plans()
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setitem(choose.BACKENDS, "gluon", fickle := Fickle())
     monkeypatch.setitem(choose.BACKENDS, "triton", reference)

@@ -3,8 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,22 +11,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from .config import Config
-from .from_torchao import quietly
-from .integrations.blueprint import import_transformers
-from .quantize import model_bytes, quantize_
+from ..calibrate import calibrate_
+from ..config import Config, Float8StaticConfig
+from ..integrations.blueprint import import_transformers
+from ..quantize import model_bytes, quantize_
+from .texts import calibration_batches, context_of, load_tokenizer, windows_of
+from .usage import Progress, UsageError, loading
 
 PROMPT = "The best way to learn a new language is"
 SAMPLE_TOKENS = 32
-_WINDOW = 1024  # The text is scored in pieces of this many tokens, or of the model's context if that is shorter.
 _ROWS_AT_ONCE = 128  # A row of log-probabilities is as long as the vocabulary.
-_TOKENIZER_ADVICE = "; save the model's tokenizer beside it"
-
-Progress = Callable[[str], None]
-
-
-class UsageError(Exception):
-    """Something that the user can put right. The message is all that they need to see."""
 
 
 class Measurement(NamedTuple):
@@ -44,7 +37,9 @@ def evaluation_text() -> str:
     return (resources.files("f8sub") / "evaluation_text.txt").read_text(encoding="utf-8")
 
 
-def compare(name: str, configs: Mapping[str, Config], device: torch.device, progress: Progress) -> list[Measurement]:
+def compare(
+    name: str, configs: Mapping[str, Config], device: torch.device, progress: Progress, calibration_text: str = ""
+) -> list[Measurement]:
     """bf16, then each config. The model is loaded afresh for each, so that memory holds one copy of it."""
     tokenizer, windows = _tokenizer_and_windows(name)
     prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
@@ -55,6 +50,9 @@ def compare(name: str, configs: Mapping[str, Config], device: torch.device, prog
         if config is not None:
             progress(f"{label}: quantizing")
             _quantize(model, config)
+        if isinstance(config, Float8StaticConfig):
+            samples = windows_of(calibration_text, tokenizer, model.config.get_text_config(), name)
+            calibrate_(model, calibration_batches(samples, model.config, progress))
 
         scores = []
         for index, window in enumerate(windows):
@@ -113,33 +111,9 @@ def _quantize(model: torch.nn.Module, config: Config) -> None:
 def _tokenizer_and_windows(name: str) -> tuple[Any, list[torch.Tensor]]:
     config, tokenizer = _causal_config(name).get_text_config(), load_tokenizer(name)
     windows = windows_of(evaluation_text(), tokenizer, config, name, also_needed=PROMPT)
-    if _context(config) < (needed := len(tokenizer(PROMPT).input_ids) + SAMPLE_TOKENS):
-        raise UsageError(f"{name} has a context of {_context(config)} tokens, and compare needs {needed}")
+    if context_of(config) < (needed := len(tokenizer(PROMPT).input_ids) + SAMPLE_TOKENS):
+        raise UsageError(f"{name} has a context of {context_of(config)} tokens, and compare needs {needed}")
     return tokenizer, windows
-
-
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    with _loading(f"the tokenizer of {name}", _TOKENIZER_ADVICE):
-        return _transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-
-
-def windows_of(text: str, tokenizer: Any, config: Any, name: str, also_needed: str = "a") -> list[torch.Tensor]:
-    """The text's tokens, in pieces that the model can take."""
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    if set(tokens) <= set(tokenizer.all_special_ids):  # transformers makes up an empty tokenizer.
-        raise UsageError(f"{name} has no tokenizer that reads this text{_TOKENIZER_ADVICE}")
-    sample = tokenizer(also_needed).input_ids
-    if max(tokens + sample) >= getattr(config, "vocab_size", math.inf):
-        raise UsageError(f"the tokenizer of {name} does not fit its vocabulary of {config.vocab_size} tokens")
-    # A model that is used to a first token such as <s> gets it in every window.
-    opening = sample[:1] if sample[:1] == [tokenizer.bos_token_id] else []
-    step = max(1, min(_context(config), _WINDOW, tokenizer.model_max_length) - len(opening))
-    starts = range(0, max(1, len(tokens) - 1), step)
-    return [torch.tensor(opening + tokens[start : start + step]) for start in starts]
-
-
-def _context(config: Any) -> int:
-    return getattr(config, "max_position_embeddings", None) or _WINDOW
 
 
 def _causal_config(name: str) -> Any:
@@ -149,7 +123,7 @@ def _causal_config(name: str) -> Any:
     if not path.exists() and (path.is_absolute() or name.startswith((".", "~"))):
         raise UsageError(f"there is no folder {name!r}")
     transformers = _transformers()
-    with _loading(name):
+    with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     # transformers would load BERT and its kin as causal models too, and they would see the tokens that they predict.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
@@ -161,30 +135,17 @@ def _causal_config(name: str) -> Any:
 
 
 def _load_model(name: str) -> Any:
-    with _loading(name):
-        model, loading = _transformers().AutoModelForCausalLM.from_pretrained(
+    with loading(name):
+        model, report = _transformers().AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.bfloat16, trust_remote_code=False, output_loading_info=True
         )
-    if missing := loading["missing_keys"]:  # transformers fills them with random numbers.
+    if missing := report["missing_keys"]:  # transformers fills them with random numbers.
         raise UsageError(f"{name} is not a complete causal language model: it lacks {min(missing)}")
     return model
 
 
 def _transformers() -> Any:
     try:
-        return import_transformers()
+        return import_transformers("compare")
     except ImportError as error:
         raise UsageError(str(error)) from error
-
-
-@contextmanager
-def _loading(what: str, advice: str = "") -> Iterator[None]:
-    """transformers and its helpers raise many kinds of error for a wrong name or a damaged file."""
-    try:
-        with quietly():
-            yield
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0].strip()
-        if not cause or cause.endswith(":"):  # A line that only introduces a list says nothing by itself.
-            cause = " ".join(str(error).split()) or type(error).__name__
-        raise UsageError(f"cannot load {what}: {cause.removesuffix('.') if advice else cause}{advice}") from error

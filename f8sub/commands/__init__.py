@@ -1,0 +1,1 @@
+"""What the command line's larger commands do. `cli` holds their arguments, and what they print."""
