@@ -1,4 +1,4 @@
-"""Peak memory of `f8sub quantize` on a generated 5 GB checkpoint, and on one with a tenth as many layers. Linux only."""
+"""`f8sub quantize`'s peak memory on a generated 5 GB checkpoint, and on one with a tenth as many layers (Linux)."""
 
 import argparse
 import json

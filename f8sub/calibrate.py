@@ -14,7 +14,7 @@ from . import numerics, parts
 from .backends import static
 from .fusion.modules import FusedLinear
 from .grid import WHOLE, Axis
-from .layers import check_model, local_part, uses_attention_table
+from .layers import check_model, local_part
 from .quantizer import Float8Quantizer, cell_range, fit_range
 from .report import grouped_names
 from .scheme import ATTENTION_PARTS
@@ -81,7 +81,8 @@ def calibrate_(
                 statistic.end_batch(float(averaging_constant) if observer == "moving_average" else None)
     _check(statistics, count)
     for statistic in statistics:
-        statistic.freeze(statistic.total)
+        with torch.inference_mode(False), torch.no_grad():  # Else no later load could write to the new buffers.
+            statistic.freeze(statistic.total)
     for module in model.modules():
         if isinstance(module, FusedLinear):
             module._pack_if_last()
@@ -103,10 +104,11 @@ def _run(model: nn.Module, batch: Any) -> None:
 def _check(statistics: list[_Statistic], batches: int) -> None:
     if not batches:
         raise ValueError("batches is empty; calibration needs at least one")
+    way_out = "or take their static scales away, with quantize_(model, Float8DynamicConfig(targets=[...]))"
     faults: dict[str, Callable[[Any], Any]] = {
-        "No batch reached {}. Add batches that do, or leave it out with ignore": lambda total: total is None,
+        f"No batch reached {{}}. Add batches that do, {way_out}": lambda total: total is None,
         "{} met NaN or infinity. Repair the model or the batches": lambda total: not total.isfinite().all(),
-        "{} met only zeros. Add other batches, or leave it out with ignore": lambda total: not total.any(),
+        f"{{}} met only zeros. Add other batches, {way_out}": lambda total: not total.any(),
     }
     for message, has_fault in faults.items():
         if names := [statistic.name for statistic in statistics if has_fault(statistic.total)]:
@@ -161,7 +163,7 @@ def _watch_quantizers(model: nn.Module, stack: ExitStack) -> list[_Statistic]:
             statistics.append(watch(f"the {part} of {name or 'the model'}", module, quantizer))
             stack.callback(setattr, quantizer, "observe", None)
         if waiting.keys() & set(ATTENTION_PARTS):
-            stack.enter_context(_observing_attention(name, module))
+            stack.enter_context(_observing_attention(module))
     return statistics
 
 
@@ -201,10 +203,8 @@ class _ObservingConfig:
 
 
 @contextmanager
-def _observing_attention(name: str, attention: Any) -> Iterator[None]:
+def _observing_attention(attention: Any) -> Iterator[None]:
     """transformers hands q, k and v to a function from its table, after RoPE and before heads are repeated."""
-    if not uses_attention_table(attention):
-        raise ValueError(f"{name} does not use transformers' attention interface, so q, k and v cannot be observed")
     from transformers import AttentionInterface
 
     AttentionInterface.register(_OBSERVING_ATTENTION, _observe_and_attend)

@@ -26,14 +26,14 @@ class Config(AOBaseConfig):
     """
 
     mm_config: Float8MMConfig | None = None
-    targets: Any = None
-    ignore: Any = ()
+    targets: Any = field(default=None, hash=False)  # Lists, because torchao cannot serialize a tuple.
+    ignore: Any = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mm_config", checked_mm_config(self.mm_config))
-        object.__setattr__(self, "ignore", checked_patterns(() if self.ignore is None else self.ignore, "ignore"))
-        if self.targets is not None:
-            object.__setattr__(self, "targets", checked_patterns(self.targets, "targets"))
+        for role in "targets", "ignore":
+            if (patterns := getattr(self, role)) is not None:
+                object.__setattr__(self, role, list(checked_patterns(patterns, role)))
 
     @property
     def _specs(self) -> dict[str, Float8Spec]:

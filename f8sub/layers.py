@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from .formats import DENSE_DTYPES
-from .quantizer import CODED_CLASSES
 from .tensor import Float8Tensor
 
 FilterFn = Callable[[nn.Module, str], bool]
@@ -46,6 +45,12 @@ class Slot(NamedTuple):
         return getattr(self.module, "codes" if self.is_coded else self.attribute).shape
 
     @property
+    def widths(self) -> tuple[int, int]:
+        """Of the layer's input and output."""
+        rows, columns = self.shape
+        return (rows, columns) if self.is_transposed or self.is_embedding else (columns, rows)
+
+    @property
     def is_transposed(self) -> bool:
         return _is_conv1d(self.module)
 
@@ -55,13 +60,13 @@ class Slot(NamedTuple):
 
     @property
     def is_called(self) -> bool:
-        """Whether the weight is used by calling its module, which hooks can then see."""
+        """Whether the weight is used by calling its module."""
         return not isinstance(self.module, nn.MultiheadAttention | NonDynamicallyQuantizableLinear)
 
     @property
     def is_coded(self) -> bool:
         """Whether it has zero points or a column order, and so is no parameter."""
-        return type(self.module) in CODED_CLASSES.values()
+        return "weight_quantizer" in self.module._modules
 
     @property
     def is_quantized(self) -> bool:

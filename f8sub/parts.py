@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import numerics
+from . import numerics, simulated
 from .backends.product import why_x_stays_dense
 from .grid import WHOLE, Axis, Grid
 from .layers import Slot, head_counts, local_part
-from .quantizer import CODED_CLASSES, Float8Quantizer, quantize_input, quantize_output
+from .quantizer import Float8Quantizer
 from .scheme import (
     ATTENTION_PARTS,
     LAYER_PARTS,
@@ -58,39 +58,33 @@ def with_input(weight: Float8Tensor, part: Part | None, mm_config: Float8MMConfi
     )
 
 
-def code_weight_(module: Any, part: Part, codes: torch.Tensor | None = None) -> None:
+def code_weight_(slot: Slot, part: Part, codes: torch.Tensor | None = None) -> None:
     """Give a layer a weight with zero points or a column order: `codes`, or else its own weight, quantized."""
-    weight = module._parameters.pop("weight").detach()
-    module.__class__ = CODED_CLASSES[type(module)]
-    module.weight_quantizer = Float8Quantizer("weight", part, weight.shape, weight.device)
-    module.register_buffer("codes", torch.zeros(weight.shape, dtype=torch.uint8, device=weight.device))
-    module.register_buffer("dense", weight if codes is None else module.codes.new_empty(0, dtype=weight.dtype), False)
-    if codes is not None:
-        module.codes = codes.view(torch.uint8)
-    elif not part.spec.actorder:
-        module.encode_()
+    simulated.code_weight_(slot.module, Float8Quantizer("weight", part, slot.shape, slot.weight.device), codes)
 
 
-def decode_weight_(module: Any) -> None:
-    """Undo `code_weight_`."""
-    weight = module.decoded() if module.weight_quantizer.is_set else module.dense
-    del module.weight_quantizer, module.codes, module.dense
-    module.__class__ = next(plain for plain, coded in CODED_CLASSES.items() if type(module) is coded)
-    module.weight = nn.Parameter(weight, requires_grad=False)
+def needs_quantizers(slot: Slot, specs: Mapping[str, Float8Spec]) -> bool:
+    """Whether one Float8Tensor cannot hold all that these specs mean for the layer. A float8 weight is kept."""
+    if slot.is_coded or "output" in specs:
+        return True
+    weight, spec, cast = local_part(slot.weight), specs.get("weight"), None if slot.is_embedding else specs.get("input")
+    if isinstance(weight, Float8Tensor):
+        return cast is not None and not can_cast(weight._grid.axes[weight._grid.k_dim or 0], cast)
+    if spec is None:
+        return cast is not None
+    return not is_plain(spec) or (cast is not None and not can_cast(axes_of(spec, "weight")[1], cast))
 
 
 def set_activations_(slot: Slot, parts: Parts) -> None:
     """Replace a layer's quantizers with one for each activation in `parts` that its weight does not already cast."""
-    module: Any = slot.module
-    clear_activations_(module)
-    weight = module.codes if slot.is_coded else slot.weight
-    outputs, inputs = weight.shape[::-1] if slot.is_transposed != slot.is_embedding else weight.shape
-    if "input" in parts and not slot.is_embedding and getattr(local_part(weight), "activation", None) is None:
-        module.input_quantizer = Float8Quantizer("input", parts["input"], (1, inputs), weight.device)
-        module.register_forward_pre_hook(quantize_input, with_kwargs=True)
+    layer: Any = slot.module
+    clear_activations_(layer)
+    weight, (inputs, outputs) = local_part(layer.codes if slot.is_coded else slot.weight), slot.widths
+    if "input" in parts and not slot.is_embedding and getattr(weight, "activation", None) is None:
+        layer.input_quantizer = Float8Quantizer("input", parts["input"], (1, inputs), weight.device)
     if "output" in parts:
-        module.output_quantizer = Float8Quantizer("output", parts["output"], (1, outputs), weight.device)
-        module.register_forward_hook(quantize_output, prepend=True)
+        layer.output_quantizer = Float8Quantizer("output", parts["output"], (1, outputs), weight.device)
+    simulated.update_class_(layer)
 
 
 def set_attention_(attention: nn.Module, parts: Parts) -> None:
@@ -103,10 +97,7 @@ def set_attention_(attention: nn.Module, parts: Parts) -> None:
 def clear_activations_(module: nn.Module) -> None:
     for name in quantizers_of(module).keys() - {"weight"}:
         delattr(module, f"{name}_quantizer")
-    for hooks in module._forward_pre_hooks, module._forward_hooks:
-        for key in [key for key, hook in hooks.items() if hook in (quantize_input, quantize_output)]:
-            del hooks[key]
-            module._forward_pre_hooks_with_kwargs.pop(key, None)
+    simulated.update_class_(module)
 
 
 def quantizers_of(module: nn.Module) -> dict[str, Float8Quantizer]:

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import hardware, layers, parts, selection, sharded
+from . import hardware, layers, parts, selection, sharded, simulated
 from .backends import ops
 from .config import CONFIGS, Config, check_config
 from .formats import FORMATS
 from .from_torchao import register_quantize_module_handler
 from .layers import FilterFn, Slot, check_model, local_part
-from .quantizer import CODED_CLASSES
 from .report import QuantizeReport
 from .save_guard import update_guards_
 from .scheme import ATTENTION_PARTS, Part, axes_of, is_plain
@@ -37,8 +36,7 @@ def quantize_(model: nn.Module, config: Config, filter_fn: FilterFn | None = Non
     selection.warn_of_unused_patterns(model, config)
     chosen, bytes_before = selection.select(model, config, filter_fn), model_bytes(model)
     apply_(model, config, chosen)
-    names = [slot.name for slot in chosen.slots] + list(chosen.attention)
-    return QuantizeReport(names, chosen.skipped, bytes_before, model_bytes(model))
+    return QuantizeReport(chosen.names, chosen.skipped, bytes_before, model_bytes(model))
 
 
 def dequantize_(model: nn.Module) -> None:
@@ -47,7 +45,7 @@ def dequantize_(model: nn.Module) -> None:
     for module in list(model.modules()):
         parts.clear_activations_(module)
         if "weight" in parts.quantizers_of(module):
-            parts.decode_weight_(module)
+            simulated.decode_weight_(module)
     slots = [
         Slot(name, module, attribute)
         for name, module in model.named_modules()
@@ -61,8 +59,10 @@ def dequantize_(model: nn.Module) -> None:
 def _quantize_for_torchao(module: nn.Module, config: Config, *, parameter_name: str | None = None) -> nn.Module:
     """torchao's `quantize_` calls this for each module that its filter takes, and looks no further inside."""
     slots = layers.slots_of(module, "")
-    if config.targets is not None or config.ignore:
-        raise ValueError("torchao's quantize_ does not tell f8sub a layer's name; for targets and ignore, use f8sub's")
+    if config.targets is not None or config.ignore or getattr(config, "attention", None):
+        raise ValueError(
+            "torchao's quantize_ shows one layer at a time; for targets, ignore and attention, use f8sub's"
+        )
     if not slots:
         raise ValueError(f"f8sub cannot quantize a {type(module).__name__}; leave it out with filter_fn")
     if parameter_name is not None:  # A pattern in a FqnToConfig also matches biases, which stay dense.
@@ -72,7 +72,8 @@ def _quantize_for_torchao(module: nn.Module, config: Config, *, parameter_name: 
     for slot in slots:
         if (reason := layers.why_impossible(slot)) not in (None, layers.ALREADY_QUANTIZED):
             raise ValueError(f"f8sub cannot quantize {slot.name}: {reason}; leave it out with filter_fn")
-    apply_(module, config, selection.Selection([slot for slot in slots if not slot.is_quantized], {}, None, {}))
+    slots = [slot for slot in slots if not slot.is_quantized or selection.applies_again(config, slot)]
+    apply_(module, config, selection.Selection(slots, {}, None, {}))
     return module
 
 
@@ -100,7 +101,7 @@ def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> Non
     has_plain_weights = "weight" in specs and is_plain(specs["weight"])
     for slot in slots:
         if "weight" in specs and not has_plain_weights and not slot.is_quantized:
-            parts.code_weight_(slot.module, Part(dataclasses.replace(specs["weight"], dynamic=False)))
+            parts.code_weight_(slot, Part(dataclasses.replace(specs["weight"], dynamic=False)))
     in_tensors = [slot for slot in slots if not slot.is_coded and (has_plain_weights or slot.is_quantized)]
     _replace(in_tensors, lambda slot: nn.Parameter(_quantized(slot, config), requires_grad=False))
     for slot in slots:
@@ -140,25 +141,20 @@ def _problem(slot: Slot, config: Config) -> str | None:
 
 
 def _problem_with_scheme(slot: Slot, config: Config) -> str | None:
-    weight, input, output = (config._specs.get(part) for part in ("weight", "input", "output"))
-    if input is not None and input.strategy == "attn_head":
+    specs = config._specs
+    weight, cast, needs_quantizers = specs.get("weight"), specs.get("input"), parts.needs_quantizers(slot, specs)
+    if cast is not None and cast.strategy == "attn_head":
         return "attn_head scales are for attention modules; name those in targets"
-    if slot.is_coded:
-        return None
-    k_axis = None
-    if isinstance(present := local_part(slot.weight), Float8Tensor):
-        k_axis = present._grid.axes[present._grid.k_dim or 0]
-    elif weight is not None and is_plain(weight):
-        k_axis = axes_of(weight, "weight")[1]
-    elif weight is not None and type(slot.module) not in CODED_CLASSES:
-        return "zero points and actorder need a plain nn.Linear or nn.Embedding"
-    elif weight is not None and weight.actorder and slot.is_embedding:
+    if weight is not None and weight.actorder and slot.is_embedding and not slot.is_quantized:
         return "actorder needs input activations, and an embedding has none"
-    is_one_tensor = k_axis is not None and output is None and (input is None or parts.can_cast(k_axis, input))
-    if sharded.is_dtensor(slot.weight) and (slot.is_quantized or not is_one_tensor or (input and not input.dynamic)):
+    if needs_quantizers and not simulated.can_simulate(slot.module):
+        kind = type(slot.module).__name__
+        return (
+            f"a Float8Tensor cannot hold this scheme, which then needs a plain nn.Linear or nn.Embedding, not a {kind}"
+        )
+    is_first_and_dynamic = not slot.is_quantized and not needs_quantizers and (cast is None or cast.dynamic)
+    if not slot.is_coded and sharded.is_dtensor(slot.weight) and not is_first_and_dynamic:
         return "its weight is sharded, and takes only a first, symmetric, dynamic scheme; quantize before sharding"
-    if not is_one_tensor and not slot.is_called:
-        return "nn.MultiheadAttention uses this weight itself, so the scheme must fit a Float8Tensor; simplify it"
     return None
 
 

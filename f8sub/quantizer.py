@@ -1,14 +1,12 @@
 """What a Float8Tensor cannot say, in plain torch: zero points, column orders, and activations outside a product.
 
-Saved models name this module's classes and hooks, so they cannot move.
+Saved models name the class, so it cannot move.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from . import numerics
@@ -81,8 +79,8 @@ class Float8Quantizer(nn.Module):
         """Scales stay float32 in a model of any dtype, so they travel as integers."""
 
         def moved(tensor: torch.Tensor) -> torch.Tensor:
-            is_scale = tensor is self.scale or tensor is self.zero_point
-            return fn(tensor.view(torch.int32)).view(torch.float32) if is_scale else fn(tensor)
+            bits = fn(tensor.view(torch.int32))
+            return bits.view(tensor.dtype) if bits.dtype == torch.int32 else tensor.to(bits.device)  # Module.type
 
         return super()._apply(moved, *args, **kwargs)
 
@@ -109,72 +107,3 @@ def fit_range(below: torch.Tensor, above: torch.Tensor, spec: Float8Spec) -> tup
     scale = numerics.scale_for(below / 2 + above / 2, spec.dtype)
     zero = torch.where(scale > SMALLEST_SCALE, below / scale - largest, 0)
     return scale, zero.clamp(-largest, largest).to(spec.dtype).float()
-
-
-def quantize_input(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    if args:
-        return (module.input_quantizer(args[0]), *args[1:]), kwargs
-    name = next(iter(kwargs))
-    return args, kwargs | {name: module.input_quantizer(kwargs[name])}
-
-
-def quantize_output(module: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
-    return module.output_quantizer(output)
-
-
-class _ReadOnly(torch.Tensor):
-    """A decoded copy of a weight. A write to it, such as merging an adapter, would be silently lost."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if re.fullmatch(r"[a-z].*_|__set(item)?__|__i(add|sub|mul|truediv)__", func.__name__) and type(args[0]) is cls:
-            raise RuntimeError("A weight with zero points or a column order cannot be written; call dequantize_ first")
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs or {})
-            is_alias = type(result) is torch.Tensor and args and type(args[0]) is cls and result.is_set_to(args[0])
-            return result.as_subclass(cls) if is_alias else result
-
-
-class _CodedWeight(nn.Module):
-    """A layer whose weight is the bytes `codes`, decoded on every call. Until its order is known it is `dense`."""
-
-    weight_quantizer: Float8Quantizer
-    codes: torch.Tensor
-    dense: torch.Tensor  # Empty once there are codes; it then only follows the model's dtype.
-
-    def encode_(self, importance: torch.Tensor | None = None) -> None:
-        """With activation ordering, the columns of highest `importance` form the first group."""
-        quantizer, ordered = self.weight_quantizer, self.dense
-        if importance is not None:
-            order = importance.argsort(descending=True, stable=True)
-            quantizer.g_idx, ordered = (order.argsort() // (quantizer.spec.group_size or 1)).int(), ordered[:, order]
-        quantizer.set_(*fit_range(*cell_range(ordered, quantizer.spec, "weight"), quantizer.spec))
-        self.codes = quantizer.encode(self.dense, quantizer.scale, quantizer.zero_point).view(torch.uint8)
-        self.dense = self.dense.new_empty(0)
-
-    def decoded(self) -> torch.Tensor:
-        quantizer = self.weight_quantizer
-        if quantizer.observe is not None and not quantizer.is_set:
-            return self.dense
-        quantizer.check_is_set()
-        codes = self.codes.view(quantizer.spec.dtype)
-        return quantizer.decode(codes, quantizer.scale, quantizer.zero_point).to(self.dense.dtype)
-
-    @property
-    def weight(self) -> torch.Tensor:
-        return self.decoded().as_subclass(_ReadOnly)
-
-
-class CodedLinear(_CodedWeight, nn.Linear):  # type: ignore[override]
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if self.weight_quantizer.observe is not None:
-            self.weight_quantizer.observe(input.reshape(-1, input.shape[-1]))
-        return F.linear(input, self.decoded(), self.bias)
-
-
-class CodedEmbedding(_CodedWeight, nn.Embedding):  # type: ignore[override]
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return F.embedding(input, self.decoded())
-
-
-CODED_CLASSES: dict[type, type] = {nn.Linear: CodedLinear, nn.Embedding: CodedEmbedding}

@@ -16,9 +16,9 @@ class SaveGuard:
         self.model = Parent(model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model = self.model.get()
-        saves_other_weights = kwargs.get("state_dict") is not None or getattr(model, "_hf_peft_config_loaded", False)
-        if is_quantized(model) and not saves_other_weights:
+        model, state = self.model.get(), kwargs.get("state_dict")
+        has_float8 = is_quantized(model) if state is None else any(isinstance(t, Float8Tensor) for t in state.values())
+        if has_float8 and not getattr(model, "_hf_peft_config_loaded", False):  # With an adapter, it saves that alone.
             raise RuntimeError(
                 "transformers cannot save float8 weights. Use f8sub.save_pretrained(model, folder), or call "
                 "dequantize_(model) first. Nothing was written."

@@ -1,14 +1,15 @@
 """Which of a model's layers and attention modules a config applies to, and why the others are left."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
 from . import layers
-from .config import Config, Float8DynamicConfig, Float8StaticConfig, Float8WeightOnlyConfig
-from .layers import ALREADY_QUANTIZED, FilterFn, Slot
+from .config import Config, Float8DynamicConfig, Float8SchemeConfig, Float8WeightOnlyConfig
+from .layers import FilterFn, Slot
+from .parts import quantizers_of
 from .quantizer import Float8Quantizer
 from .report import grouped_names
 from .scheme import Float8Spec, check_spec
@@ -21,72 +22,85 @@ class Selection(NamedTuple):
     attention_spec: Float8Spec | None
     skipped: dict[str, str]
 
+    @property
+    def names(self) -> list[str]:
+        return [slot.name for slot in self.slots] + (list(self.attention) if self.attention_spec else [])
+
 
 def select(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) -> Selection:
     modules = {name: module for name, module in model.named_modules() if not isinstance(module, Float8Quantizer)}
-    defaults, ignored = layers.Defaults(model), _with_contents(_matching(modules, config.ignore), modules)
-    targeted = None if config.targets is None else _matching(modules, config.targets)
+    ignored = {inner for module in _matching(model, config.ignore or ()) for inner in module.modules()}
+    targeted = None if config.targets is None else _matching(model, config.targets)
+    defaults = layers.Defaults(model)
+
+    def why_left(slot: Slot, is_filtered_out: bool) -> str | None:
+        if (reason := layers.why_impossible(slot)) and not (slot.is_quantized and applies_again(config, slot)):
+            return reason
+        if slot.module in ignored:
+            return "ignored"
+        if targeted is not None and slot.module not in targeted:
+            return "not a target"
+        if is_filtered_out:
+            return "refused by filter_fn"
+        return defaults.why_left(slot) if filter_fn is None and targeted is None and not slot.is_quantized else None
+
     slots: list[Slot] = []
     skipped: dict[str, str] = {}
     for name, module in modules.items():
-        own = layers.slots_of(module, name)
-        if not own:
+        if not (own := layers.slots_of(module, name)):
             skipped |= defaults.uncovered_weights(module, name)
-            continue
-        refusal = "ignored" if name in ignored else None if targeted is None or name in targeted else "not a target"
-        if refusal is None and filter_fn is not None and not filter_fn(module, name):
-            refusal = "refused by filter_fn"
+        is_filtered_out = bool(own) and filter_fn is not None and not filter_fn(module, name)
         for slot in own:
-            reason = layers.why_impossible(slot)
-            reason = None if reason == ALREADY_QUANTIZED and _applies_again(config, slot) else reason
-            uses_defaults = filter_fn is None and targeted is None and not slot.is_quantized
-            if reason := reason or refusal or (defaults.why_left(slot) if uses_defaults else None):
+            if reason := why_left(slot, is_filtered_out):
                 skipped[slot.name] = reason
             else:
                 slots.append(slot)
 
     # A pattern that also matches a module's children is meant for them.
-    named = [name for name in _innermost(targeted or {}) if name not in ignored]
-    attention = {name: modules[name] for name in named if layers.is_attention(modules[name])}
-    others = {name: modules[name] for name in named if name not in attention and not layers.slots_of(modules[name], "")}
+    innermost = {module for module in targeted or () if (targeted or set()).isdisjoint(module.children())} - ignored
+    others = {name: m for name, m in modules.items() if m in innermost and not layers.slots_of(m, name)}
+    attention = {name: others.pop(name) for name in list(others) if layers.is_attention(others[name])}
     spec = _attention_spec(config, attention)
-    if isinstance(config, Float8StaticConfig) and config.attention is not None:
-        attention = {name: m for name, m in modules.items() if layers.is_attention(m) and name not in ignored}
-        spec = Float8Spec(config.attention, dtype=config.activation_dtype)
-        if not attention:
-            raise ValueError(f"{type(model).__name__} has no attention module of transformers' kind; drop attention=")
+    if not isinstance(config, Float8SchemeConfig):
+        attention, spec = _attention_of_preset(config, modules, slots)
+    for name, module in attention.items():
+        if spec is not None and not spec.dynamic and not layers.uses_attention_table(module):
+            raise ValueError(f"{name} does not use transformers' attention interface, so q, k and v cannot be observed")
     return Selection(slots, attention, spec, skipped | _left_with_a_warning(others, config))
 
 
+def _attention_of_preset(
+    config: Config, modules: dict[str, nn.Module], slots: list[Slot]
+) -> tuple[dict[str, nn.Module], Float8Spec | None]:
+    """The modules around the chosen layers get scales if the config asks. If not, applying it again clears theirs."""
+    strategy = getattr(config, "attention", None)
+    inside = {slot.module for slot in slots if strategy or slot.is_quantized}
+    around = {name: m for name, m in modules.items() if layers.is_attention(m) and not inside.isdisjoint(m.children())}
+    if strategy and not around:
+        raise ValueError("No layer to quantize lies in an attention module of transformers' kind; drop attention=")
+    return around, Float8Spec(strategy, dtype=config._specs["input"].dtype) if strategy else None
+
+
 def warn_of_unused_patterns(model: nn.Module, config: Config) -> None:
-    if unused := unused_patterns(model, [*(config.targets or ()), *config.ignore]):
+    if unused := unused_patterns(model, [*(config.targets or ()), *(config.ignore or ())]):
         warnings.warn(f"No module of this model matches {', '.join(map(repr, unused))}", stacklevel=3)
 
 
 def unused_patterns(model: nn.Module, patterns: Iterable[str]) -> list[str]:
-    modules = dict(model.named_modules())
-    return [pattern for pattern in patterns if not _matching(modules, [pattern])]
+    return [pattern for pattern in patterns if not _matching(model, [pattern])]
 
 
-def _matching(modules: dict[str, nn.Module], patterns: Iterable[str]) -> dict[str, nn.Module]:
-    return {name: module for name, module in modules.items() if matches(patterns, Identity.of(module, name))}
+def _matching(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
+    named = model.named_modules(remove_duplicate=False) if patterns else ()
+    return {m for name, m in named if matches(patterns, Identity.of(m, name)) and not isinstance(m, Float8Quantizer)}
 
 
-def _with_contents(chosen: dict[str, nn.Module], modules: dict[str, nn.Module]) -> set[str]:
-    inside = {id(child) for module in chosen.values() for child in module.modules()}
-    return {name for name, module in modules.items() if id(module) in inside}
-
-
-def _innermost(chosen: dict[str, nn.Module]) -> list[str]:
-    ids = set(map(id, chosen.values()))
-    return [name for name, module in chosen.items() if not any(id(child) in ids for child in module.children())]
-
-
-def _applies_again(config: Config, slot: Slot) -> bool:
-    """Without targets these two presets quantize what is left, so that each call can give other layers a config."""
+def applies_again(config: Config, slot: Slot) -> bool:
+    """Without targets, these two presets leave what they could have made, so that each call can take other layers."""
     if not isinstance(config, Float8DynamicConfig | Float8WeightOnlyConfig) or config.targets is not None:
         return True
-    return not slot.is_coded and getattr(slot.weight, "activation_scale", None) is not None
+    has_quantizers = bool(quantizers_of(slot.module).keys() - {"weight"})
+    return has_quantizers or (not slot.is_coded and getattr(slot.weight, "activation_scale", None) is not None)
 
 
 def _attention_spec(config: Config, attention: dict[str, nn.Module]) -> Float8Spec | None:

@@ -1,7 +1,7 @@
 """Choosing modules as compressed-tensors does: by exact name, by `re:` and a regex, or by the name of a class."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -11,7 +11,7 @@ class Identity(NamedTuple):
     """What a pattern can match."""
 
     names: Collection[str]  # Several, where a checkpoint and its model spell a name differently.
-    classes: Collection[str]
+    classes: Container[str]
 
     @classmethod
     def of(cls, module: nn.Module, *names: str) -> "Identity":

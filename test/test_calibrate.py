@@ -174,3 +174,18 @@ def test_projections_with_different_scales_are_not_fused():
     expected = model(ids).logits
     assert fuse_(model).skipped == {"model.layers.0.self_attn": "the projections differ in static activation scale"}
     assert relative_error(model(ids).logits, expected) < 1e-5
+
+
+@pytest.mark.parametrize("config", [Float8StaticConfig(), Float8DynamicConfig()], ids=["static", "dynamic"])
+def test_applying_a_preset_again_clears_attention_scales(config):
+    model = static(decoder(), attention="tensor")
+    calibrate_(model, [token_ids(8)])
+    quantize_(model, config)
+    assert model.state_dict().keys() == decoder().state_dict().keys()
+
+
+def test_the_way_out_for_an_unreached_layer_works():
+    model, batch = static(Branches()), (torch.ones(2, 8), False)
+    quantize_(model, Float8DynamicConfig(targets=["spare"]))
+    calibrate_(model, [batch])
+    assert model(torch.ones(2, 8)).isfinite().all()

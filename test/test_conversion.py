@@ -85,7 +85,15 @@ def test_streaming_holds_only_a_piece_and_inspecting_reads_nothing(run, source, 
         assert line in out.splitlines()
 
 
+def test_ignore_takes_the_names_that_inspect_prints(run, tmp_path):
+    ARCHITECTURES["llava"]().save_pretrained(tmp_path / "dense")
+    assert "  vision_tower." in run("inspect", tmp_path / "dense")[1]
+    assert run("quantize", tmp_path / "dense", tmp_path / "out", "--ignore", "re:vision_tower")[0] == 0
+    assert not any("vision" in name for name in open_checkpoint(tmp_path / "out").schemes)
+
+
 def test_calibration(run, source, device):
+    (source / "config.json").write_text((source / "config.json").read_text(), encoding="utf-8-sig", newline="\r\n")
     (text := source.with_name("text.txt")).write_text(TEXT, encoding="utf-8")
     flags = "--calibration", text, "--attention", "attn_head", "--device", device
     assert run("quantize", source, source.with_name("out"), *flags)[0] == 0
@@ -131,6 +139,7 @@ def test_refusals_leave_everything_as_it_was(run, refusal, source):
     for arguments, cause in {
         (source, out): "--overwrite",
         (source, source, "--overwrite"): "same folder",
+        (source, source.parent, "--overwrite"): "holds it",
         (out, out.with_name("new")): "already quantized",
         (source, out, "--overwrite", "--ignore", "lm_hed"): "'lm_hed' matches no module",
         (source, out, "--overwrite", "--ignore", "re:("): "not a valid regex",
@@ -151,3 +160,8 @@ def test_a_weight_with_nan_is_named_and_nothing_is_written(refusal, tmp_path):
     model.save_pretrained(tmp_path / "dense")
     assert f"{UP}.weight holds NaN" in refusal("quantize", tmp_path / "dense", tmp_path / "out")
     assert [folder.name for folder in tmp_path.iterdir()] == ["dense"]
+
+
+def test_utf_8_is_never_taken_for_a_code_page(tmp_path):
+    (tmp_path / "text").write_text(text := "hi 😀😀 ✔ → ok\n" * 30, encoding="utf-8")
+    assert texts.read_text(tmp_path / "text", pytest.fail) == text.strip()

@@ -64,7 +64,7 @@ def test_accelerate_offloads_to_the_cpu(granularity, how, device):
         places = dict.fromkeys(
             ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], main
         )
-        accelerate.dispatch_model(model.cpu(), places | {"model.layers.1": "cpu"})
+        accelerate.dispatch_model(model.cpu(), places | {"model.layers.1": "cpu"}, force_hooks=True)
     for _ in range(2):
         assert_exact(model(ids).logits, expected)
         assert model.model.layers[1].mlp.up_proj.weight.is_meta == (how == "cpu_offload" or device.type == "cuda")

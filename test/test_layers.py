@@ -24,7 +24,7 @@ LAYERS = [
     {"kernels", "scheme"},
     {"backends", "quantizer"},
     {"tensor"},
-    {"config", "functional", "layers", "report"},
+    {"config", "functional", "layers", "report", "simulated"},
     {"parallel", "parts", "quantize", "save_guard", "selection", "sharded"},
     {"calibrate", "fuse", "fusion"},
     {"checkpoint"},
@@ -65,7 +65,8 @@ SAVED = {
     "f8sub.parent": ["Parent"],
     "f8sub.save_guard": ["SaveGuard"],
     "f8sub.scheme": ["Float8Spec"],
-    "f8sub.quantizer": ["CodedEmbedding", "CodedLinear", "Float8Quantizer", "quantize_input", "quantize_output"],
+    "f8sub.quantizer": ["Float8Quantizer"],
+    "f8sub.simulated": ["CodedEmbedding", "CodedLinear", "SimulatedLinear"],
 }
 
 
@@ -117,6 +118,7 @@ def test_a_saved_model_names_only_what_stays_in_place():
     f8sub.fuse_(model)
     uneven = f8sub.Float8Spec(symmetric=False)
     f8sub.quantize_(model, f8sub.Float8SchemeConfig(uneven, uneven, uneven, targets=["lm_head", "Embedding"]))
+    f8sub.quantize_(model, f8sub.Float8SchemeConfig(output=uneven, targets="model.layers.0.mlp.down_proj"))
     torch.save(model, file)
     with zipfile.ZipFile(file) as archive:
         opcodes = pickletools.genops(archive.read("archive/data.pkl"))

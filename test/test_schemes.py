@@ -124,8 +124,42 @@ def test_quantizers_survive_dtypes_copies_files_and_compiling():
     scale = layer.input_quantizer.scale.clone()
     assert layer.bfloat16()(x.bfloat16()).dtype == torch.bfloat16
     assert_exact(layer.input_quantizer.scale, scale)
-    with pytest.raises(RuntimeError, match="cannot be written"):  # Else merging an adapter would do nothing.
-        layer.weight.data += 1
+    assert_exact(fresh.type(torch.float32)(x), reloaded(x))
+    for write in lambda weight: weight.data.add_(1), lambda weight: weight[:3].t().zero_():
+        with pytest.raises(RuntimeError, match="cannot be written"):  # Else merging an adapter would do nothing.
+            write(layer.weight)
+
+
+def test_a_compiled_graph_notices_new_quantizers():
+    torch.compiler.reset()
+    layer, x = nn.Sequential(linear()), uneven(4, 200)
+    compiled = torch.compile(lambda x: layer(x), backend="aot_eager", fullgraph=True)
+    for activations in {}, {"output": TOKEN}, {"output": TOKEN, "input": ACTIVATIONS["dynamic zero points"][0]}, {}:
+        quantize_(layer, Float8SchemeConfig(CHANNEL, **activations))
+        assert_exact(compiled(x), layer(x))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_a_state_dict_holds_a_weight_that_awaits_its_order(is_calibrated, assign):
+    source, target, x = linear(), linear(device="meta" if assign else "cpu"), uneven(4, 200)
+    for layer in source, target:
+        quantize_(layer, Float8SchemeConfig(Float8Spec("group", group_size=32, actorder=True)))
+    if is_calibrated:
+        calibrate_(source, [x])
+    target.load_state_dict(copy.deepcopy(source.state_dict()), assign=assign)
+    for layer in () if is_calibrated else (source, target):
+        with torch.inference_mode():
+            calibrate_(layer, [x])
+    assert_exact(target.to("cpu")(x), source(x))
+    assert target.pending.numel() == 0
+    target.load_state_dict(source.state_dict())
+
+
+def test_torchao_can_still_serialize_a_config():
+    from torchao.core.config import config_to_dict
+
+    assert config_to_dict(Float8WeightOnlyConfig(ignore="lm_head"))["_data"]["ignore"] == ["lm_head"]
 
 
 def test_gradients_pass_through_quantizers():
@@ -217,7 +251,7 @@ def test_applying_again_keeps_weights_and_replaces_activation_settings():
 
     quantize_(layer, Float8StaticConfig())
     assert layer.weight.qdata.data_ptr() == first.qdata.data_ptr() and layer.weight.block_size == (1, 200)
-    assert not layer.weight.activation_scale.any() and not parts.quantizers_of(layer) and not layer._forward_hooks
+    assert not layer.weight.activation_scale.any() and not parts.quantizers_of(layer) and type(layer) is nn.Linear
 
     quantize_(layer, Float8DynamicConfig(PerRow()))
     assert layer.weight.activation_scale is None
@@ -227,6 +261,6 @@ def test_applying_again_keeps_weights_and_replaces_activation_settings():
     assert layer.weight.activation is None
 
 
-def test_a_scheme_that_hooks_would_miss_is_refused():
-    with pytest.raises(ValueError, match="MultiheadAttention uses this weight itself"):
+def test_a_scheme_that_a_layer_cannot_run_is_refused():
+    with pytest.raises(ValueError, match="plain nn.Linear or nn.Embedding, not a MultiheadAttention"):
         quantize_(nn.MultiheadAttention(32, 2), Float8SchemeConfig(CHANNEL, output=TOKEN))

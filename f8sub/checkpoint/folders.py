@@ -1,6 +1,6 @@
 """Finding a model's folder, here or on huggingface.co, and the files that travel with its weights."""
 
-import fnmatch
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -11,11 +11,27 @@ from .tensor_files import INDEX_FILE, SINGLE_FILE, shard_names
 
 CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE = "config.json", "generation_config.json", "hf_quant_config.json"
 TOKENIZER_FILES = (
-    *("*tokenizer*", "*.model", "*.tiktoken", "*.spm", "*vocab*.json", "*vocab*.txt", "merges.txt", "bpe.codes"),
-    *("special_tokens_map.json", "added_tokens.json", "normalizer.json", "tekken.json", "*processor_config.json"),
-    *("chat_template.*", "additional_chat_templates/*.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
 LICENCE_FILES = ("LICENSE*", "NOTICE*")
+COMPANION_FILES = (
+    *TOKENIZER_FILES,
+    *LICENCE_FILES,
+    *(
+        "*tokenizer*",
+        "*.model",
+        "*.tiktoken",
+        "*.spm",
+        "*vocab*.json",
+        "bpe.codes",
+        "additional_chat_templates/*.jinja",
+    ),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[0-9]_*/config.json", "[0-9]_*/model.safetensors"),  # The pooling of a sentence-transformers model.
+)
 CODE_FILES = ("*.py",)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -65,8 +81,11 @@ def files_matching(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
     return {file.relative_to(folder).as_posix(): file for file in sorted(wanted)}
 
 
-def belongs_to_a_model(name: str) -> bool:
-    """Whether a file would mislead a reader if it were left beside another model's weights."""
-    weights = ("model*.safetensors", INDEX_FILE, "pytorch_model*.bin*")
-    patterns = (*weights, CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE)
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+def own_files(folder: Path) -> set[str]:
+    """The names of a model's config and safetensors, which would mislead a reader if left beside another model."""
+    names = {CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE, SINGLE_FILE, INDEX_FILE}
+    names |= {file.name for file in folder.iterdir() if re.fullmatch(r"model-\d+-of-\d+\.safetensors", file.name)}
+    with contextlib.suppress(CheckpointError):
+        shards = shard_names(read_json(folder / INDEX_FILE, LARGEST_INDEX)).values()
+        names |= {shard for shard in shards if shard.endswith(".safetensors") and "/" not in shard}
+    return names

@@ -15,7 +15,7 @@ from .dialects.base import Dialect, Layer, Specs
 from .tensor_files import Stored
 
 _SCALE_NAMES = {
-    "weight": ("weight_scale", "weight_scale_inv", "_weight_scale", "scale"),  # Despite its name, _inv multiplies too.
+    "weight": ("weight_scale", "weight_scale_inv", "_weight_scale", "scale"),  # _inv multiplies too.
     "input": ("input_scale", "activation_scale"),
     "output": ("output_scale",),
     **{
@@ -32,6 +32,7 @@ _HARMLESS = re.compile(
     r"(input|activation|output|prob_output|prob|[qkv]|kv)_(global_)?(scale|zero_point)(_ub)?|weight_shape"
 )
 _KEY_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _SCALE_DTYPES = (*DENSE_DTYPES, *FORMATS, torch.float8_e8m0fnu, torch.uint8)
 
 Identify = Callable[[str], Identity | None]  # From a module's name in the files.
@@ -49,21 +50,26 @@ class StoredPart(NamedTuple):
 class StoredModule(NamedTuple):
     weight: Stored | None  # Codes, or a dense weight. None for attention.
     parts: dict[str, StoredPart]
+    is_transposed: bool = False  # The weight is [K, N].
 
 
 def find_modules(
-    tensors: dict[str, Stored], dialect: Dialect, identify: Identify
+    tensors: dict[str, Stored], dialect: Dialect, identify: Identify, model_type: str
 ) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
     """The quantized modules by name, and the tensors that belong to none."""
     left = {re.sub(r"\._weight_qdata$", ".weight", name): stored for name, stored in tensors.items()}
     weights = {
-        name[:-7]: stored for name, stored in left.items() if name.endswith(".weight") and len(stored.shape) == 2
+        name.removesuffix(".weight"): stored
+        for name, stored in left.items()
+        if name.endswith(".weight") and len(stored.shape) == 2
     }
     modules = {}
     for name, weight in weights.items():
         is_float8 = weight.dtype in FORMATS
-        scale = _first(left, name, _SCALE_NAMES["weight"][: None if is_float8 else -1])
-        layer = Layer(name, identify(name) or _guessed_layer(name), weight, scale)
+        # Beside a dense weight, a bare `scale` is some parameter of the model's own.
+        scale = _first(left, name, [leaf for leaf in _SCALE_NAMES["weight"] if is_float8 or leaf != "scale"])
+        identity = identify(name)
+        layer = Layer(name, identity or _guessed_layer(name, model_type), weight, scale, is_guessed=identity is None)
         specs = dialect.float8_layer(layer) if is_float8 else dialect.dense_layer(layer)
         if "weight" not in specs and (is_float8 or scale is not None):
             what = "float8" if is_float8 else f"{dtype_name(weight.dtype)} and has a scale"
@@ -75,9 +81,11 @@ def find_modules(
     return modules, _unclaimed(left, modules)
 
 
-def _guessed_layer(name: str) -> Identity:
-    is_embedding = re.search(r"(embed_tokens|embed_in|embed_positions|embeddings?|embed|wte|wpe|shared)$", name)
-    return Identity([name], ["Embedding" if is_embedding else "Linear"])
+def _guessed_layer(name: str, model_type: str) -> Identity:
+    if re.search(r"(embed_tokens|embed_in|embed_positions|embeddings?|embed|wte|wpe|shared)$", name):
+        return Identity([name], ["Embedding"])
+    is_conv1d = model_type in _CONV1D_MODELS and re.search(r"\.(c_attn|q_attn|c_proj|c_fc)$", name)
+    return Identity([name], ["Conv1D" if is_conv1d else "Linear"])
 
 
 def _first(tensors: dict[str, Stored], module: str, leaves: Sequence[str]) -> Stored | None:
@@ -97,7 +105,7 @@ def _claim_layer(left: dict[str, Stored], layer: Layer, specs: Specs) -> StoredM
         if part != "input" or not is_embedding:
             parts[part] = _claim_part(left, layer.name, part, spec, shapes[part], weight)
             left.pop(getattr(parts[part].scale, "name", ""), None)
-    return StoredModule(weight, parts)
+    return StoredModule(weight, parts, "Conv1D" in layer.identity.classes)
 
 
 def _claim_part(
@@ -148,7 +156,7 @@ def _claim_attention(
         found = {part: scale for part in ATTENTION_PARTS if (scale := _first(left, name, _SCALE_NAMES[part]))}
         if not found and name not in with_keys:
             continue
-        specs = dialect.attention(identify(name) or Identity([name], _AttentionClasses()))
+        specs = dialect.attention(identify(name) or Identity([name], _AnyAttentionClass()))
         if not found and any(not spec.dynamic for spec in specs.values()):
             unscaled[re.sub(r"\d+", "*", name)].append((name, specs))
         elif specs:
@@ -166,7 +174,7 @@ def _claim_attention(
     return dict(sorted(modules.items()))
 
 
-class _AttentionClasses(tuple[str, ...]):
+class _AnyAttentionClass:
     """Without the model, any class name that speaks of attention is taken to match."""
 
     def __contains__(self, name: object) -> bool:

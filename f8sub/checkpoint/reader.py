@@ -8,7 +8,7 @@ import torch
 
 from ..formats import DENSE_DTYPES, FORMATS, check_dense_dtype, dtype_name
 from ..parts import float8_weight, with_input
-from ..scheme import Float8Spec, is_plain
+from ..scheme import Float8Spec, Part, is_plain
 from ..sharded import shard_span
 from ..specs import Float8MMConfig
 from ..tensor import Float8Tensor
@@ -19,6 +19,8 @@ from .folders import CONFIG_FILE, PathOrId, locate
 from .layout import Identify, StoredModule, find_modules
 from .tensor_files import Stored, read_headers
 from .values import read_codes, read_parts
+
+Cut = tuple[int, int, int] | None  # The arguments of `narrow`, or None for the whole tensor.
 
 
 def open_checkpoint(path_or_id: PathOrId, *, revision: str | None = None) -> "Checkpoint":
@@ -35,7 +37,7 @@ class Folder:
         self.dialect = dialect_of(path, self.config, metadata)
 
     def modules(self, identify: Identify = lambda name: None) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
-        return find_modules(self.tensors, self.dialect, identify)
+        return find_modules(self.tensors, self.dialect, identify, self.config.get("model_type", str, ""))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -68,7 +70,7 @@ class Checkpoint:
             name: {part: stored.spec for part, stored in module.parts.items()} for name, module in self._modules.items()
         }
         self._shapes = {name: stored.shape for name, stored in self._dense.items()}
-        for name, (weight, parts) in self._modules.items():
+        for name, (weight, parts, _) in self._modules.items():
             scales = {
                 f"{name}.{p}_scale": s.shape for p, s in parts.items() if s.scale and p not in ("weight", "input")
             }
@@ -117,27 +119,26 @@ class Checkpoint:
             return (scale if cut is None else scale.narrow(*cut).clone()).to(device)
         if "weight" not in parts:
             return _dense_part(weight, cut, device, dtype)
-
-        # The whole weight is cut as a view, with one byte for all of its codes, and then gets the part's own.
-        is_float8 = weight.dtype in FORMATS
-        stand_in = torch.zeros((), dtype=parts["weight"].spec.dtype, device="cpu").expand(shape)
-        whole = float8_weight(
-            stand_in if is_float8 else read_codes(weight, parts["weight"]), parts["weight"], dtype or self.dtype
-        )
-        whole = with_input(whole, parts.get("input"), mm_config)
-        if "input" in parts and whole.activation is None:
-            raise ValueError(
-                f"The input of {owner} is {parts['input'].spec!r}, which only f8sub.load_pretrained can apply"
-            )
-        view: Any = whole if cut is None else whole.narrow(*cut)
-        codes = _dense_part(weight, cut, device, None) if is_float8 else view.qdata.to(device, copy=True)
-        return _with_codes(view, codes)
+        return _float8_part(owner, self._modules[owner], parts, cut, device, dtype or self.dtype, mm_config)
 
 
-def _checked_cut(
-    shape: tuple[int, ...], dim: int, rank: int, world_size: int, span: tuple[int, int] | None
-) -> tuple[int, int, int] | None:
-    """The arguments of `narrow`, or None for the whole tensor."""
+def _float8_part(
+    name: str, module: Any, parts: dict[str, Part], cut: Cut, device: Any, dtype: torch.dtype, mm_config: Any
+) -> Float8Tensor:
+    """The whole weight is cut as a view, with one byte for all of its codes, and then gets the part's own."""
+    weight, part = module.weight, parts["weight"]
+    is_read_whole = weight.dtype not in FORMATS or module.is_transposed
+    stand_in = torch.zeros((), dtype=part.spec.dtype, device="cpu").expand(weight.shape)
+    whole = float8_weight(read_codes(weight, part) if is_read_whole else stand_in, part, dtype, module.is_transposed)
+    whole = with_input(whole, parts.get("input"), mm_config)
+    if "input" in parts and whole.activation is None:
+        raise ValueError(f"The input of {name} is {parts['input'].spec!r}, which only f8sub.load_pretrained can apply")
+    view: Any = whole if cut is None else whole.narrow(*cut)
+    codes = view.qdata.to(device, copy=True) if is_read_whole else _dense_part(weight, cut, device, None)
+    return view._owning(*native_codes(codes, view.scale.to(codes.device, copy=True)), view._grid)
+
+
+def _checked_cut(shape: tuple[int, ...], dim: int, rank: int, world_size: int, span: tuple[int, int] | None) -> Cut:
     if type(rank) is not int or type(world_size) is not int or not 0 <= rank < world_size:
         raise ValueError(f"rank and world_size must be ints with 0 ≤ rank < world_size; got {rank!r}, {world_size!r}")
     if world_size == 1 and span is None:
@@ -152,12 +153,6 @@ def _checked_cut(
     return dim % len(shape), span[0] + start, length
 
 
-def _dense_part(
-    stored: Stored, cut: tuple[int, int, int] | None, device: Any, dtype: torch.dtype | None
-) -> torch.Tensor:
+def _dense_part(stored: Stored, cut: Cut, device: Any, dtype: torch.dtype | None) -> torch.Tensor:
     tensor = stored.read() if cut is None else stored.read_span(*cut)
     return tensor.to(device, dtype if tensor.is_floating_point() else None)
-
-
-def _with_codes(view: Float8Tensor, codes: torch.Tensor) -> Float8Tensor:
-    return view._owning(*native_codes(codes, view.scale.to(codes.device, copy=True)), view._grid)

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .documents import CheckpointError
-from .folders import CONFIG_FILE, TOKENIZER_FILES, PathOrId, belongs_to_a_model, files_matching
+from .folders import CONFIG_FILE, TOKENIZER_FILES, PathOrId, own_files
 
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
@@ -102,12 +102,13 @@ def _publish(stage: Path, folder: Path, aside: Path) -> None:
 
 def _keep_other_files(old: Path, new: Path) -> None:
     """All but the old model's own. Its tokenizer stays only if the new model brings none."""
-    has_model, has_new_tokenizer = (old / CONFIG_FILE).exists(), bool(files_matching(new, TOKENIZER_FILES))
-    stale = files_matching(old, TOKENIZER_FILES) if has_model and has_new_tokenizer else {}
+    stale = own_files(old)
+    if (old / CONFIG_FILE).exists() and any((new / name).exists() for name in TOKENIZER_FILES):
+        stale |= set(TOKENIZER_FILES)
 
     def left_behind(parent: str, names: list[str]) -> list[str]:
         paths = {name: Path(parent, name).relative_to(old).as_posix() for name in names}
-        return [n for n, path in paths.items() if path in stale or belongs_to_a_model(path) or (new / path).is_file()]
+        return [name for name, path in paths.items() if path in stale or (new / path).is_file()]
 
     def link(source: str, target: str) -> None:
         with suppress(OSError):

@@ -60,9 +60,9 @@ class Stored(NamedTuple):
                 file.seek(self.start + (index * self.shape[dim] + start) * step)
                 left = memoryview(run)
                 while left:
-                    left = left[
-                        file.readinto(left) or self.fail("is cut short; the file has changed since it was opened") :
-                    ]
+                    if not (count := file.readinto(left)):
+                        self.fail("is cut short; the file has changed since it was opened")
+                    left = left[count:]
         return out
 
     def fail(self, cause: str) -> NoReturn:

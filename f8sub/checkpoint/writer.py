@@ -27,10 +27,11 @@ _UNITS |= {f"{p}IB": 1024**n for n, p in enumerate("KMGT", 1)}
 class Described(NamedTuple):
     """A linear layer, embedding or attention module, quantized or not."""
 
-    names: Sequence[str]  # In the model, and in the files if that differs.
+    name: str
     kind: str  # "Linear", "Embedding", "Conv1D", or an attention module's class.
     specs: Mapping[str, Float8Spec]
     shape: Sequence[int] = ()  # The weight's. Attention has none.
+    trouble: str | None = None  # What compressed-tensors cannot do, if this module is quantized.
 
 
 def shard_bytes(size: int | str) -> int:
@@ -70,40 +71,43 @@ def _quantization_config(modules: Sequence[Described]) -> dict[str, Any]:
         for part, spec in module.specs.items():
             if spec.dtype != torch.float8_e4m3fn:
                 raise CheckpointError(
-                    f"The {part} of {module.names[0]} is {spec.dtype}, and compressed-tensors holds only "
+                    f"The {part} of {module.name} is {spec.dtype}, and compressed-tensors holds only "
                     "torch.float8_e4m3fn. Quantize to that, or use torch.save(model.state_dict(), path)."
                 )
-    attention = [module for module in modules if not module.shape]
-    cache = _cache_scheme(attention)
     by_scheme = defaultdict(list)
     for module in modules:
-        specs = module.specs if module.shape else {"input": module.specs["q"]} if "q" in module.specs else {}
-        if specs:
+        if specs := _specs_of_group(module):
             by_scheme[module.kind, tuple(sorted(specs.items()))].append(module)
 
-    groups: dict[str, dict[str, Any]] = {}
-    named_by_class = set()
+    groups: list[dict[str, Any]] = []
     for (kind, scheme), members in sorted(by_scheme.items(), key=lambda item: -len(item[1])):
         # The commonest scheme of the linear layers goes by their class, which servers match most reliably.
-        is_by_class = kind == "Linear" or (
-            not members[0].shape and len(members) == sum(m.kind == kind for m in attention)
-        )
-        targets = [kind] if is_by_class and kind not in named_by_class else [n for m in members for n in m.names]
-        named_by_class.add(kind)
-        args = {key: args_of(dict(scheme)[part]) if part in dict(scheme) else None for part, key in PART_KEYS.items()}
-        storage = (
-            "dense" if not args["weights"] else "float-quantized" if args["input_activations"] else "naive-quantized"
-        )
-        groups[f"group_{len(groups)}"] = {"targets": targets, **args, "format": storage}
-    formats = {group["format"] for group in groups.values()} - {"dense"}
+        is_commonest = kind == "Linear" and not any(group["targets"] == [kind] for group in groups)
+        is_all_attention = not members[0].shape and len(members) == sum(module.kind == kind for module in modules)
+        groups.append(_group([kind] if is_commonest or is_all_attention else [m.name for m in members], dict(scheme)))
+    formats = {group["format"] for group in groups} - {"dense"}
+    cache = _cache_scheme([module for module in modules if not module.shape])
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": "mixed-precision" if len(formats) > 1 else next(iter(formats), "dense"),
-        "config_groups": groups,
-        "ignore": [name for module in modules if module.kind == "Linear" and not module.specs for name in module.names],
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": [module.name for module in modules if module.kind == "Linear" and not module.specs],
         "kv_cache_scheme": cache and args_of(cache),
     }
+
+
+def _specs_of_group(module: Described) -> Mapping[str, Float8Spec]:
+    """Attention is in a group only if it has all of q, k and v, which are then its input."""
+    if module.shape:
+        return module.specs
+    return {"input": module.specs["q"]} if "q" in module.specs else {}
+
+
+def _group(targets: list[str], specs: Mapping[str, Float8Spec]) -> dict[str, Any]:
+    storage = "float-quantized" if "input" in specs else "naive-quantized"
+    args = {key: args_of(specs[part]) if part in specs else None for part, key in PART_KEYS.items()}
+    return {"targets": targets, **args, "format": storage if "weight" in specs else "dense"}
 
 
 def _cache_scheme(attention: Sequence[Described]) -> Float8Spec | None:
@@ -123,15 +127,15 @@ def _warn_of_other_readers(modules: Sequence[Described]) -> None:
     for module in modules:
         for trouble in dict.fromkeys(_trouble(module, part, spec) for part, spec in module.specs.items()):
             if trouble:
-                names_by_trouble[trouble].append(module.names[0])
+                names_by_trouble[trouble].append(module.name)
     for trouble, names in names_by_trouble.items():
         message = f"f8sub can load this checkpoint, but compressed-tensors {trouble}: {', '.join(grouped_names(names))}"
         warnings.warn(message, stacklevel=4)
 
 
 def _trouble(module: Described, part: str, spec: Float8Spec) -> str | None:
-    if module.kind == "Conv1D":
-        return "cannot run Conv1D layers"
+    if module.trouble:
+        return module.trouble
     if spec.actorder:
         return "0.21 and later refuse activation ordering"
     width = module.shape[0 if part == "output" and module.kind == "Linear" else 1] if module.shape else 0

@@ -109,7 +109,8 @@ def _quantize(model: torch.nn.Module, config: Config) -> None:
 
 
 def _tokenizer_and_windows(name: str) -> tuple[Any, list[torch.Tensor]]:
-    config, tokenizer = _causal_config(name).get_text_config(), load_tokenizer(name)
+    whole = _causal_config(name)
+    config, tokenizer = whole.get_text_config(), load_tokenizer(name, whole)
     windows = windows_of(evaluation_text(), tokenizer, config, name, also_needed=PROMPT)
     if context_of(config) < (needed := len(tokenizer(PROMPT).input_ids) + SAMPLE_TOKENS):
         raise UsageError(f"{name} has a context of {context_of(config)} tokens, and compare needs {needed}")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import selection
 from ..calibrate import calibrate_
@@ -15,8 +16,10 @@ from ..checkpoint.writer import shard_bytes
 from ..config import Config
 from ..integrations.blueprint import Blueprint
 from ..integrations.loading import load_pretrained
-from ..integrations.saving import COMPANION_FILES, convert, save_pretrained
+from ..integrations.saving import save_pretrained
+from ..integrations.streaming import convert
 from ..report import QuantizeReport
+from ..targets import Identity, matches
 from .texts import calibration_batches, load_tokenizer, read_text, windows_of
 from .usage import Progress, UsageError
 
@@ -37,18 +40,14 @@ def run(job: Job, progress: Progress) -> QuantizeReport:
     """All that can be checked is checked before the first weight is read."""
     destination, _ = checked_destination(job.destination, job.overwrite), shard_bytes(job.max_shard_size)
     text = None if job.calibration is None else read_text(Path(job.calibration), progress)
-    extras = [folders.GENERATION_FILE, *COMPANION_FILES, *(folders.CODE_FILES if job.trust_remote_code else ())]
+    extras = [folders.GENERATION_FILE, *folders.COMPANION_FILES, *(folders.CODE_FILES if job.trust_remote_code else ())]
     folder = Folder(folders.locate(job.source, None, extras))
-    if folder.path.resolve() == destination:
-        raise UsageError("DST is the same folder as SRC; give another, so that the source stays whole")
+    if folder.path.resolve().is_relative_to(destination):
+        raise UsageError("DST is the same folder as SRC, or holds it; give another, so that the source stays whole")
     if folder.dialect.name != "dense":
         raise UsageError(f"{job.source} is already quantized ({folder.dialect.name}); give the model it was made from")
     blueprint = Blueprint(folder, folder.dtype, job.trust_remote_code)
-    if unused := selection.unused_patterns(blueprint.model, job.config.ignore):
-        raise UsageError(f"--ignore {unused[0]!r} matches no module; `f8sub inspect SRC` lists the layers")
-    # compressed-tensors has no place for the weights of torch's own attention.
-    has_torch_attention = not selection.unused_patterns(blueprint.model, ["MultiheadAttention"])
-    config = dataclasses.replace(job.config, ignore=[*job.config.ignore, *["MultiheadAttention"] * has_torch_attention])
+    config = dataclasses.replace(job.config, ignore=_ignored(job.config.ignore, blueprint))
 
     options: dict[str, Any] = {"overwrite": job.overwrite, "max_shard_size": job.max_shard_size}
     if text is None:
@@ -58,11 +57,29 @@ def run(job: Job, progress: Progress) -> QuantizeReport:
         chosen = selection.select(blueprint.model, config)
         if not chosen.slots:
             raise UsageError(f"{job.source} has no layer left to quantize")
-        tokenizer = load_tokenizer(str(folder.path), job.trust_remote_code)
+        if blueprint.model.main_input_name != "input_ids":
+            raise UsageError(f"{job.source} does not read text; calibrate it from Python, with f8sub.calibrate_")
+        tokenizer = load_tokenizer(str(folder.path), blueprint.config, job.trust_remote_code)
         windows = windows_of(text, tokenizer, blueprint.config.get_text_config(), job.source)
         progress(f"loading {job.source}")
         model = load_pretrained(folder.path, config, device=job.device, trust_remote_code=job.trust_remote_code)
         calibrate_(model, calibration_batches(windows, model.config, progress))
         save_pretrained(model, destination, **options)
     sizes = (sum(stored.nbytes for stored in read.tensors.values()) for read in (folder, Folder(destination)))
-    return QuantizeReport([slot.name for slot in chosen.slots] + list(chosen.attention), chosen.skipped, *sizes)
+    return QuantizeReport(chosen.names, chosen.skipped, *sizes)
+
+
+def _ignored(patterns: list[str], blueprint: Blueprint) -> list[str]:
+    """A pattern may also use the names in the files, which `inspect` prints."""
+    in_files = [name.removesuffix(".weight") for name in blueprint.folder.tensors if name.endswith(".weight")]
+    ignored = []
+    for pattern in patterns:
+        matched = (blueprint.module_name(name) for name in in_files if matches([pattern], Identity([name], ())))
+        found = [name for name in matched if name is not None]
+        found += [] if selection.unused_patterns(blueprint.model, [pattern]) else [pattern]
+        if not found:
+            raise UsageError(f"--ignore {pattern!r} matches no module; `f8sub inspect SRC` lists the layers")
+        ignored += found
+    if any(isinstance(module, nn.MultiheadAttention) for module in blueprint.modules.values()):
+        ignored.append("MultiheadAttention")  # compressed-tensors has no place for its weights.
+    return ignored

@@ -1,5 +1,7 @@
 """From a text file to batches of tokens."""
 
+import contextlib
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +20,6 @@ _TOKENIZER_ADVICE = "; save the model's tokenizer beside it"
 
 def read_text(file: Path, progress: Progress) -> str:
     """In any common encoding, and with any line ends."""
-    from charset_normalizer import from_bytes
-
     try:
         with file.expanduser().open("rb") as handle:
             data = handle.read(LARGEST_TEXT + 1)
@@ -27,20 +27,29 @@ def read_text(file: Path, progress: Progress) -> str:
         raise UsageError(f"cannot read {file}: {error.strerror}") from error
     if len(data) > LARGEST_TEXT:
         raise UsageError(f"{file} is past the limit of {LARGEST_TEXT >> 20} MiB; a few hundred kB of text are enough")
-    readings = from_bytes(data)
-    decoded = readings.best()
-    if decoded is not None and not decoded.encoding.startswith(("utf", "ascii")):  # Code pages are often a tie.
-        decoded = next((reading for reading in readings if reading.encoding == "cp1252"), decoded)
-        progress(f"reading {file} as {decoded.encoding}; if that is wrong, save it as UTF-8")
-    text = "\n".join(str(decoded).replace("\ufeff", "").splitlines()).strip()
-    if decoded is None or not text or "\0" in text:
+    text = "\n".join(_decoded(data, file, progress).replace("\ufeff", "").splitlines()).strip()
+    if not text or "\0" in text:
         raise UsageError(f"{file} holds no plain text; save some prose in it, as UTF-8")
     return text
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+def _decoded(data: bytes, file: Path, progress: Progress) -> str:
+    from charset_normalizer import from_bytes
+
+    with contextlib.suppress(UnicodeDecodeError):
+        return data.decode(json.detect_encoding(data))  # Any UTF.
+    readings = from_bytes(data)
+    best = next((reading for reading in readings if reading.encoding == "cp1252"), readings.best())  # It often ties.
+    if best is None:
+        return ""
+    progress(f"reading {file} as {best.encoding}; if that is wrong, save it as UTF-8")
+    return str(best)
+
+
+def load_tokenizer(name: str, config: Any, trust_remote_code: bool = False) -> Any:
     with loading(f"the tokenizer of {name}", _TOKENIZER_ADVICE):
-        return import_transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        auto = import_transformers().AutoTokenizer
+        return auto.from_pretrained(name, config=config, trust_remote_code=trust_remote_code)
 
 
 def windows_of(text: str, tokenizer: Any, config: Any, name: str, also_needed: str = "a") -> list[torch.Tensor]:

@@ -1,6 +1,9 @@
 """A checkpoint's transformers model without any weights, and how the files' names map onto it."""
 
 import copy
+import math
+import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +60,7 @@ class Blueprint:
             [rule for rule in rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)
         ]
         self.modules: dict[str, nn.Module] = dict(self.model.named_modules(remove_duplicate=False))
-        self.state: dict[str, torch.Tensor] = self.model.state_dict()
+        self.state: dict[str, torch.Tensor] = self.model.state_dict(keep_vars=True)
         self._known = self.state | {f"{name}.k_scale": m for name, m in self.modules.items() if is_attention(m)}
 
     def key_of(self, name: str) -> tuple[str | None, bool]:
@@ -70,6 +73,11 @@ class Blueprint:
                 return key, converter is not None
         return None, False
 
+    def own_name(self, name: str) -> str:
+        """The model's name for a tensor, unless it has none for just that tensor."""
+        key, is_converted = self.key_of(name)
+        return name if key is None or is_converted else key
+
     def module_name(self, name: str) -> str | None:
         """For a layer's or an attention module's name in the files."""
         keys = (self.key_of(f"{name}.{leaf}") for leaf in ("weight", "k_scale"))
@@ -80,30 +88,45 @@ class Blueprint:
         return None if own is None else Identity.of(self.modules[own], own, name)
 
     def check_tensors(self, tensors: dict[str, Stored]) -> None:
-        """That each has its shape, and that no parameter would be left to a random start."""
-        found = set()
+        """That each has its shape, and that nothing would be left to a random start."""
+        found, converted = set(), defaultdict(list)
         for name, stored in tensors.items():
             key, is_converted = self.key_of(name)
+            if key not in self.state:
+                continue
+            if is_converted:
+                converted[key].append(stored)
+            elif stored.shape != (expected := tuple(self.state[key].shape)):
+                stored.fail(f"has shape {list(stored.shape)}, but config.json means {list(expected)}")
+            if self.state[key].is_floating_point() and not stored.dtype.is_floating_point:
+                stored.fail(f"is {stored.dtype}, where the model has floats; f8sub reads float8 and dense weights")
             found.add(key)
-            if key in self.state and not is_converted:
-                if stored.shape != (expected := tuple(self.state[key].shape)):
-                    stored.fail(f"has shape {list(stored.shape)}, but config.json means {list(expected)}")
-                if self.state[key].is_floating_point() and not stored.dtype.is_floating_point:
-                    stored.fail(f"is {stored.dtype}, where the model has floats; f8sub reads float8 and dense weights")
-        parameters = dict(self.model.named_parameters(remove_duplicate=False))
-        filled = {id(parameters[key]) for key in found if key in parameters}
-        optional = [*(self.model._keys_to_ignore_on_save or ())]
-        splits = any(len(rule.target_patterns) > 1 for rule in self._rules[1])  # Loading then tells what is missing.
-        if not splits:
-            refuse_missing(
-                self.folder.path, [k for k, p in parameters.items() if id(p) not in filled and k not in optional]
-            )
+        for key, sources in converted.items():
+            found |= (targets := self._split_with(key))
+            if sum(math.prod(s.shape) for s in sources) < sum(self.state[target].numel() for target in targets):
+                sources[0].fail(f"and {len(sources) - 1} others are too few or too small to make up {key}")
+        filled = {id(self.state[key]) for key in found}
+        missing = [key for key, tensor in self.state.items() if id(tensor) not in filled and not self._is_optional(key)]
+        refuse_missing(self.folder.path, missing)
+
+    def _split_with(self, key: str) -> set[str]:
+        """All that one tensor becomes, where `key` is the first of its parts."""
+        splits = (rule.target_patterns for rule in self._rules[1] if rule.target_patterns[0] in key)
+        return ({key} | {key.replace(first, part) for first, *parts in splits for part in parts}) & self.state.keys()
+
+    def _is_optional(self, key: str) -> bool:
+        """Fixed tables, and buffers that a model says it can do without."""
+        patterns = () if isinstance(self.state[key], nn.Parameter) else self.model._keys_to_ignore_on_load_missing or ()
+        is_counter = key.endswith("num_batches_tracked")
+        return (
+            is_counter or key in (self.model._keys_to_ignore_on_save or ()) or any(re.search(p, key) for p in patterns)
+        )
 
     def weights_of(self, slots: list[Slot], tensors: dict[str, Stored]) -> dict[str, Stored]:
         """By the layer's name in the model, those weights that a file holds just as the layer does."""
         wanted = {f"{slot.module_name}.weight" for slot in slots if slot.attribute == "weight" and slot.is_called}
-        keys = {name: self.key_of(name) for name in tensors}
-        return {key[:-7]: tensors[name] for name, (key, converted) in keys.items() if key in wanted and not converted}
+        by_key = {self.own_name(name): stored for name, stored in tensors.items() if not self.key_of(name)[1]}
+        return {key.removesuffix(".weight"): stored for key, stored in by_key.items() if key in wanted}
 
 
 def as_stored(spec: Float8Spec, slot: Slot) -> Float8Spec:
@@ -120,10 +143,8 @@ def refuse_missing(folder: Path, keys: list[str]) -> None:
 
 def _config_and_class(transformers: Any, folder: Folder, trust_remote_code: bool) -> tuple[Any, Any]:
     settings, model_type = _cleaned(folder.config.fields), folder.config.get("model_type", str)
-    remote, architecture = (
-        folder.config.section("auto_map"),
-        next(iter(folder.config.get("architectures", list, [])), ""),
-    )
+    remote = folder.config.section("auto_map")
+    architecture = next(iter(folder.config.get("architectures", list, [])), "")
     if remote.fields and trust_remote_code:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 

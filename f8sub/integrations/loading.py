@@ -2,13 +2,15 @@
 
 import math
 import os
+import re
+import warnings
 from collections import defaultdict
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from .. import hardware, layers, parts, selection
+from .. import hardware, layers, parts, selection, simulated
 from ..checkpoint.documents import read_json
 from ..checkpoint.folders import CODE_FILES, GENERATION_FILE, PathOrId, locate
 from ..checkpoint.layout import StoredModule, StoredPart
@@ -19,9 +21,9 @@ from ..config import Config, check_config
 from ..formats import check_dense_dtype
 from ..layers import Slot
 from ..quantize import apply_, quantize_
-from ..quantizer import CODED_CLASSES
+from ..report import grouped_names
 from ..save_guard import update_guards_
-from ..scheme import is_plain
+from ..scheme import Float8Spec, is_plain
 from ..specs import Float8MMConfig, checked_mm_config
 from .blueprint import Blueprint, as_stored, import_transformers, refuse_missing
 
@@ -53,6 +55,8 @@ def load_pretrained(
         check_dense_dtype(dtype, "dtype")
     device, mm_config = torch.empty(0, device=device).device, checked_mm_config(mm_config)
     folder = Folder(locate(path_or_id, revision, [GENERATION_FILE, *(CODE_FILES if trust_remote_code else ())]))
+    if (folder.path / "adapter_config.json").exists():
+        warnings.warn(f"The adapter in {folder.path} is not applied; use peft.PeftModel.from_pretrained", stacklevel=2)
     dtype = dtype or folder.dtype
     blueprint = Blueprint(folder, dtype, trust_remote_code)
     stored, dense = folder.modules(blueprint.identify)
@@ -82,28 +86,31 @@ def load_pretrained(
 
 
 def _placed(stored: dict[str, StoredModule], blueprint: Blueprint) -> dict[str, StoredModule]:
-    """By their names in the model. Those that it has no use for, such as DeepSeek's prediction layer, are left."""
-    modules = {}
+    """By their names in the model."""
+    modules, unused = {}, []
     for name, module in stored.items():
-        own = blueprint.module_name(name)
         if module.weight is not None and blueprint.key_of(f"{name}.weight")[1]:
             module.weight.fail(
-                "is merged or split by transformers, as experts are, which is not supported yet for float8"
+                "is merged or split by transformers, as experts are; for float8, that is not supported yet"
             )
-        if own is None:
-            continue
-        modules[own] = module
-        if module.weight is not None and [slot.attribute for slot in layers.slots_of(blueprint.modules[own], own)] != [
-            "weight"
-        ]:
-            module.weight.fail(
-                f"is quantized, but belongs to a {type(blueprint.modules[own]).__name__}, not a linear layer"
-            )
-        for part, (spec, shape, scale, *_) in module.parts.items():
-            heads = layers.head_counts(blueprint.modules[own]).get(part) if spec.strategy == "attn_head" else None
-            if scale is not None and heads not in (None, shape[:1] and shape[0]):
-                scale.fail(f"has shape {list(scale.shape)}, but the model's {heads} heads need {[heads, 1, 1]}")
+        if (own := blueprint.module_name(name)) is not None:
+            _check_fit(module, blueprint.modules[own])
+            modules[own] = module
+        elif not any(re.search(p, f"{name}.weight") for p in blueprint.model._keys_to_ignore_on_load_unexpected or ()):
+            unused.append(name)
+    if unused:
+        names = ", ".join(grouped_names(sorted(unused)))
+        warnings.warn(f"The model of {blueprint.folder.config.where} has no place for {names}", stacklevel=3)
     return modules
+
+
+def _check_fit(stored: StoredModule, module: nn.Module) -> None:
+    if stored.weight is not None and not any(slot.attribute == "weight" for slot in layers.slots_of(module, "")):
+        stored.weight.fail(f"is quantized, but belongs to a {type(module).__name__}, not to a linear layer")
+    for part, heads in layers.head_counts(module).items():
+        spec, shape, scale, *_ = stored.parts.get(part, StoredPart(Float8Spec()))
+        if scale is not None and spec.strategy == "attn_head" and shape[0] != heads:
+            scale.fail(f"has shape {list(scale.shape)}, but the model's {heads} heads need {[heads, 1, 1]}")
 
 
 def _to_quantize(
@@ -141,18 +148,18 @@ class _Unread(NamedTuple):
 def _with_dense_tensors(
     blueprint: Blueprint, dtype: torch.dtype, dense: dict[str, Stored], modules: dict[str, StoredModule]
 ) -> Any:
-    """Each weight that is to be float8 is one NaN, expanded."""
-    weights = {name: module for name, module in modules.items() if module.weight is not None}
-    replaced = {module.weight for module in weights.values() if "weight" in module.parts}
-    state: dict[str, Any] = {name: _Unread(stored) for name, stored in dense.items() if stored not in replaced}
-    for name, module in weights.items():
-        weight: Any = module.weight
-        twin = weights.get(blueprint.model.all_tied_weights_keys.get(f"{name}.weight", "").removesuffix(".weight"))
-        if twin is None or not _are_equal(module, twin):
-            stand_in = torch.full((), math.nan, dtype=dtype, device="cpu").expand(weight.shape)
-            state[weight.name.replace("._weight_qdata", ".weight")] = (
-                stand_in if weight in replaced else _Unread(weight)
-            )
+    """In place of each weight that is to be float8, the model has one NaN, expanded."""
+    state: dict[str, Any] = {name: _Unread(stored) for name, stored in dense.items()}
+    ties = blueprint.model.all_tied_weights_keys
+    for name, module in modules.items():
+        if module.weight is None:
+            continue
+        key = module.weight.name.replace("._weight_qdata", ".weight")
+        other_end = modules.get(ties.get(f"{name}.weight", "").removesuffix(".weight"))
+        if "weight" not in module.parts:
+            state[key] = _Unread(module.weight)
+        elif other_end is None or not _are_equal(module, other_end):  # Else transformers restores the tie.
+            state[key] = torch.full((), math.nan, dtype=dtype, device="cpu").expand(module.weight.shape)
 
     options, file = {}, blueprint.folder.path / GENERATION_FILE
     if file.exists():
@@ -195,17 +202,16 @@ def _fill_(model: nn.Module, modules: dict[str, StoredModule], device: torch.dev
         if stored.weight is None:
             parts.set_attention_(module, found)
             continue
-        if "weight" in found and is_plain(found["weight"].spec):
+        specs = {part: value.spec for part, value in found.items()}
+        if "weight" in found and is_plain(specs["weight"]):
             codes = read_codes(stored.weight, found["weight"]).to(device)
             weight = parts.float8_weight(codes, found["weight"], slot.weight.dtype, slot.is_transposed)
             parameter = nn.Parameter(parts.with_input(weight, found.get("input"), mm_config), requires_grad=False)
-            for holder in ties[name]:
-                setattr(holder.module, holder.attribute, parameter)
-        elif "weight" in found:
-            for holder in ties[name]:
-                if type(holder.module) not in CODED_CLASSES:
-                    stored.weight.fail(
-                        "has zero points or a column order, which need a plain nn.Linear or nn.Embedding"
-                    )
-                parts.code_weight_(holder.module, found["weight"], read_codes(stored.weight, found["weight"]))
+            for end in ties[name]:
+                setattr(end.module, end.attribute, parameter)
+        if parts.needs_quantizers(slot, specs) and not all(simulated.can_simulate(end.module) for end in ties[name]):
+            stored.weight.fail("has a scheme that no Float8Tensor holds, which needs a plain nn.Linear or nn.Embedding")
+        if "weight" in found and not is_plain(specs["weight"]):
+            for end in ties[name]:
+                parts.code_weight_(end, found["weight"], read_codes(stored.weight, found["weight"]))
         parts.set_activations_(slot, found)

@@ -20,19 +20,18 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class _LastCall(NamedTuple):
-    """A decoding loop repeats each layer's call, and one check in C++ then stands for forty in Python."""
+    """A decoding loop repeats each layer's call, and one check in C++ then stands for thirty in Python."""
 
-    fits: Callable[..., bool]  # Types, layouts, devices, requires_grad, and the dispatch keys of modes and autocast.
+    fits: Callable[..., bool]  # Types, layouts, devices, and pending negations.
     settings: tuple[Any, ...]
     device: int
-    has_trainable: bool
     run: choose.Run
 
 
 @intercepts(F.linear)
 def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any) -> torch.Tensor:
     """Straight to the cached plan, where the dispatcher would add only time."""
-    if out or type(weight) is not Float8Tensor:
+    if out or type(weight) is not Float8Tensor or not _are_plain(input, bias) or _is_observed(input, weight, bias):
         return _product(function, input, weight, bias, **out)
     operands = Operands(input, weight.activation_scale, weight.qdata, weight.scale, bias)
     tensors = [tensor for tensor in operands if tensor is not None]
@@ -43,15 +42,13 @@ def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any
         and last.settings == settings
         and last.fits(weight, *tensors)
         and (last.device < 0 or last.device == torch._C._cuda_getDevice())
-        and not (last.has_trainable and torch.is_grad_enabled())
-        and forward_ad._current_level < 0
         and _are_aligned(tensors)
     ):
         try:
             return last.run(operands)
         except Refused:
             pass
-    if not _is_plain_linear(input, weight, bias) or _is_observed(input, weight, bias):
+    if not _is_well_formed(input, weight, bias):
         return _product(function, input, weight, bias)
     recipe = recipe_for(None, weight, input.dtype)
     if recipe.cast is None and operands.x_scale is not None:
@@ -74,23 +71,25 @@ def _remember(weight: Float8Tensor, tensors: list[torch.Tensor], settings: tuple
     if len(choose.last_calls) >= choose.MOST_PLANS:
         choose.last_calls.clear()
     guards = TensorGuards(weight, *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)  # type: ignore[misc,arg-type]
-    has_trainable = any(tensor.requires_grad for tensor in (weight, *tensors))
     device = weight.get_device() if weight.is_cuda else -1
-    choose.last_calls[id(weight)] = _LastCall(guards.check, settings, device, has_trainable, run)
+    choose.last_calls[id(weight)] = _LastCall(guards.check, settings, device, run)
 
 
-def _is_plain_linear(x: Any, weight: Any, bias: Any) -> bool:
-    """Whether the call is well formed. If it is not, the complete route broadcasts, or says what is wrong."""
-    if type(x) not in _PLAIN or type(weight.qdata) is not torch.Tensor:
+def _are_plain(x: Any, bias: Any) -> bool:
+    """TensorGuards would crash on a tensor without sizes or strides."""
+    if type(x) not in _PLAIN or x.is_nested or x.layout is not torch.strided:
         return False
-    if x.is_nested or x.is_sparse or x.is_meta or x.is_neg():  # Kernels would miss a pending negation.
+    return bias is None or _are_plain(bias, None)
+
+
+def _is_well_formed(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None) -> bool:
+    """If it is not, the complete route broadcasts, or says what is wrong."""
+    if type(weight.qdata) is not torch.Tensor or x.is_meta or x.is_neg():  # Kernels would miss a pending negation.
         return False
     shape, x_shape, dtype = weight.shape, x.shape, weight.dtype
     if len(shape) != 2 or not x_shape or x_shape[-1] != shape[1] or x.dtype != dtype:
         return False
-    if bias is None:
-        return True
-    return type(bias) in _PLAIN and bias.shape == (shape[0],) and bias.dtype == dtype and not bias.is_neg()
+    return bias is None or (bias.shape == (shape[0],) and bias.dtype == dtype and not bias.is_neg())
 
 
 def _is_observed(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:

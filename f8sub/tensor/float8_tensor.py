@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -273,7 +274,10 @@ class Float8Tensor(torch.Tensor):
         self._clear_non_serializable_cached_data()
         return {name: value for name, value in self.__dict__.items() if name not in FIELDS}
 
-    def data_ptr(self) -> NoReturn:
+    def data_ptr(self) -> int:
+        # accelerate tells tied weights apart by it. Anyone else would go on to read codes as dense numbers.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+            return self.qdata.data_ptr()
         _refuse_pointer()
 
     def untyped_storage(self) -> torch.UntypedStorage:

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from ..backends.static import check_again
 from ..grid import Grid
 from .fitting import fit
-from .float8_tensor import Float8Tensor, StaticScale, wrap
+from .float8_tensor import Float8Tensor, StaticScale, has_values, wrap
 
 
 def as_vector(tensor: Float8Tensor, static: StaticScale) -> Float8Tensor:
@@ -69,7 +70,7 @@ def joined(parts: Sequence[Float8Tensor], dim: int) -> StaticScale | None:
 
 
 def after_write(target: Float8Tensor, source: torch.Tensor) -> torch.Tensor | None:
-    """`target`'s scale once `source` is written to it, or None if it stays. A scale never becomes unset again."""
+    """`target`'s scale once `source` is written to it, or None if it stays."""
     held, given = target._static, source._static if isinstance(source, Float8Tensor) else None
     if held is None or given is None or not isinstance(source, Float8Tensor):
         return None
@@ -79,8 +80,9 @@ def after_write(target: Float8Tensor, source: torch.Tensor) -> torch.Tensor | No
             f"The source's static activation scale is for {theirs[0]} along dimension {theirs[1]}, and the target's "
             f"for {ours[0]} along dimension {ours[1]}. Quantize both with one config. Nothing was changed."
         )
-    scale = _fitted(as_vector(target, held), as_vector(source, given)).to(held.scale.device)
-    return torch.where(scale == 0, held.scale, scale)
+    if has_values(held.scale):
+        check_again(held.scale)  # The source's may be unset.
+    return _fitted(as_vector(target, held), as_vector(source, given))
 
 
 def _fitted(target: Float8Tensor, source: Float8Tensor) -> torch.Tensor:

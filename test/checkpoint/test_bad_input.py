@@ -7,10 +7,10 @@ import pickle
 
 import pytest
 import torch
-from checkpoint.folders import ATTENTION, BLOCK, CHANNEL, UP, Fixture, args, compressed
+from checkpoint.folders import ATTENTION, BLOCK, CHANNEL, UP, Fixture, args, compressed, tensors_in
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import float8_names
+from models import decoder, float8_names
 
 from f8sub import load_pretrained, open_checkpoint
 from f8sub.checkpoint.documents import LARGEST_CONFIG, LARGEST_INDEX
@@ -45,7 +45,8 @@ TENSORS = {
     "nan exponent": ({f"{UP}.weight_scale": one_bad(255).to(torch.uint8)}, "weight_scale holds a non-finite scale"),
     "zero input scale": ({f"{UP}.input_scale": torch.zeros(1)}, "input_scale holds a zero scale"),
     "integer scale": ({f"{UP}.weight_scale": one_bad(1).int()}, "weight_scale is int32"),
-    "int8 codes": ({f"{UP}.weight": torch.ones(320, 192, dtype=torch.int8)}, f"{UP}.weight is int8"),
+    "int8 codes": ({f"{UP}.weight": torch.ones(320, 192, dtype=torch.int8)}, f"{UP}.weight is torch.int8"),
+    "widened codes": ({f"{UP}.weight": torch.ones(320, 192)}, f"{UP}.weight is torch.float32 beside a scale"),
     "int8 head": ({"lm_head.weight": torch.ones(256, 192, dtype=torch.int8)}, "lm_head.weight is torch.int8"),
     "wrong norm": ({"model.norm.weight": torch.ones(100)}, r"model.norm.weight has shape \[100\].*\[192\]"),
     "unknown scale": ({f"{UP}.pre_quant_scale": torch.ones(192)}, "pre_quant_scale .* no place in its scheme"),
@@ -68,6 +69,16 @@ def test_no_parameter_is_left_random(name, tmp_path):
     del fixture.tensors[name]
     with pytest.raises(ValueError, match=f"lacks {name}"):
         load_pretrained(fixture.write(tmp_path))
+
+
+def test_a_missing_expert_is_noticed_by_loading_and_by_converting(tmp_path, refusal):
+    decoder("mixtral", num_local_experts=2).save_pretrained(tmp_path / "whole")
+    tensors = tensors_in(tmp_path / "whole")
+    del tensors["model.layers.1.block_sparse_moe.experts.1.w1.weight"]
+    folder = Fixture(json.loads((tmp_path / "whole/config.json").read_text()), tensors).write(tmp_path / "cut")
+    with pytest.raises(ValueError, match="model.safetensors: .* too few .* model.layers.1.mlp.experts.gate_up_proj"):
+        load_pretrained(folder)
+    assert "too few" in refusal("quantize", folder, tmp_path / "out")
 
 
 SCHEMES = {

@@ -213,6 +213,13 @@ def test_a_format_loads_exactly_and_saves_the_same_twice(build, input_spec, tmp_
     assert_same_tensors(tmp_path / "first", tmp_path / "second")
 
 
+def test_torchao_entries_under_other_names_than_their_tensors(tmp_path):
+    fixture = torchao(PerRow(), PerRow())
+    fixture.metadata = {f"renamed.{name}": text for name, text in fixture.metadata.items()}
+    assert open_checkpoint(fixture.write(tmp_path)).schemes[UP] == {"weight": Float8Spec("channel"), "input": TOKEN}
+
+
+@pytest.mark.filterwarnings("ignore:.*is loaded as dense")
 def test_mixed_layers_go_by_name_then_regex_then_class(tmp_path):
     groups = {
         "class": {"targets": ["Linear"], "weights": args("channel"), "input_activations": PER_TOKEN},
@@ -386,7 +393,8 @@ def test_loading_onto_a_device(device, tmp_path):
 def test_a_layer_that_the_model_lacks_is_left(tmp_path):
     fixture = blocks()
     fixture.tensors |= {k.replace(".1.", ".2."): v.clone() for k, v in fixture.tensors.items() if "layers.1." in k}
-    assert float8_names(load_pretrained(fixture.write(tmp_path))) == fixture.weights.keys()
+    with pytest.warns(UserWarning, match="no place for model.layers.2.mlp.down_proj"):
+        assert float8_names(load_pretrained(fixture.write(tmp_path))) == fixture.weights.keys()
 
 
 OTHERS = Path(os.environ.get("F8SUB_TEST_CHECKPOINTS", "absent"))

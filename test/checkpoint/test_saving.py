@@ -13,7 +13,7 @@ import torch
 import transformers
 from checkpoint.folders import UP, Fixture, assert_same_tensors, contents, tensors_in
 from fresh_python import ROOT, run_python
-from models import ARCHITECTURES, byte_tokenizer, decoder, float8_names, token_ids
+from models import ARCHITECTURES, byte_tokenizer, decoder, float8_names, llava, token_ids
 from support import GRANULARITIES, assert_exact, each_granularity, relative_error
 
 from f8sub import (
@@ -28,6 +28,7 @@ from f8sub import (
     dequantize_,
     fuse_,
     load_pretrained,
+    open_checkpoint,
     quantize_,
     save_pretrained,
 )
@@ -54,7 +55,13 @@ def test_architectures_save_load_and_quantize_while_loading(build, tmp_path):
     inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})
     model.save_pretrained(tmp_path / "dense")
     save_pretrained(quantized(model, ROWS), tmp_path / "float8", max_shard_size=300_000)
-    assert tensors_in(tmp_path / "dense").keys() <= tensors_in(tmp_path / "float8").keys()
+    keeps_names = tensors_in(tmp_path / "dense").keys() <= tensors_in(tmp_path / "float8").keys()
+    assert keeps_names or model.config.model_type == "llava"
+    checkpoint = open_checkpoint(tmp_path / "float8")
+    for name in float8_names(model):
+        read, weight = checkpoint.read(f"{name}.weight"), model.get_submodule(name).weight
+        assert_exact(read, weight)
+        assert (read.activation, read._grid.k_dim) == (weight.activation, weight._grid.k_dim)
     for loaded in load_pretrained(tmp_path / "float8"), load_pretrained(tmp_path / "dense", ROWS):
         assert type(loaded) is type(model) and float8_names(loaded) == float8_names(model)
         assert_exact(loaded(**inputs).logits, model(**inputs).logits)
@@ -125,6 +132,9 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
             warnings.simplefilter("error")
             save_pretrained(model, tmp_path / name, max_shard_size="500kB")
         expected[name] = model(ids).logits
+    model = quantized(llava().bfloat16(), ROWS)  # transformers renames its layers, and scales are not in its dtype.
+    save_pretrained(model, tmp_path / "llava")
+    expected["llava"] = model(ids).logits
     torch.save(ids, tmp_path / "ids.pt")
     script = f"""
         import sys
@@ -132,8 +142,9 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
         import torch, transformers
 
         logits = {{}}
-        for name in {list(schemes)}:
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(name, output_loading_info=True)
+        for name in {list(expected)}:
+            auto = transformers.AutoModelForImageTextToText if name == "llava" else transformers.AutoModelForCausalLM
+            model, report = auto.from_pretrained(name, output_loading_info=True)
             assert not report["missing_keys"] and not report["unexpected_keys"], (name, report)
             logits[name] = model(torch.load("ids.pt")).logits.detach()
         torch.save(logits, "logits.pt")
@@ -143,7 +154,18 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
         name: relative_error(theirs, expected[name]) for name, theirs in torch.load(tmp_path / "logits.pt").items()
     }
     assert errors.pop("heads") < 0.08  # It also rounds q, k and v.
+    assert errors.pop("llava") < 0.08  # It computes its scales in bfloat16.
     assert max(errors.values()) < 0.02, errors  # It divides where we multiply, which tips a rare rounding.
+
+
+def test_parting_one_tie_keeps_the_others(tmp_path):
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    model, ids = (
+        transformers.BartForConditionalGeneration(transformers.BartConfig(vocab_size=256, **sizes)),
+        token_ids(6),
+    )
+    save_pretrained(quantized(model.eval(), Float8DynamicConfig(targets="Linear")), tmp_path)
+    assert_exact(load_pretrained(tmp_path)(ids).logits, model(ids).logits)
 
 
 def test_saving_warns_of_ragged_k_and_only_then(tmp_path):
@@ -180,11 +202,15 @@ def test_the_models_own_method_names_ours_and_writes_nothing(tmp_path):
     assert "quantization_config" not in json.loads((tmp_path / "dense/config.json").read_text())
 
 
+OTHER_FILES = "notes.txt", "model_old.safetensors", "ranker.model", "models/model.safetensors", "models/config.json"
+
+
 @pytest.fixture
 def earlier(tmp_path):
     folder = Fixture.dense().write(tmp_path / "model")
-    (folder / "notes").mkdir()
-    (folder / "notes/mine.txt").write_text("keep")
+    (folder / "models").mkdir()
+    for name in OTHER_FILES:
+        (folder / name).write_text("keep")
     return folder
 
 
@@ -196,9 +222,10 @@ def test_a_model_is_replaced_only_on_request_and_other_files_stay(earlier, can_e
     with pytest.raises(ValueError, match="not empty.*overwrite=True"):
         save_pretrained(model, earlier)
     assert contents(earlier) == before
-    save_pretrained(model, earlier, overwrite=True, max_shard_size="300kB")
+    save_pretrained(model, earlier, overwrite=True, max_shard_size="300kB", tokenizer=byte_tokenizer())
     assert float8_names(load_pretrained(earlier)) and not (earlier / "model.safetensors").exists()
-    assert (earlier / "notes/mine.txt").read_text() == "keep" and os.listdir(earlier.parent) == ["model"]
+    assert {(earlier / name).read_text() for name in OTHER_FILES} == {"keep"}
+    assert os.listdir(earlier.parent) == ["model"]
 
 
 def test_a_full_disk_leaves_the_earlier_model(earlier, monkeypatch):

@@ -356,3 +356,15 @@ def test_a_repeated_call_notices_every_change(device):
         check(x.detach())
         weight.data = other
     check(x.detach())
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_repeated_call_is_not_taken_for_a_traced_or_nested_one(without_gradients):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    weight, x = quantized(uneven(16, 32), PerRow()), uneven(2, 32)
+    expected = F.linear(x, weight)
+    assert "f8sub.linear" in make_fx(lambda x: F.linear(x, weight))(x).code
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        F.linear(torch.nested.nested_tensor([x, x[:1]]), weight)
+    assert_exact(F.linear(x, weight), expected)

@@ -109,9 +109,12 @@ def test_a_whole_write_replaces_it_and_a_dense_one_keeps_it(group_size):
     held = target.activation_scale.clone()
     target.add_(uneven(16, 200))
     target.data = uneven(16, 200)
-    target.copy_(torch.zeros_like(source))
     assert_exact(target.activation_scale, held)
     assert_exact(target.detach().copy_(source).activation_scale, source.activation_scale)
+    F.linear(x := uneven(2, 200), target)
+    source.activation_scale.zero_()
+    with pytest.raises(RuntimeError, match="not set yet"):  # The old scale was for the old weights.
+        F.linear(x, target.copy_(source))
 
 
 def test_parts_of_a_fused_weight_must_agree():

@@ -18,6 +18,7 @@ class Layer(NamedTuple):
     identity: Identity
     weight: Stored
     scale: Stored | None
+    is_guessed: bool  # There is no model to tell its class.
 
 
 class Dialect:

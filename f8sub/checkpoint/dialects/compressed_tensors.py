@@ -1,6 +1,7 @@
 """compressed-tensors: groups of targets, each with a scheme. This is also the format that f8sub writes."""
 
 import re
+import warnings
 from typing import Any
 
 from ...scheme import ATTENTION_PARTS, Float8Spec, check_spec, rule_of
@@ -63,10 +64,19 @@ class CompressedTensors(Dialect):
         return self._checked(specs or (by_class[0] if is_unambiguous else {}), layer)
 
     def dense_layer(self, layer: Layer) -> Specs:
-        """An uncompressed checkpoint has dense weights beside their scales. One without its scale was left out."""
+        """An uncompressed checkpoint has dense weights beside their scales."""
         specs = {} if self._is_ignored(layer.identity) else self._scheme_of(layer.identity)
-        is_left_out = "weight" in specs and not specs["weight"].dynamic and layer.scale is None
-        return {} if is_left_out else self._checked(specs, layer)
+        if "weight" not in specs or specs["weight"].dynamic:
+            return self._checked(specs, layer)
+        is_compressed = self.settings.get("quantization_status", str, "compressed") == "compressed"
+        if layer.scale is not None and is_compressed:
+            layer.weight.fail(f"is {layer.weight.dtype} beside a scale, where a compressed checkpoint has float8 codes")
+        if layer.scale is None and (is_compressed or layer.is_guessed):
+            if not layer.is_guessed:
+                message = f"{layer.weight.file}: {layer.weight.name} is loaded as dense, though the config covers it"
+                warnings.warn(message, stacklevel=2)
+            return {}
+        return self._checked(specs, layer)
 
     def _checked(self, specs: Specs, layer: Layer) -> Specs:
         if "input" in specs and specs["input"].strategy == "attn_head":

@@ -1,10 +1,11 @@
 """`quant_method: fp8`, as DeepSeek, Qwen, transformers and AutoFP8 write it; and fbgemm_fp8."""
 
 import math
+from dataclasses import replace
 
 from ...targets import Identity
 from ..documents import shortened
-from .base import CHANNEL, NO_MX, TENSOR, Dialect, Layer, Specs
+from .base import CHANNEL, NO_MX, TENSOR, TOKEN, Dialect, Layer, Specs
 
 
 class Fp8(Dialect):
@@ -37,11 +38,14 @@ class Fp8(Dialect):
         is_spelled_as_blocks = scale is not None and len(scale.shape) == 2 and not scale.name.endswith("weight_scale")
         if "weight_block_size" not in self.settings.fields and is_spelled_as_blocks:
             block = [128, 128]
-        if block is None:
-            weight, strategy, group = TENSOR if is_one_scale else CHANNEL, "tensor" if is_one_scale else "token", None
+        if block is not None:
+            weight, dynamic = (
+                self.spec("block", block_structure=block),
+                self.spec("group", dynamic=True, group_size=block[1]),
+            )
         else:
-            weight, strategy, group = self.spec("block", block_structure=block), "group", block[1]
-        dynamic = self.spec(strategy, dynamic=True, group_size=group, rounds_up=self.rounds_up)
+            weight, dynamic = (TENSOR, replace(TENSOR, dynamic=True)) if is_one_scale else (CHANNEL, TOKEN)
+        dynamic = replace(dynamic, rounds_up=self.rounds_up)
         return {"weight": weight, "input": TENSOR if self.is_static else dynamic}
 
     def attention(self, module: Identity) -> Specs:

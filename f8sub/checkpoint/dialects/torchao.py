@@ -1,7 +1,6 @@
 """torchao's safetensors, whose headers describe each tensor. Its own loader would build its own tensors."""
 
 import math
-from dataclasses import replace
 
 import torch
 
@@ -28,7 +27,16 @@ class Torchao(Dialect):
                     tensor.fail(NO_MX if kind == "MXTensor" else f"it is a {shortened(kind)}, not a Float8Tensor")
 
     def float8_layer(self, layer: Layer) -> Specs:
-        data = self.described.get(f"{layer.name}.weight") or layer.weight.fail("has no entry in the file's metadata")
+        for name in layer.identity.names:
+            if f"{name}.weight" in self.described:
+                return self._specs(self.described[f"{name}.weight"], layer)
+        # transformers renames some tensors, but not their entries. If all that could be its entry agree, one will do.
+        answers = [self._specs(data, layer) for data in self.described.values() if _gives_its_scales(data, layer)]
+        if not answers or answers.count(answers[0]) < len(answers):
+            layer.weight.fail("has no entry in the file's metadata")
+        return answers[0]
+
+    def _specs(self, data: Section, layer: Layer) -> Specs:
         block = self.spec("block", block_structure=data.get("block_size", list)).block_structure or ()
         is_whole = [size == length for size, length in zip(block, layer.weight.shape, strict=True)]
         blocks = [WHOLE if whole and is_whole[1] else size for size, whole in zip(block, is_whole, strict=True)]
@@ -43,12 +51,23 @@ class Torchao(Dialect):
         if dtype not in _FLOAT8_DTYPES:
             cast.fail(f"activations in {shortened(dtype)} are not supported")
         if kind == "PerBlock" and len(block) == 2 and block[0] == 1:
-            spec = self.spec("group", dynamic=True, group_size=block[1])
+            strategy, group_size = "group", block[1]
         elif kind == "PerTensor" or (kind == "PerRow" and options.get("dim", int, -1) == -1):
-            spec = self.spec("tensor" if kind == "PerTensor" else "token", dynamic=True)
+            strategy, group_size = "tensor" if kind == "PerTensor" else "token", None
         else:
             granularity.fail(f"activations scaled {shortened(granularity.fields)} are not supported")
-        lower, upper = cast.get("hp_value_lb", (int, float), 0.0), cast.get("hp_value_ub", (int, float), math.inf)
         return self.spec(
-            **vars(replace(spec, dtype=_FLOAT8_DTYPES[dtype])) | {"amax_lower": lower, "amax_upper": upper}
+            strategy,
+            dynamic=True,
+            group_size=group_size,
+            dtype=_FLOAT8_DTYPES[dtype],
+            amax_lower=cast.get("hp_value_lb", (int, float), 0.0),
+            amax_upper=cast.get("hp_value_ub", (int, float), math.inf),
         )
+
+
+def _gives_its_scales(data: Section, layer: Layer) -> bool:
+    """torchao has no ragged blocks."""
+    cells = () if layer.scale is None else layer.scale.shape
+    block = [size // max(count, 1) for size, count in zip(layer.weight.shape, cells, strict=False)]
+    return data.get("block_size", list) == block
