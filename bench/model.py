@@ -174,7 +174,7 @@ def requests_after(workload, jobs, options):
     """What follows once each job of a workload has been timed. `jobs` is in the order of that timing."""
     again = [(job, "measure") for job in jobs[:-1]]
     # Last, because the profiler leaves a process slower to launch kernels.
-    is_profiled = options.profile and workload.startswith("decode")
+    is_profiled = options.profile and workload != "generate"
     return again + [(job, "profile") for job in jobs if is_profiled and job[0] in ("f8sub", "fused")]
 
 
@@ -222,7 +222,7 @@ def main():
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--deadline", type=float, default=600, help="seconds after which to print what there is")
-    parser.add_argument("--profile", action="store_true", help="print the top kernels of f8sub's decode steps")
+    parser.add_argument("--profile", action="store_true", help="print the top kernels of f8sub's compiled steps")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="a narrow model and short runs, to try the script")
     options = parser.parse_args()

@@ -197,7 +197,7 @@ class Steps(Workload):
         yield self.name, statistics.median(rounds), floor, self._logits(replay)
         if self.name == "decode":
             logits = self._logits(lambda: self._step(self.model))
-            rounds = [self._wall_seconds(lambda: self._step(self.model)) for _ in range(2 * ROUNDS)]
+            rounds = [self._wall_seconds(lambda: self._step(self.model)) for _ in range(4 * ROUNDS)]
             yield "eager", statistics.median(rounds), floor, logits
 
     def top_kernels(self, count=20):

@@ -20,9 +20,9 @@ _library.define("quantize(Tensor values, int[] blocks, ScalarType dtype) -> (Ten
 
 
 def _linear(*arguments: Any) -> torch.Tensor:
-    """x[M, K] · weight[N, K]ᵀ + bias; or a batch of such products, with one more dimension on codes and scales."""
+    """x[..., K] · weight[N, K]ᵀ + bias; or a batch of such products, with one more dimension on codes and scales."""
     operands, recipe = Operands(*arguments[:-1]), recipe_from_text(arguments[-1])
-    if operands.x.dim() == 2:
+    if operands.weight.dim() == 2:
         return multiply(recipe, operands)
     out = _empty_output(*arguments)
     for i in range(len(out)):

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from .. import numerics
 from ..backends import ops
 from ..backends.choose import multiply
-from ..backends.product import Operands, Recipe, as_rows, check_devices, recipe_from_text
+from ..backends.product import Operands, Recipe, check_devices, recipe_from_text
 from ..grid import Axis, Grid
 from ..specs import Prologue
 from ..tensor import Float8Tensor
@@ -83,13 +83,10 @@ def _in_graph(
 ) -> torch.Tensor:
     codes, scales = [weight.qdata for weight in weights], [weight.scale for weight in weights]
     static = [weight.activation_scale for weight, text in zip(weights, texts, strict=True) if _is_static(text)]
+    # x is not flattened: Inductor would store the flat copy, and sum the residuals again for each later layer.
     if len(weights) == 1:
-        out = ops.linear(
-            as_rows(x), static[0] if static else None, codes[0], scales[0], biases[0], norm_weight, texts[0]
-        )
-    else:
-        out = torch.ops.f8sub.joint_linear.default(as_rows(x), codes, scales + static, biases, norm_weight, texts)
-    return out.view(*x.shape[:-1], out.shape[1])
+        return ops.linear(x, static[0] if static else None, codes[0], scales[0], biases[0], norm_weight, texts[0])
+    return torch.ops.f8sub.joint_linear.default(x, codes, scales + static, biases, norm_weight, texts)
 
 
 @torch.compiler.assume_constant_result
@@ -162,7 +159,7 @@ def _joint_linear(
 
 def _empty_output(x: torch.Tensor, codes: Sequence[torch.Tensor], *others: Any) -> torch.Tensor:
     check_devices([x, *codes])
-    return x.new_empty(x.shape[0], sum(part.shape[0] for part in codes))
+    return x.new_empty((*x.shape[:-1], sum(part.shape[0] for part in codes)))
 
 
 _library.impl("joint_linear", _joint_linear, "CompositeExplicitAutograd")

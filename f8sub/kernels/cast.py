@@ -200,5 +200,5 @@ class Cast:
         static_scale = static_scale if static_scale is None else static_scale.contiguous()
         if self._peaks:
             peaks = scales.new_empty(self._peaks, dtype=torch.int32)
-            self._find_peaks(x, norm_weight, peaks)
-        self._cast(x, norm_weight, static_scale, codes, scales, peaks)
+            self._find_peaks.run(x, norm_weight, peaks)
+        self._cast.run(x, norm_weight, static_scale, codes, scales, peaks)

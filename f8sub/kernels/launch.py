@@ -35,7 +35,7 @@ def await_inputs(DEPENDENT_LAUNCH: tl.constexpr, FOLLOWS_OURS: tl.constexpr = Fa
 class Launch:
     """A kernel with its grid and all but its leading tensor arguments bound. It runs on the current device.
 
-    The first call goes through Triton's JIT, and later ones straight to the launcher that it built. They must
+    The first `run` goes through Triton's JIT, and later ones straight to the launcher that it built. They must
     therefore pass tensors of the same dtypes, device and 16-byte alignment.
     """
 
@@ -59,21 +59,20 @@ class Launch:
         self._grid = (programs, 1, 1)
         self._views = [(views or {}).get(name) for name in kernel.arg_names if name not in arguments]
         self._arguments = [arguments[name] for name in kernel.arg_names if name in arguments]
-        self._relaunch: Callable[[Sequence[Any]], None] | None = None
 
     def __call__(self, *tensors: Any) -> None:
-        if self._relaunch is not None:
-            self._relaunch(tensors)
-        elif tensors[0].is_cuda:
-            compiled = self.compile(*tensors)
-            self._kernel[self._grid](*self._all_arguments(tensors), **self._options)
-            is_known = triton.__version__.startswith("3.6.") and not torch.version.hip
-            is_known = is_known and not compiled.run.profile_scratch_size
-            self._relaunch = (self._past_the_wrappers if is_known else self._past_the_jit)(
-                compiled, tensors[0].get_device()
-            )
-        else:
+        self.run(*tensors)
+
+    def run(self, *tensors: Any) -> None:
+        """On a GPU, it then replaces itself with a shortcut."""
+        if not tensors[0].is_cuda:
             self._kernel[self._grid](*self._all_arguments(tensors))  # In the interpreter.
+            return
+        compiled = self.compile(*tensors)
+        self._kernel[self._grid](*self._all_arguments(tensors), **self._options)
+        is_known = triton.__version__.startswith("3.6.") and not torch.version.hip
+        shortcut = self._past_the_wrappers if is_known and not compiled.run.profile_scratch_size else self._past_the_jit
+        vars(self)["run"] = shortcut(compiled, tensors[0].get_device())
 
     def compile(self, *tensors: Any) -> Any:
         name = self._kernel.__name__
@@ -91,11 +90,11 @@ class Launch:
             view(tensor) if view else tensor for view, tensor in zip(self._views, tensors, strict=True)
         ] + self._arguments
 
-    def _past_the_jit(self, compiled: Any, device: int) -> Callable[[Sequence[Any]], None]:
+    def _past_the_jit(self, compiled: Any, device: int) -> Callable[..., None]:
         run = compiled[self._grid]
-        return lambda tensors: run(*self._all_arguments(tensors), stream=torch._C._cuda_getCurrentRawStream(device))
+        return lambda *tensors: run(*self._all_arguments(tensors), stream=torch._C._cuda_getCurrentRawStream(device))
 
-    def _past_the_wrappers(self, compiled: Any, device: int) -> Callable[[Sequence[Any]], None]:
+    def _past_the_wrappers(self, compiled: Any, device: int) -> Callable[..., None]:
         """Triton 3.6 wraps its C launcher in Python that outlasts the launch, and encodes each descriptor anew."""
         from triton.backends.nvidia.driver import make_tensordesc_arg
 
@@ -108,7 +107,7 @@ class Launch:
         current_stream = torch._C._cuda_getCurrentRawStream
         described = [(index, *slot) for index, slot in reversed(list(enumerate(slots))) if slot]
 
-        def relaunch(tensors: Sequence[Any]) -> None:
+        def relaunch(*tensors: Any) -> None:
             leading = [tensor if tensor is None else tensor.data_ptr() for tensor in tensors]
             for index, view, encoding, by_address in described:  # From the last, since a descriptor has many fields.
                 if (fields := by_address.get(leading[index])) is None:

@@ -70,7 +70,7 @@ def main(card, backend, *names):
         facts = {"case": name, "kernel": kernel.name, "shared": kernel.metadata.shared, "uses_mma": uses_mma}
         print(json.dumps(facts | {"spilled": spilled_bytes(kernel)}), flush=True)
 
-    Launch.__call__ = compile_only
+    Launch.run = compile_only
     for name in names:
         product = product_of(name, gpu)
         if refusal := BACKENDS[backend].refusal(product):

@@ -220,4 +220,4 @@ def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool,
         shape=_Shape(steps, *map(gl.constexpr, constants)),
         FOLLOWS_CAST=follows_cast,
     )
-    return lambda *tensors: launch(*tensors, tensors[2])
+    return lambda *tensors: launch.run(*tensors, tensors[2])
