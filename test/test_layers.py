@@ -126,7 +126,8 @@ def test_a_saved_model_names_only_what_stays_in_place():
     assert named == {f"{module} {name}" for module, names in SAVED.items() for name in names}
 
 
-def test_names_that_earlier_releases_saved_still_resolve():
-    from f8sub.fusion.modules import Parent
+def test_saved_names_that_the_model_above_lacks_still_resolve():
+    from f8sub.fusion.modules import Parent  # Where the first release had it.
+    from f8sub.simulated import SimulatedEmbedding  # noqa: F401
 
     assert Parent is f8sub.parent.Parent

@@ -20,7 +20,7 @@ def describe(
         for slot in layers.slots_of(module, name):
             if slot.attribute == "weight":
                 kind = "Embedding" if slot.is_embedding else "Conv1D" if slot.is_transposed else "Linear"
-                trouble = "cannot run Conv1D layers" if slot.is_transposed else None
+                trouble = "gives wrong results for Conv1D layers" if slot.is_transposed else None
                 described[name] = Described(name, kind, specs.get(name, {}), slot.shape, trouble)
     # To a server, routers and experts are linear layers too, and it must be told that they are dense.
     for key, shape in sorted(dense_shapes.items()):
