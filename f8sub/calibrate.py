@@ -1,6 +1,5 @@
 """Setting static scales from the activations of sample batches."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from numbers import Real
@@ -11,6 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from . import numerics, parts
+from .attention_states import observing_attention
 from .backends import static
 from .fusion.modules import FusedLinear
 from .grid import WHOLE, Axis
@@ -19,8 +19,6 @@ from .quantizer import Float8Quantizer, cell_range, fit_range
 from .report import grouped_names
 from .scheme import ATTENTION_PARTS
 from .tensor import Float8Tensor
-
-_OBSERVING_ATTENTION = "f8sub_observing"
 
 
 class _Statistic:
@@ -163,7 +161,7 @@ def _watch_quantizers(model: nn.Module, stack: ExitStack) -> list[_Statistic]:
             statistics.append(watch(f"the {part} of {name or 'the model'}", module, quantizer))
             stack.callback(setattr, quantizer, "observe", None)
         if waiting.keys() & set(ATTENTION_PARTS):
-            stack.enter_context(_observing_attention(module))
+            stack.enter_context(observing_attention(module))
     return statistics
 
 
@@ -188,47 +186,6 @@ def _watch_order(name: str, module: Any, quantizer: Float8Quantizer) -> _Statist
 
     statistic, quantizer.observe = _Statistic(name, module.encode_), observe
     return statistic
-
-
-class _ObservingConfig:
-    """Stands for the config in one attention module, and sends it to `_observe_and_attend`."""
-
-    _attn_implementation = _OBSERVING_ATTENTION
-
-    def __init__(self, config: Any) -> None:
-        self.real = config
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
-
-
-@contextmanager
-def _observing_attention(attention: Any) -> Iterator[None]:
-    """transformers hands q, k and v to a function from its table, after RoPE and before heads are repeated."""
-    from transformers import AttentionInterface
-
-    AttentionInterface.register(_OBSERVING_ATTENTION, _observe_and_attend)
-    attention.config = _ObservingConfig(attention.config)
-    try:
-        yield
-    finally:
-        attention.config = attention.config.real
-
-
-def _observe_and_attend(module: Any, *tensors: Any, **options: Any) -> Any:
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    quantizers = parts.quantizers_of(module)
-    for part, states in zip(ATTENTION_PARTS, tensors, strict=False):
-        if part in quantizers and (observe := quantizers[part].observe) is not None:
-            observe(states.transpose(0, 1).flatten(1))
-    observing, module.config = module.config, module.config.real
-    try:
-        eager = getattr(sys.modules[type(module).forward.__module__], "eager_attention_forward", None)
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, eager)
-        return attend(module, *tensors, **options)
-    finally:
-        module.config = observing
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .backends.product import why_x_stays_dense
-from .fusion import attention, joint, probes
+from .fusion import attention, packing, probes
 from .fusion.modules import (
     ATTENTION,
     MLP,
@@ -91,7 +91,7 @@ def _join_projections(layer: Any, site: Site) -> list[Any]:
     norm, block = getattr(layer, site.norm), getattr(layer, site.block)
     projections = [getattr(block, name) for name in site.projections]
     weights, biases = parameters_of(projections)
-    joint.pack_(weights, biases)
+    packing.pack_(weights, biases)
     edges = [0, *itertools.accumulate(weight.shape[0] for weight in weights)]
     for projection, columns in zip(projections, itertools.pairwise(edges), strict=True):
         projection.__class__ = FusedLinear
@@ -114,7 +114,7 @@ def _why_left(layer: Any, site: Site, owners: Counter[int]) -> str | None:
     weights, biases = parameters_of(list(projections.values()))
     if any(owners[id(part)] > 1 for part in (norm, block, *projections.values(), *weights)):
         return "it shares a module or a weight with another part of the model"
-    if reason := joint.why_apart(weights, biases):
+    if reason := packing.why_apart(weights, biases):
         return reason
     if sum(weight.shape[0] for weight in weights) == weights[0].shape[1]:
         return "the projections together are as wide as their input, and could not tell it from their output"

@@ -26,7 +26,7 @@ LAYERS = [
     {"tensor"},
     {"config", "functional", "layers", "report", "simulated"},
     {"parallel", "parts", "quantize", "save_guard", "selection", "sharded"},
-    {"calibrate", "fuse", "fusion"},
+    {"attention_states", "calibrate", "fuse", "fusion"},
     {"checkpoint"},
     {"integrations"},
     {"__init__"},

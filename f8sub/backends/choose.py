@@ -123,7 +123,7 @@ def _plan_and_run(recipe: Recipe, operands: Operands, key: Hashable) -> torch.Te
 
 
 def _adapted(plan: Plan, product: Product, x: torch.Tensor) -> Run:
-    """The plan, for operands as `multiply` gets them. Flattening x and back costs a quarter of an eager call."""
+    """The plan, for operands as `multiply` gets them. Flattening x and back takes host time, and is often needless."""
     recipe, code_dtype, out_shape = product.recipe, product.x_dtype, product.out_shape
 
     def on_rows(operands: Operands) -> torch.Tensor:

@@ -17,7 +17,7 @@ from .. import numerics
 from ..parent import Parent
 from ..specs import Prologue
 from ..tensor import Float8Tensor
-from . import joint
+from . import joint, packing
 
 _OUTPUT_RECORDER = "transformers.utils.output_capturing"  # Its hooks stay for good, and never read an input.
 
@@ -64,7 +64,7 @@ class FusedLinear(nn.Linear):
         return self
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        joint.make_room_for_(self.weight, state_dict.get(f"{prefix}weight"))
+        packing.make_room_for_(self.weight, state_dict.get(f"{prefix}weight"))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._pack_if_last()
 
@@ -75,8 +75,8 @@ class FusedLinear(nn.Linear):
             return
         if all(type(module) is FusedLinear and type(module.weight) is Float8Tensor for module in siblings):
             weights, biases = parameters_of(sorted(siblings, key=lambda module: module.columns))
-            if joint.why_apart(weights, biases) is None:
-                joint.pack_(weights, biases)
+            if packing.why_apart(weights, biases) is None:
+                packing.pack_(weights, biases)
 
 
 class FusedRMSNorm(nn.Module):
