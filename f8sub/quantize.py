@@ -149,9 +149,7 @@ def _problem_with_scheme(slot: Slot, config: Config) -> str | None:
         return "actorder needs input activations, and an embedding has none"
     if needs_quantizers and not simulated.can_simulate(slot.module):
         kind = type(slot.module).__name__
-        return (
-            f"a Float8Tensor cannot hold this scheme, which then needs a plain nn.Linear or nn.Embedding, not a {kind}"
-        )
+        return f"no Float8Tensor holds this scheme, so it needs a plain nn.Linear or nn.Embedding, not this {kind}"
     is_first_and_dynamic = not slot.is_quantized and not needs_quantizers and (cast is None or cast.dynamic)
     if not slot.is_coded and sharded.is_dtensor(slot.weight) and not is_first_and_dynamic:
         return "its weight is sharded, and takes only a first, symmetric, dynamic scheme; quantize before sharding"

@@ -57,7 +57,8 @@ def select(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) 
                 slots.append(slot)
 
     # A pattern that also matches a module's children is meant for them.
-    innermost = {module for module in targeted or () if (targeted or set()).isdisjoint(module.children())} - ignored
+    matched = (_matching(model, [pattern]) for pattern in config.targets or ())
+    innermost = {module for found in matched for module in found if found.isdisjoint(module.children())} - ignored
     others = {name: m for name, m in modules.items() if m in innermost and not layers.slots_of(m, name)}
     attention = {name: others.pop(name) for name in list(others) if layers.is_attention(others[name])}
     spec = _attention_spec(config, attention)

@@ -4,15 +4,19 @@ Hooks would do as well, but torch.compile does not notice a new hook, and would 
 """
 
 import re
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from .from_torchao import PerTensor
 from .quantizer import Float8Quantizer, cell_range, fit_range
 from .tensor import Float8Tensor
+
+_IN_PLACE = re.compile(r"[a-z].*_|__set(item)?__|__i(add|sub|mul|truediv)__")
 
 
 def _through(layer: nn.Module, part: str, x: torch.Tensor) -> torch.Tensor:
@@ -38,13 +42,19 @@ class _ReadOnly(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_ours = bool(args) and type(args[0]) is cls
-        if is_ours and re.fullmatch(r"[a-z].*_|__set(item)?__|__i(add|sub|mul|truediv)__", func.__name__):
+        kwargs = kwargs or {}
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        is_in_place = type(first) is cls and _IN_PLACE.fullmatch(func.__name__)
+        if is_in_place or type(kwargs.get("out")) is cls:
             raise RuntimeError("A weight with zero points or a column order cannot be written; call dequantize_ first")
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs or {})
-            is_view = is_ours and type(result) is torch.Tensor and torch._C._is_alias_of(result, args[0])  # type: ignore[attr-defined]
+
+        def guarded(result: torch.Tensor) -> torch.Tensor:
+            is_view = type(first) is cls and torch._C._is_alias_of(result, first)  # type: ignore[attr-defined]
             return result.as_subclass(cls) if is_view else result
+
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            return result if isinstance(result, torch.Size) else tree_map_only(torch.Tensor, guarded, result)
 
 
 class _CodedWeight(nn.Module):
@@ -103,7 +113,14 @@ _FAMILIES = (nn.Linear, SimulatedLinear, CodedLinear), (nn.Embedding, SimulatedE
 
 def can_simulate(layer: nn.Module) -> bool:
     """A subclass has behaviour of its own, which a change of class would lose; f8sub's own have none."""
-    return type(layer) in (nn.Linear, nn.Embedding) or type(layer).__module__.startswith("f8sub.")
+    is_plain = type(layer) in (nn.Linear, nn.Embedding) or type(layer).__module__.startswith("f8sub.")
+    return is_plain and ("forward" not in vars(layer) or bool(_stored_forwards(layer)))
+
+
+def _stored_forwards(layer: nn.Module) -> list[str]:
+    """accelerate's hooks keep the class's forward on the layer itself, even after they are removed."""
+    stored = {name: getattr(vars(layer).get(name), "__func__", None) for name in ("forward", "_old_forward")}
+    return [name for name, function in stored.items() if function is type(layer).forward]
 
 
 def update_class_(layer: nn.Module) -> None:
@@ -111,7 +128,9 @@ def update_class_(layer: nn.Module) -> None:
     has = {part: f"{part}_quantizer" in layer._modules for part in ("weight", "input", "output")}
     for plain, simulated, coded in _FAMILIES:
         if isinstance(layer, plain) and (any(has.values()) or type(layer) in (simulated, coded)):
+            stored = _stored_forwards(layer)
             layer.__class__ = coded if has["weight"] else simulated if any(has.values()) else plain
+            vars(layer).update(dict.fromkeys(stored, MethodType(type(layer).forward, layer)))
 
 
 def code_weight_(layer: Any, quantizer: Float8Quantizer, codes: torch.Tensor | None) -> None:

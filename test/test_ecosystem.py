@@ -1,11 +1,23 @@
 """PEFT and accelerate, on quantized models."""
 
+import copy
+
 import pytest
 import torch
 from models import decoder, float8_names, token_ids
 from support import assert_exact, each_granularity, relative_error
 
-from f8sub import Float8DynamicConfig, Float8StaticConfig, calibrate_, load_pretrained, quantize_, save_pretrained
+from f8sub import (
+    Float8DynamicConfig,
+    Float8SchemeConfig,
+    Float8Spec,
+    Float8StaticConfig,
+    calibrate_,
+    dequantize_,
+    load_pretrained,
+    quantize_,
+    save_pretrained,
+)
 
 
 def quantized_model(granularity, device="cpu"):
@@ -68,3 +80,20 @@ def test_accelerate_offloads_to_the_cpu(granularity, how, device):
     for _ in range(2):
         assert_exact(model(ids).logits, expected)
         assert model.model.layers[1].mlp.up_proj.weight.is_meta == (how == "cpu_offload" or device.type == "cuda")
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+@torch.no_grad()
+def test_quantizers_come_and_go_under_accelerates_hooks(is_removed):
+    hooks = pytest.importorskip("accelerate.hooks")
+    plain, x = torch.nn.Linear(32, 32), torch.randn(3, 32)
+    hooked = hooks.add_hook_to_module(copy.deepcopy(plain), hooks.ModelHook())
+    if is_removed:
+        hooks.remove_hook_from_module(hooked)
+    config = Float8SchemeConfig(Float8Spec(symmetric=False), output=Float8Spec(dynamic=True))
+    for change in lambda layer: quantize_(layer, config), dequantize_:
+        change(plain), change(hooked)
+        assert_exact(hooked(x), plain(x))
+    hooked.forward = hooked._old_forward = lambda x: x
+    with pytest.raises(ValueError, match="plain nn.Linear"):
+        quantize_(hooked, config)

@@ -125,7 +125,12 @@ def test_quantizers_survive_dtypes_copies_files_and_compiling():
     assert layer.bfloat16()(x.bfloat16()).dtype == torch.bfloat16
     assert_exact(layer.input_quantizer.scale, scale)
     assert_exact(fresh.type(torch.float32)(x), reloaded(x))
-    for write in lambda weight: weight.data.add_(1), lambda weight: weight[:3].t().zero_():
+    for write in (
+        nn.init.normal_,
+        lambda w: w.data.add_(1),
+        lambda w: w.chunk(2)[0].t().zero_(),
+        lambda w: torch.neg(w, out=w),
+    ):
         with pytest.raises(RuntimeError, match="cannot be written"):  # Else merging an adapter would do nothing.
             write(layer.weight)
 
@@ -262,5 +267,13 @@ def test_applying_again_keeps_weights_and_replaces_activation_settings():
 
 
 def test_a_scheme_that_a_layer_cannot_run_is_refused():
-    with pytest.raises(ValueError, match="plain nn.Linear or nn.Embedding, not a MultiheadAttention"):
+    with pytest.raises(ValueError, match="plain nn.Linear or nn.Embedding, not this MultiheadAttention"):
         quantize_(nn.MultiheadAttention(32, 2), Float8SchemeConfig(CHANNEL, output=TOKEN))
+
+
+def test_attention_is_a_target_beside_its_own_projections():
+    model, targets = decoder(), ["LlamaAttention", "Linear"]
+    with pytest.raises(ValueError, match="input settings only"):
+        quantize_(model, Float8SchemeConfig(CHANNEL, targets=targets))
+    quantize_(model, Float8SchemeConfig(input=TENSOR, targets=targets))
+    assert parts.quantizers_of(model.model.layers[0].self_attn).keys() == {"q", "k", "v"}

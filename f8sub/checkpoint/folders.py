@@ -11,15 +11,17 @@ from .tensor_files import INDEX_FILE, SINGLE_FILE, shard_names
 
 CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE = "config.json", "generation_config.json", "hf_quant_config.json"
 TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
-LICENCE_FILES = ("LICENSE*", "NOTICE*")
+OTHER_COMPANIONS = (
+    *("LICENSE*", "NOTICE*", "*processor_config.json", "normalizer.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("[0-9]_*/config.json", "[0-9]_*/model.safetensors"),  # The pooling of a sentence-transformers model.
+)
 COMPANION_FILES = (
     *TOKENIZER_FILES,
-    *LICENCE_FILES,
     *(
         "*tokenizer*",
         "*.model",
@@ -29,8 +31,7 @@ COMPANION_FILES = (
         "bpe.codes",
         "additional_chat_templates/*.jinja",
     ),
-    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
-    *("[0-9]_*/config.json", "[0-9]_*/model.safetensors"),  # The pooling of a sentence-transformers model.
+    *OTHER_COMPANIONS,
 )
 CODE_FILES = ("*.py",)
 

@@ -156,7 +156,8 @@ def _claim_attention(
         found = {part: scale for part in ATTENTION_PARTS if (scale := _first(left, name, _SCALE_NAMES[part]))}
         if not found and name not in with_keys:
             continue
-        specs = dialect.attention(identify(name) or Identity([name], _AnyAttentionClass()))
+        identity = identify(name) or Identity([name], _AnyAttentionClass())
+        specs = dialect.attention(identity) if found or not dialect.is_ignored(identity) else {}
         if not found and any(not spec.dynamic for spec in specs.values()):
             unscaled[re.sub(r"\d+", "*", name)].append((name, specs))
         elif specs:

@@ -92,7 +92,8 @@ def _quantization_config(modules: Sequence[Described]) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": "mixed-precision" if len(formats) > 1 else next(iter(formats), "dense"),
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": [module.name for module in modules if module.kind == "Linear" and not module.specs],
+        "ignore": [module.name for module in modules if module.kind == "Linear" and not module.specs]
+        + _unscaled_attention(modules),
         "kv_cache_scheme": cache and args_of(cache),
     }
 
@@ -122,15 +123,22 @@ def _cache_scheme(attention: Sequence[Described]) -> Float8Spec | None:
     return without_q.pop()
 
 
+def _unscaled_attention(modules: Sequence[Described]) -> list[str]:
+    scaled_kinds = {module.kind for module in modules if not module.shape and module.specs}
+    return [module.name for module in modules if module.kind in scaled_kinds and not module.specs]
+
+
 def _warn_of_other_readers(modules: Sequence[Described]) -> None:
     names_by_trouble = defaultdict(list)
     for module in modules:
         for trouble in dict.fromkeys(_trouble(module, part, spec) for part, spec in module.specs.items()):
             if trouble:
                 names_by_trouble[trouble].append(module.name)
+    names_by_trouble["cannot run attention that lacks the scales which others have"] = _unscaled_attention(modules)
     for trouble, names in names_by_trouble.items():
         message = f"f8sub can load this checkpoint, but compressed-tensors {trouble}: {', '.join(grouped_names(names))}"
-        warnings.warn(message, stacklevel=4)
+        if names:
+            warnings.warn(message, stacklevel=4)
 
 
 def _trouble(module: Described, part: str, spec: Float8Spec) -> str | None:
@@ -141,4 +149,6 @@ def _trouble(module: Described, part: str, spec: Float8Spec) -> str | None:
     width = module.shape[0 if part == "output" and module.kind == "Linear" else 1] if module.shape else 0
     if width % (spec.group_size or 1):
         return "cannot run blocks or groups with ragged K, where PerRow would do"
+    if spec.group_size and not spec.dynamic and part != "weight":
+        return "cannot run static groups of activations"
     return "computes its scales without amax_lower, amax_upper and rounds_up" if rule_of(spec) != ScaleRule() else None

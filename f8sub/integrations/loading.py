@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import hardware, layers, parts, selection, simulated
 from ..checkpoint.documents import read_json
-from ..checkpoint.folders import CODE_FILES, GENERATION_FILE, PathOrId, locate
+from ..checkpoint.folders import CODE_FILES, GENERATION_FILE, PathOrId, is_hub_name, locate
 from ..checkpoint.layout import StoredModule, StoredPart
 from ..checkpoint.reader import Folder
 from ..checkpoint.tensor_files import Stored
@@ -81,7 +81,10 @@ def load_pretrained(
         quantize_(model, config)
     update_guards_(model)
     model.name_or_path = model.config.name_or_path = os.fspath(path_or_id)
-    model._checkpoint_revision = revision
+    # For `save_pretrained`, which may run in another directory. On the hub, the folder is named after its commit.
+    model._loaded_from = (
+        (path_or_id, folder.path.name) if is_hub_name(path_or_id) else (str(folder.path.resolve()), None)
+    )
     return model
 
 

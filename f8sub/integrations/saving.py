@@ -157,11 +157,11 @@ def _config_of(model: Any, has_all_ties: bool) -> dict[str, Any]:
 
 def _companions_of(model: Any, has_tokenizer: bool) -> dict[str, Path]:
     """The files beside the weights that the model was loaded from."""
-    source, patterns = model.name_or_path, folders.LICENCE_FILES if has_tokenizer else folders.COMPANION_FILES
+    source, revision = getattr(model, "_loaded_from", (model.name_or_path, getattr(model.config, "_commit_hash", None)))
+    patterns = folders.OTHER_COMPANIONS if has_tokenizer else folders.COMPANION_FILES
+    if not source:
+        return {}
     try:
-        if not source or (has_tokenizer and folders.is_hub_name(source)):
-            return {}
-        revision = getattr(model, "_checkpoint_revision", None) or getattr(model.config, "_commit_hash", None)
         is_remote = folders.is_hub_name(source)
         folder = folders.download(source, revision, patterns) if is_remote else folders.local_folder(source)
     except CheckpointError as error:

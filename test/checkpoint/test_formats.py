@@ -296,6 +296,13 @@ def test_attention_scales_by_every_name(names, expected, tmp_path):
         assert open_checkpoint(each).read(f"{ATTENTION}.v_scale").tolist() == [expected["v"]]
 
 
+def test_a_cache_scheme_in_some_layers_saves_and_loads(tmp_path):
+    fixture = modelopt("FP8", TENSOR, torch.squeeze, {"input_scale": SCALE}, kv_cache_quant_algo="FP8")
+    fixture.tensors |= {f"{ATTENTION}.{name}": SCALE.clone() for name in ("k_proj.k_scale", "v_proj.v_scale")}
+    save_pretrained(load_pretrained(fixture.write(tmp_path / "theirs")), tmp_path / "ours")
+    assert [name for name in open_checkpoint(tmp_path / "ours").schemes if name.endswith("attn")] == [ATTENTION]
+
+
 def test_zero_points_a_column_order_and_outputs_compute_as_the_format_says(tmp_path):
     uneven_args = args(symmetric=False)
     group = {"targets": [UP], "weights": args(group_size=64, symmetric=False, actorder="group")}

@@ -176,6 +176,38 @@ def test_saving_warns_of_ragged_k_and_only_then(tmp_path):
         save_pretrained(quantized(decoder(), Float8WeightOnlyConfig(PerBlock([128, 128]))), tmp_path / "weight-only")
 
 
+@pytest.mark.parametrize(
+    ("config", "trouble"),
+    [
+        (Float8StaticConfig(attention="tensor", ignore="model.layers.0"), "lacks the scales.*layers.0.self_attn"),
+        (Float8SchemeConfig(Float8Spec(), Float8Spec("group", group_size=32)), "static groups"),
+        (Float8DynamicConfig(activation_value_ub=9), "without amax_lower"),
+    ],
+)
+def test_saving_warns_of_what_only_f8sub_runs(config, trouble, tmp_path):
+    model, ids = quantized(decoder(), config), token_ids(6)
+    with pytest.warns(UserWarning, match=trouble):
+        save_pretrained(model, tmp_path)
+    assert_exact(load_pretrained(tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_companions_survive_a_given_tokenizer_and_a_change_of_directory(tmp_path, monkeypatch):
+    source = Fixture.dense().write(tmp_path / "source")
+    byte_tokenizer().save_pretrained(source)
+    (source / "preprocessor_config.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    model = load_pretrained("source", ROWS)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    for folder, tokenizer in (
+        (tmp_path / "first", None),
+        (tmp_path / "second", byte_tokenizer()),
+        (source, byte_tokenizer()),
+    ):
+        save_pretrained(model, folder, tokenizer=tokenizer, overwrite=True)
+        assert {"tokenizer.json", "preprocessor_config.json"} <= set(os.listdir(folder))
+
+
 def test_shards_the_tokenizer_and_the_generation_config_travel(tmp_path):
     model = quantized(decoder(), ROWS)
     model.generation_config.max_new_tokens = 7

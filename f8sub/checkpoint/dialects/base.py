@@ -42,6 +42,9 @@ class Dialect:
     def attention(self, module: Identity) -> Specs:
         return {}
 
+    def is_ignored(self, module: Identity) -> bool:
+        return False
+
     def spec(self, strategy: str, **options: Any) -> Float8Spec:
         try:
             return Float8Spec(strategy, **options)

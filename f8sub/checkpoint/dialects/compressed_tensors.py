@@ -54,7 +54,7 @@ class CompressedTensors(Dialect):
         target = next((name for name in module.names if name in self.by_target), None)
         return self.by_target.get(target or best_match(self.by_target, module) or "", {})
 
-    def _is_ignored(self, module: Identity) -> bool:
+    def is_ignored(self, module: Identity) -> bool:
         return not self.ignored_names.isdisjoint(module.names) or matches(self.ignore, module)
 
     def float8_layer(self, layer: Layer) -> Specs:
@@ -65,7 +65,7 @@ class CompressedTensors(Dialect):
 
     def dense_layer(self, layer: Layer) -> Specs:
         """An uncompressed checkpoint has dense weights beside their scales."""
-        specs = {} if self._is_ignored(layer.identity) else self._scheme_of(layer.identity)
+        specs = {} if self.is_ignored(layer.identity) else self._scheme_of(layer.identity)
         if "weight" not in specs or specs["weight"].dynamic:
             return self._checked(specs, layer)
         is_compressed = self.settings.get("quantization_status", str, "compressed") == "compressed"
@@ -86,7 +86,7 @@ class CompressedTensors(Dialect):
     def attention(self, module: Identity) -> Specs:
         children = Identity([f"{name}.k_proj" for name in module.names], ())
         targets = [target for target in self.by_target if not matches([target], children)]  # Else it is meant for them.
-        specs = {} if self._is_ignored(module) else self.by_target.get(best_match(targets, module) or "", {})
+        specs = {} if self.is_ignored(module) else self.by_target.get(best_match(targets, module) or "", {})
         if specs.keys() - {"input"}:
             self.settings.fail(f"{min(module.names)} is an attention module, which takes input settings only")
         if specs:
