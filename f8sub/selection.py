@@ -128,5 +128,5 @@ def _left_with_a_warning(targets: dict[str, nn.Module], config: Config) -> dict[
         reasons[name] = "it has no weight" if weight is None else "it is no linear layer or embedding"
     for reason in dict.fromkeys(reasons.values()):
         names = grouped_names([name or "the model" for name in reasons if reasons[name] == reason])
-        warnings.warn(f"Skipping the target {', '.join(names)}: {reason}", stacklevel=5)
+        warnings.warn(f"Skipping the target {', '.join(names)}: {reason}", stacklevel=4)
     return reasons
