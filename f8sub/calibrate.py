@@ -14,7 +14,7 @@ from .attention_states import observing_attention
 from .backends import static
 from .fusion.modules import FusedLinear
 from .grid import WHOLE, Axis
-from .layers import check_model, local_part
+from .layers import check_model, device_of, local_part
 from .quantizer import Float8Quantizer, cell_range, fit_range
 from .report import grouped_names
 from .scheme import ATTENTION_PARTS
@@ -87,7 +87,7 @@ def calibrate_(
 
 
 def _run(model: nn.Module, batch: Any) -> None:
-    device = next(iter([*model.parameters(), *model.buffers()])).device
+    device = device_of(model)
     batch = tree_map_only(torch.Tensor, lambda t: t.to(device), dict(batch) if isinstance(batch, Mapping) else batch)
     if isinstance(batch, dict):
         model(**batch)

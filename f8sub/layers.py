@@ -1,6 +1,7 @@
 """Finding a model's weights, and the reasons to leave one dense."""
 
 import inspect
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -16,6 +17,7 @@ from .tensor import Float8Tensor
 FilterFn = Callable[[nn.Module, str], bool]
 
 ALREADY_QUANTIZED = "already quantized"
+KEY_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")  # A module that has one is attention.
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _ROUTER_CLASS = re.compile("Router|(Gating|Mo[eE]Gate)$")  # Not a GatingMLP, or a MoeGatedDeltaNet.
@@ -78,6 +80,10 @@ def check_model(model: object) -> None:
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}; for a tensor, see Float8Tensor")
 
 
+def device_of(module: nn.Module) -> torch.device:
+    return next(itertools.chain(module.parameters(), module.buffers())).device
+
+
 def uses_attention_table(module: nn.Module) -> bool:
     """Whether its forward code takes the attention function from transformers' table, by its config."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
@@ -85,7 +91,7 @@ def uses_attention_table(module: nn.Module) -> bool:
 
 
 def is_attention(module: nn.Module) -> bool:
-    has_projections = any(name in module._modules for name in ("k_proj", "v_proj", "qkv_proj", "kv_b_proj"))
+    has_projections = any(name in module._modules for name in KEY_PROJECTIONS)
     return "attention" in type(module).__name__.lower() and (has_projections or uses_attention_table(module))
 
 

@@ -10,7 +10,7 @@ from .backends.casts import cast
 from .backends.product import Recipe
 from .backends.static import usable_scale
 from .grid import WHOLE, Axis, Grid
-from .sharded import is_dtensor, shard_span
+from .sharded import check_rank, is_dtensor, shard_span
 from .tensor import Float8Tensor, ranks
 from .tensor.float8_tensor import wrap
 from .tensor.products import project, recipe_for, static_scale
@@ -29,8 +29,7 @@ def shard(weight: torch.Tensor, dim: int, rank: int, world_size: int) -> torch.T
     """
     if not isinstance(weight, torch.Tensor) or is_dtensor(weight):
         raise TypeError(f"weight must be a whole Float8Tensor or dense tensor, not a {type(weight).__name__}")
-    if type(rank) is not int or type(world_size) is not int or not 0 <= rank < world_size:
-        raise ValueError(f"rank and world_size must be ints with 0 ≤ rank < world_size; got {rank!r}, {world_size!r}")
+    check_rank(rank, world_size)
     return weight.detach().narrow(dim, *shard_span(weight.size(dim), rank, world_size)).clone()
 
 

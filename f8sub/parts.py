@@ -14,7 +14,7 @@ from torch import nn
 from . import numerics, simulated
 from .backends.product import why_x_stays_dense
 from .grid import WHOLE, Axis, Grid
-from .layers import Slot, head_counts, local_part
+from .layers import Slot, device_of, head_counts, local_part
 from .quantizer import Float8Quantizer
 from .scheme import (
     ATTENTION_PARTS,
@@ -89,7 +89,7 @@ def set_activations_(slot: Slot, parts: Parts) -> None:
 
 def set_attention_(attention: nn.Module, parts: Parts) -> None:
     clear_activations_(attention)
-    device, heads = next(iter([*attention.parameters(), *attention.buffers()])).device, head_counts(attention)
+    device, heads = device_of(attention), head_counts(attention)
     for name, part in parts.items():
         setattr(attention, f"{name}_quantizer", Float8Quantizer(name, part, (heads.get(name, 1), 1), device))
 

@@ -18,6 +18,7 @@ from .layers import FilterFn, Slot, check_model, local_part
 from .report import QuantizeReport
 from .save_guard import update_guards_
 from .scheme import ATTENTION_PARTS, Part, axes_of, is_plain
+from .specs import checked_mm_config, is_emulated
 from .tensor import Float8Tensor
 
 
@@ -122,14 +123,13 @@ def _problem(slot: Slot, config: Config) -> str | None:
         return problem
     weight = local_part(slot.weight)
     gpu = hardware.describe(weight.device)
-    mm_config = config.mm_config
-    is_emulated = not is_plain(spec) or (mm_config and (mm_config.emulate or mm_config.backend == "reference"))
+    needs_hardware = is_plain(spec) and not is_emulated(checked_mm_config(config.mm_config))
     # OCP codes are converted exactly for a fnuz card; the reverse is not always possible.
     fnuz = [spec.dtype] if FORMATS[spec.dtype].is_fnuz else []
     only_decodes = "input" not in config._specs
     if (
         gpu is not None
-        and not is_emulated
+        and needs_hardware
         and (refusal := hardware.float8_refusal(gpu, *fnuz, only_decodes=only_decodes))
     ):
         return refusal

@@ -24,6 +24,11 @@ def is_dtensor(tensor: torch.Tensor) -> "TypeGuard[DTensor]":
     return dist.is_available() and isinstance(tensor, DTensor)
 
 
+def check_rank(rank: int, world_size: int) -> None:
+    if type(rank) is not int or type(world_size) is not int or not 0 <= rank < world_size:
+        raise ValueError(f"rank and world_size must be ints with 0 ≤ rank < world_size; got {rank!r}, {world_size!r}")
+
+
 def shard_span(size: int, rank: int, world_size: int) -> tuple[int, int]:
     """The start and length of a rank's shard, as DTensor cuts it: the last ones may be short or empty."""
     full_length = -(-size // world_size)

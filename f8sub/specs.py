@@ -88,6 +88,11 @@ class Prologue:
     eps: float = 0.0
 
 
+def is_emulated(mm_config: Float8MMConfig) -> bool:
+    """Whether products run in float32, and so need no float8 hardware."""
+    return mm_config.emulate or mm_config.backend == "reference"
+
+
 def checked_mm_config(mm_config: object) -> Float8MMConfig:
     if mm_config is None:
         return Float8MMConfig()

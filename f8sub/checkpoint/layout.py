@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..formats import DENSE_DTYPES, FORMATS, dtype_name
+from ..layers import KEY_PROJECTIONS
 from ..scheme import ATTENTION_PARTS, Float8Spec, stored_shape
 from ..targets import Identity
 from .dialects.base import Dialect, Layer, Specs
@@ -31,7 +32,6 @@ _SCALE_NAMES = {
 _HARMLESS = re.compile(
     r"(input|activation|output|prob_output|prob|[qkv]|kv)_(global_)?(scale|zero_point)(_ub)?|weight_shape"
 )
-_KEY_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _SCALE_DTYPES = (*DENSE_DTYPES, *FORMATS, torch.float8_e8m0fnu, torch.uint8)
 
@@ -53,11 +53,16 @@ class StoredModule(NamedTuple):
     is_transposed: bool = False  # The weight is [K, N].
 
 
+def plain_name(name: str) -> str:
+    """torchao has a name of its own for a weight's codes."""
+    return re.sub(r"\._weight_qdata$", ".weight", name)
+
+
 def find_modules(
     tensors: dict[str, Stored], dialect: Dialect, identify: Identify, model_type: str
 ) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
     """The quantized modules by name, and the tensors that belong to none."""
-    left = {re.sub(r"\._weight_qdata$", ".weight", name): stored for name, stored in tensors.items()}
+    left = {plain_name(name): stored for name, stored in tensors.items()}
     weights = {
         name.removesuffix(".weight"): stored
         for name, stored in left.items()
@@ -150,7 +155,7 @@ def _claim_attention(
     left: dict[str, Stored], weights: dict[str, Stored], dialect: Dialect, identify: Identify
 ) -> dict[str, StoredModule]:
     owners = {name.rpartition(".")[0]: weight for name, weight in weights.items()}
-    with_keys = {name.rpartition(".")[0] for name in weights if name.rpartition(".")[2] in _KEY_PROJECTIONS}
+    with_keys = {name.rpartition(".")[0] for name in weights if name.rpartition(".")[2] in KEY_PROJECTIONS}
     modules, unscaled = {}, defaultdict(list)
     for name in sorted(owners, key=len, reverse=True):  # GPT-2's `h.0.attn.k_scale` belongs to `h.0.attn`, not `h.0`.
         found = {part: scale for part in ATTENTION_PARTS if (scale := _first(left, name, _SCALE_NAMES[part]))}

@@ -9,7 +9,7 @@ import torch
 from ..formats import DENSE_DTYPES, FORMATS, check_dense_dtype, dtype_name
 from ..parts import float8_weight, with_input
 from ..scheme import Float8Spec, Part, is_plain
-from ..sharded import shard_span
+from ..sharded import check_rank, shard_span
 from ..specs import Float8MMConfig
 from ..tensor import Float8Tensor
 from ..tensor.float8_tensor import native_codes
@@ -45,9 +45,11 @@ class Folder:
         owners = self.config, self.config.section("text_config")
         named = [owner.fields.get(key) for owner in owners for key in ("dtype", "torch_dtype")]
         declared = [dtype for name in named for dtype in DENSE_DTYPES if name in (dtype_name(dtype), str(dtype))]
+        if declared:
+            return declared[0]
         weights = [stored for name, stored in self.tensors.items() if name.endswith((".weight", ".bias"))]
         sizes = {dtype: sum(stored.nbytes for stored in weights if stored.dtype == dtype) for dtype in DENSE_DTYPES}
-        return declared[0] if declared else max(sizes, key=sizes.__getitem__)
+        return max(sizes, key=sizes.__getitem__)
 
 
 class Checkpoint:
@@ -139,8 +141,7 @@ def _float8_part(
 
 
 def _checked_cut(shape: tuple[int, ...], dim: int, rank: int, world_size: int, span: tuple[int, int] | None) -> Cut:
-    if type(rank) is not int or type(world_size) is not int or not 0 <= rank < world_size:
-        raise ValueError(f"rank and world_size must be ints with 0 ≤ rank < world_size; got {rank!r}, {world_size!r}")
+    check_rank(rank, world_size)
     if world_size == 1 and span is None:
         return None
     if type(dim) is not int or not -len(shape) <= dim < len(shape):

@@ -48,7 +48,7 @@ def write_folder(
     tensors: Iterable[Sequence[Pending]],
     *,
     copies: Mapping[str, Path],
-    add_files: Callable[[Path], None] = lambda folder: None,
+    add_files: Callable[[Path], None],
     overwrite: bool,
     max_shard_size: int | str,
 ) -> None:

@@ -1,6 +1,7 @@
 """A checkpoint's transformers model without any weights, and how the files' names map onto it."""
 
 import copy
+import functools
 import math
 import re
 from collections import defaultdict
@@ -62,8 +63,9 @@ class Blueprint:
         self.modules: dict[str, nn.Module] = dict(self.model.named_modules(remove_duplicate=False))
         self.state: dict[str, torch.Tensor] = self.model.state_dict(keep_vars=True)
         self._known = self.state | {f"{name}.k_scale": m for name, m in self.modules.items() if is_attention(m)}
+        self.key_of = functools.cache(self._key_of)  # Each name is asked for several times, and meets every regex.
 
-    def key_of(self, name: str) -> tuple[str | None, bool]:
+    def _key_of(self, name: str) -> tuple[str | None, bool]:
         """A file's tensor in the model, if it has a place; and whether it is merged or split on the way."""
         from transformers.core_model_loading import rename_source_key
 

@@ -13,7 +13,7 @@ from torch import nn
 from .. import hardware, layers, parts, selection, simulated
 from ..checkpoint.documents import read_json
 from ..checkpoint.folders import CODE_FILES, GENERATION_FILE, PathOrId, is_hub_name, locate
-from ..checkpoint.layout import StoredModule, StoredPart
+from ..checkpoint.layout import StoredModule, StoredPart, plain_name
 from ..checkpoint.reader import Folder
 from ..checkpoint.tensor_files import Stored
 from ..checkpoint.values import read_codes, read_parts
@@ -24,7 +24,7 @@ from ..quantize import apply_, quantize_
 from ..report import grouped_names
 from ..save_guard import update_guards_
 from ..scheme import Float8Spec, is_plain
-from ..specs import Float8MMConfig, checked_mm_config
+from ..specs import Float8MMConfig, checked_mm_config, is_emulated
 from .blueprint import Blueprint, as_stored, import_transformers, refuse_missing
 
 
@@ -133,9 +133,9 @@ def _to_quantize(
 
 
 def _check_device(device: torch.device, modules: dict[str, StoredModule], mm_config: Float8MMConfig) -> None:
-    gpu, is_emulated = hardware.describe(device), mm_config.emulate or mm_config.backend == "reference"
+    gpu, needs_hardware = hardware.describe(device), modules and not is_emulated(mm_config)
     only_decodes = not any(module.parts.keys() >= {"weight", "input"} for module in modules.values())
-    if gpu and modules and not is_emulated and (refusal := hardware.float8_refusal(gpu, only_decodes=only_decodes)):
+    if gpu and needs_hardware and (refusal := hardware.float8_refusal(gpu, only_decodes=only_decodes)):
         raise ValueError(refusal)
 
 
@@ -157,7 +157,7 @@ def _with_dense_tensors(
     for name, module in modules.items():
         if module.weight is None:
             continue
-        key = module.weight.name.replace("._weight_qdata", ".weight")
+        key = plain_name(module.weight.name)
         other_end = modules.get(ties.get(f"{name}.weight", "").removesuffix(".weight"))
         if "weight" not in module.parts:
             state[key] = _Unread(module.weight)
