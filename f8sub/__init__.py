@@ -1,9 +1,12 @@
 """Float8 inference for PyTorch. The names in `__all__` are public; every other name and module is private."""
 
-from . import parallel
+import importlib
+from typing import Any
+
+from . import attention, parallel  # noqa: F401  # Importing attention registers its ops.
 from .calibrate import calibrate_
 from .checkpoint.reader import open_checkpoint
-from .config import Float8DynamicConfig, Float8SchemeConfig, Float8StaticConfig, Float8WeightOnlyConfig
+from .config import Float8DynamicConfig, Float8SchemeConfig, Float8StaticConfig, Float8WeightOnlyConfig, MXFP8Config
 from .from_torchao import PerBlock, PerRow, PerTensor
 from .functional import explain, linear
 from .fuse import fuse_
@@ -24,6 +27,7 @@ __all__ = [
     "Float8StaticConfig",
     "Float8Tensor",
     "Float8WeightOnlyConfig",
+    "MXFP8Config",
     "PerBlock",
     "PerRow",
     "PerTensor",
@@ -38,3 +42,12 @@ __all__ = [
     "quantize_",
     "save_pretrained",
 ]
+
+_IMPORTED_WHEN_USED = {"Float8KVCache": ".integrations.kv_cache", "verify": ".verification"}
+
+
+def __getattr__(name: str) -> Any:
+    """A subclass of transformers' cache cannot be defined without importing transformers."""
+    if name not in _IMPORTED_WHEN_USED:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_IMPORTED_WHEN_USED[name], __name__), name)

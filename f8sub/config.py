@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .formats import check_code_dtype
+from .formats import MX_BLOCK, check_code_dtype
 from .from_torchao import AOBaseConfig, PerTensor
 from .granularity import grid_for, normalize_for_weight, normalize_pair
 from .scheme import LAYER_PARTS, Float8Spec, activation_of, check_spec, is_plain, spec_of_activation, spec_of_blocks
-from .specs import ActivationSpec, Float8MMConfig, checked_mm_config
+from .specs import ActivationSpec, Float8MMConfig, MxRule, checked_mm_config
 from .targets import checked_patterns
 
 
@@ -167,7 +167,30 @@ class Float8StaticConfig(Config):
         return {"weight": weight, "input": Float8Spec(dtype=self.activation_dtype)}
 
 
-CONFIGS = Float8DynamicConfig, Float8WeightOnlyConfig, Float8StaticConfig, Float8SchemeConfig
+@dataclass(frozen=True, kw_only=True)
+class MXFP8Config(Config):
+    """Weights and activations in blocks of 32 along K, each with a one-byte scale. See `Config` for more keywords.
+
+    Args:
+        mx_rule: "ceil" rounds a scale up, so that nothing is clipped. "floor" is the OCP specification's rule.
+        weight_only: Leave activations alone.
+        activation_dtype: The activations' float8 format.
+        weight_dtype: The weights' float8 format.
+    """
+
+    mx_rule: MxRule = "ceil"
+    weight_only: bool = False
+    activation_dtype: torch.dtype = torch.float8_e4m3fn
+    weight_dtype: torch.dtype = torch.float8_e4m3fn
+
+    @property
+    def _specs(self) -> dict[str, Float8Spec]:
+        blocks: dict[str, Any] = {"strategy": "group", "group_size": MX_BLOCK, "mx_rule": self.mx_rule}
+        cast = {} if self.weight_only else {"input": Float8Spec(**blocks, dynamic=True, dtype=self.activation_dtype)}
+        return {"weight": Float8Spec(**blocks, dtype=self.weight_dtype)} | cast
+
+
+CONFIGS = Float8DynamicConfig, Float8WeightOnlyConfig, Float8StaticConfig, MXFP8Config, Float8SchemeConfig
 
 
 def check_config(config: object) -> None:

@@ -1,10 +1,12 @@
-"""The four float8 number formats, and exact conversions of their codes."""
+"""The four float8 number formats, exact conversions of their codes, and the two formats of scales."""
 
 from typing import NamedTuple
 
 import torch
 
 SMALLEST_SCALE = 2.0**-126
+E8M0 = torch.float8_e8m0fnu  # An MX scale: byte b is 2^(b - 127), and 255 is NaN. It has no zero.
+MX_BLOCK = 32
 _SIGN = 0x80  # Alone, this byte is -0 in an OCP format and NaN in a fnuz one.
 
 

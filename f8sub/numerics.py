@@ -1,14 +1,15 @@
 """Quantizing and dequantizing on a grid, in plain torch. These functions define f8sub's numbers."""
 
 import math
+import struct
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 
-from .formats import FORMATS, SMALLEST_SCALE
+from .formats import E8M0, FORMATS, SMALLEST_SCALE
 from .grid import Axis, Grid
-from .specs import Prologue, ScaleRule
+from .specs import MxRule, Prologue, ScaleRule
 
 PLAIN_RULE = ScaleRule()
 
@@ -68,17 +69,37 @@ def _amax_along(magnitudes: torch.Tensor, dim: int, axis: Axis, cells: int) -> t
 def scale_for(amax: torch.Tensor, dtype: torch.dtype, rule: ScaleRule = PLAIN_RULE) -> torch.Tensor:
     """The scale that maps `amax`, held within the rule's bounds, to the largest code. NaN unless `amax` is finite."""
     bounded = amax.clamp(rule.amax_lower, rule.amax_upper)
+    if rule.mx_rule is not None:
+        return mx_scale_for(torch.where(amax.isfinite(), bounded, math.nan), dtype, rule.mx_rule)
     scale = (bounded * (1 / FORMATS[dtype].largest)).clamp(min=SMALLEST_SCALE)
     if rule.rounds_up:
         scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
     return torch.where(amax.isfinite(), scale, math.nan).contiguous()
 
 
-def encode(values: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis], dtype: torch.dtype) -> torch.Tensor:
+def mx_scale_for(amax: torch.Tensor, dtype: torch.dtype, rule: MxRule) -> torch.Tensor:
+    """A power of two. "floor" gives `amax` the largest code's exponent, and may clip it; "ceil" doubles that if so."""
+    largest = struct.unpack("i", struct.pack("f", FORMATS[dtype].largest))[0]
+    bits = amax.view(torch.int32)
+    exponents = (bits >> 23) - (largest >> 23) if rule == "floor" else (bits - largest + 0x7FFFFF) >> 23
+    biased = torch.where(amax.isfinite(), (exponents + 127).clamp(min=0), 255)
+    return biased.to(torch.uint8).contiguous().view(E8M0)
+
+
+def _reciprocal(scale: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
+    if scale.dtype != E8M0:
+        return scale.reciprocal()
+    # Byte 0 is subnormal in float32, and its blocks underflow, in the ways that torchao's do.
+    return torch.where(scale.view(torch.uint8) == 0, 2.0**126 if rule.mx_rule == "floor" else 1, 1 / scale.float())
+
+
+def encode(
+    values: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis], dtype: torch.dtype, rule: ScaleRule = PLAIN_RULE
+) -> torch.Tensor:
     """Codes for `values`. Under a NaN scale they are zero, so that every backend agrees on their bits."""
     largest = FORMATS[dtype].largest
     scaled = values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    scaled *= spread(scale.reciprocal(), values.shape, axes)
+    scaled *= spread(_reciprocal(scale, rule), values.shape, axes)
     return scaled.nan_to_num_(0.0).clamp_(-largest, largest).to(dtype)
 
 
@@ -96,7 +117,7 @@ def quantize(
     """
     if static_scale is None:
         scale = scale_for(cell_amax(values, axes), dtype, rule)
-        return encode(values, scale, axes, dtype), scale
+        return encode(values, scale, axes, dtype, rule), scale
     scale = static_scale.expand(Grid(tuple(axes)).scale_shape(values.shape)).contiguous()
     is_good = values.float().isfinite() & spread(scale > 0, values.shape, axes)
     codes = encode(values, scale, axes, dtype).view(torch.uint8)
@@ -104,7 +125,7 @@ def quantize(
 
 
 def dequantize(codes: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
-    return codes.float().mul_(spread(scale, codes.shape, axes))
+    return codes.float().mul_(spread(scale.float(), codes.shape, axes))
 
 
 def apply_prologue(x: torch.Tensor, prologue: Prologue | None, norm_weight: torch.Tensor | None) -> torch.Tensor:

@@ -13,7 +13,7 @@ import torch
 
 from .formats import check_code_dtype
 from .grid import WHOLE, Axis, Grid
-from .specs import ActivationSpec, ScaleRule
+from .specs import ActivationSpec, MxRule, ScaleRule
 
 LAYER_PARTS = ("weight", "input", "output")
 ATTENTION_PARTS = ("q", "k", "v")
@@ -56,6 +56,7 @@ class Float8Spec:
     amax_lower: float = 0.0
     amax_upper: float = math.inf
     rounds_up: bool = False
+    mx_rule: MxRule | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.block_structure, list):
@@ -88,7 +89,7 @@ class Float8Spec:
         are_numbers = all(isinstance(bound, Real) and not isinstance(bound, bool) for bound in bounds)
         if not (are_numbers and 0 <= lower <= min(upper, torch.finfo(torch.float32).max) and upper > 0):
             return f"the bounds must be numbers with 0 ≤ amax_lower ≤ amax_upper and amax_upper > 0; got {bounds}"
-        if rule_of(self) != ScaleRule() and not (self.dynamic and self.symmetric):
+        if rule_of(self) != ScaleRule(mx_rule=self.mx_rule) and not (self.dynamic and self.symmetric):
             return "amax_lower, amax_upper and rounds_up need dynamic, symmetric scales"
         return None
 
@@ -120,12 +121,12 @@ def check_spec(spec: Float8Spec, part: str) -> None:
         raise ValueError(f"The strategy for {subject} must be one of {', '.join(allowed)}; got {spec!r}")
     if spec.actorder and part != "weight":
         raise ValueError(f"actorder is for weights, not for {subject}")
-    if part == "weight" and rule_of(spec) != ScaleRule():
+    if part == "weight" and rule_of(spec) != ScaleRule(mx_rule=spec.mx_rule):
         raise ValueError("amax_lower, amax_upper and rounds_up are for activations, not for a layer's weight")
 
 
 def rule_of(spec: Float8Spec) -> ScaleRule:
-    return ScaleRule(float(spec.amax_lower), float(spec.amax_upper), spec.rounds_up)
+    return ScaleRule(float(spec.amax_lower), float(spec.amax_upper), spec.rounds_up, spec.mx_rule)
 
 
 def axes_of(spec: Float8Spec, part: str) -> tuple[Axis, Axis]:
@@ -151,7 +152,7 @@ def is_plain(spec: Float8Spec) -> bool:
 
 def activation_of(spec: Float8Spec) -> ActivationSpec:
     tokens, k = axes_of(spec, "input")
-    return ActivationSpec(spec.dtype, tokens.block, k.block, *rule_of(spec), is_static=not spec.dynamic)
+    return ActivationSpec(spec.dtype, tokens.block, k.block, **rule_of(spec)._asdict(), is_static=not spec.dynamic)
 
 
 def spec_of_activation(activation: ActivationSpec) -> Float8Spec:

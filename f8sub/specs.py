@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
-from .formats import dtype_name, dtype_named
+from .formats import E8M0, dtype_name, dtype_named
 
 BACKEND_NAMES = ("reference", "scaled_mm", "triton", "gluon")
+MxRule = Literal["ceil", "floor"]
 
 
 Self = TypeVar("Self")
@@ -53,6 +54,11 @@ class ScaleRule(NamedTuple):
     amax_lower: float = 0.0
     amax_upper: float = math.inf
     rounds_up: bool = False  # To a power of two.
+    mx_rule: MxRule | None = None  # Scales are E8M0. See `numerics.mx_scale_for`.
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.float32 if self.mx_rule is None else E8M0
 
 
 @dataclass(frozen=True)
@@ -66,10 +72,11 @@ class ActivationSpec(_Immutable):
     amax_upper: float = math.inf
     rounds_up: bool = False
     is_static: bool = False  # The weight holds the scales, which all tokens share.
+    mx_rule: MxRule | None = None
 
     @property
     def rule(self) -> ScaleRule:
-        return ScaleRule(self.amax_lower, self.amax_upper, self.rounds_up)
+        return ScaleRule(self.amax_lower, self.amax_upper, self.rounds_up, self.mx_rule)
 
     def to_plain(self) -> dict[str, Any]:
         return asdict(self) | {"dtype": dtype_name(self.dtype)}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from . import gluon, reference, scaled_mm, static, triton
 from .product import Backend, Operands, Plan, Product, Recipe, as_rows, check_devices
 
 Run = Callable[[Operands], torch.Tensor]
+Watcher = Callable[[Recipe, Operands, torch.Tensor], None]
 
 BACKENDS: dict[str, Backend] = {"reference": reference, "scaled_mm": scaled_mm, "triton": triton, "gluon": gluon}
 
@@ -20,6 +22,7 @@ MOST_PLANS = 8192  # A server meets a new token count on most requests.
 _plans: dict[Hashable, Run] = {}
 _refused_when_run: dict[Hashable, dict[str, str]] = {}
 last_calls: dict[int, Any] = {}  # Plans that `tensor.eager` has remembered, by the id of a weight.
+_watchers: list[Watcher] = []
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,25 @@ def forget_plans() -> None:
         cache.clear()
 
 
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Show `watcher` every product and its result. Only the plans made meanwhile know of it, so others pay nothing."""
+    _watchers.append(watcher)
+    forget_plans()
+    try:
+        yield
+    finally:
+        _watchers.remove(watcher)
+        forget_plans()
+
+
+def _run_watched(recipe: Recipe, run: Run, operands: Operands) -> torch.Tensor:
+    out = run(operands)
+    for watcher in tuple(_watchers):
+        watcher(recipe, operands, out)
+    return out
+
+
 def _plan_and_run(recipe: Recipe, operands: Operands, key: Hashable) -> torch.Tensor:
     x, gpu = operands.x, hardware.describe(operands.weight.device)
     product = Product(recipe, operands._replace(x=as_rows(x)), gpu, tuple(x.shape[:-1]))
@@ -130,6 +152,7 @@ def _adapted(plan: Plan, product: Product, x: torch.Tensor) -> Run:
         return plan.run(operands._replace(x=as_rows(operands.x))).view(out_shape)
 
     run = plan.run if x.dim() == 2 or (plan.keeps_token_shape and x.is_contiguous()) else on_rows
+    run = functools.partial(_run_watched, recipe, run) if _watchers else run
     return functools.partial(_run_static, recipe, code_dtype, run) if recipe.is_static and 0 not in product.mnk else run
 
 

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 
 from ..grid import Axis, Grid
+from ..specs import MxRule, ScaleRule
 from .casts import cast
 from .choose import multiply
 from .product import Operands, check_devices, recipe_from_text
+
+Parts = tuple[torch.Tensor, torch.Tensor]  # Codes and scales.
 
 _library = torch.library.Library("f8sub", "DEF")
 _library.define(
     "linear(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, Tensor? norm_weight, "
     "str recipe) -> Tensor"
 )
-_library.define("quantize(Tensor values, int[] blocks, ScalarType dtype) -> (Tensor, Tensor)")
+_library.define("quantize(Tensor values, int[] blocks, ScalarType dtype, str? mx_rule=None) -> (Tensor, Tensor)")
 
 
 def _linear(*arguments: Any) -> torch.Tensor:
@@ -55,14 +58,17 @@ def _gradient(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     return grad_x if wants_x else None, None, None, None, grad.flatten(0, -2).sum(0) if wants_bias else None, None, None
 
 
-def _quantize(values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _quantize(values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype, mx_rule: MxRule | None = None) -> Parts:
     """Contiguous codes and scales, with one `Axis.block` for each dimension."""
-    return cast(values, tuple(map(Axis, blocks)), dtype)
+    return cast(values, tuple(map(Axis, blocks)), dtype, ScaleRule(mx_rule=mx_rule))
 
 
-def _empty_parts(values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+def _empty_parts(
+    values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype, mx_rule: MxRule | None = None
+) -> Parts:
     scale_shape = Grid(tuple(map(Axis, blocks))).scale_shape(values.shape)
-    return values.new_empty(values.shape, dtype=dtype), values.new_empty(scale_shape, dtype=torch.float32)
+    scale_dtype = ScaleRule(mx_rule=mx_rule).scale_dtype
+    return values.new_empty(values.shape, dtype=dtype), values.new_empty(scale_shape, dtype=scale_dtype)
 
 
 for _name, _run, _fake in ("linear", _linear, _empty_output), ("quantize", _quantize, _empty_parts):

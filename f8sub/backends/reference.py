@@ -39,7 +39,7 @@ def _run(recipe: Recipe, x_dtype: torch.dtype, operands: Operands) -> torch.Tens
     for start in range(0, n, slice_rows):
         values = decode(weight[start : start + slice_rows])
         slice_axis, cells = row_axis.cut(n, start, len(values), 1)
-        _scale_in_place(values, weight_scale[cells] * decode.unit, slice_axis, k_axis)
+        _scale_in_place(values, weight_scale[cells].float() * decode.unit, slice_axis, k_axis)
         torch.mm(x, values.t(), out=out[:, start : start + slice_rows])
     if bias is not None:
         out += bias

@@ -49,8 +49,8 @@ def checked_grid(
 
 def check_parts(qdata: torch.Tensor, scale: torch.Tensor, grid: Grid) -> None:
     formats.check_code_dtype(qdata.dtype, "qdata's dtype")
-    if scale.dtype != torch.float32:
-        raise ValueError(f"scale must be float32, not {scale.dtype}; pass scale.float()")
+    if scale.dtype not in (torch.float32, formats.E8M0):
+        raise ValueError(f"scale must be float32 or float8_e8m0fnu, not {scale.dtype}; pass scale.float()")
     if scale.device != qdata.device:
         raise ValueError(f"qdata is on {qdata.device} and scale on {scale.device}; move them to one device")
     if scale.shape != (expected := grid.scale_shape(qdata.shape)):

@@ -18,7 +18,7 @@ from ..backends import ops
 from ..from_torchao import Granularity, PerRow
 from ..granularity import grid_for
 from ..grid import Axis, Grid
-from ..specs import ActivationSpec, Float8MMConfig
+from ..specs import ActivationSpec, Float8MMConfig, MxRule
 from . import dispatch
 from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_settings
 
@@ -91,6 +91,7 @@ class Float8Tensor(torch.Tensor):
         float8_dtype: torch.dtype = torch.float8_e4m3fn,
         activation: ActivationSpec | None = None,
         mm_config: Float8MMConfig | None = None,
+        mx_rule: MxRule | None = None,
     ) -> "Float8Tensor":
         """Quantize a high-precision tensor."""
         if not isinstance(tensor, torch.Tensor):
@@ -100,7 +101,8 @@ class Float8Tensor(torch.Tensor):
         formats.check_code_dtype(float8_dtype, "float8_dtype")
         settings = checked_settings(tensor.dtype, activation, mm_config)
         grid = grid_for(granularity, tensor.dim())
-        codes, scale = native_codes(*ops.quantize(tensor.detach(), [axis.block for axis in grid.axes], float8_dtype))
+        blocks = [axis.block for axis in grid.axes]
+        codes, scale = native_codes(*ops.quantize(tensor.detach(), blocks, float8_dtype, mx_rule))
         return fresh(codes, scale, grid, *settings)
 
     @classmethod

@@ -1,0 +1,1 @@
+"""Attention over float8 keys and values."""
