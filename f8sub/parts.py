@@ -6,6 +6,7 @@ like `output_quantizer` or `k_quantizer`.
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 
 from . import numerics, simulated
 from .backends.product import why_x_stays_dense
+from .formats import E8M0, MX_BLOCK
 from .grid import WHOLE, Axis, Grid
 from .layers import Slot, device_of, head_counts, local_part
 from .quantizer import Float8Quantizer
@@ -113,6 +115,9 @@ def parts_of(module: Any) -> dict[str, Part]:
         return parts
     blocks, scale = _from_first_element(weight.scale, weight._grid, weight.shape)
     spec = spec_of_blocks(blocks, weight.shape, weight.qdata.dtype)
+    if scale.dtype == E8M0 and spec.group_size == MX_BLOCK:  # The rule that chose them cannot be told, and is spent.
+        spec = replace(spec, mx_rule="ceil")
+    scale = scale if spec.mx_rule else scale.float()
     parts["weight"] = Part(spec, scale.reshape(stored_shape(spec, "weight", weight.shape)))
     if weight.activation is None or isinstance(module, nn.Embedding):
         return parts

@@ -163,7 +163,7 @@ def _quantized(slot: Slot, config: Config) -> torch.Tensor:
         return sharded.quantized(weight, config, slot.is_transposed)
     if not isinstance(weight, Float8Tensor):
         spec, values = specs["weight"], weight.detach().t() if slot.is_transposed else weight.detach()
-        codes, scale = ops.quantize(values, [axis.block for axis in axes_of(spec, "weight")], spec.dtype)
+        codes, scale = ops.quantize(values, [axis.block for axis in axes_of(spec, "weight")], spec.dtype, spec.mx_rule)
         weight = parts.float8_weight(codes, Part(spec, scale), weight.dtype)
         weight = weight.t() if slot.is_transposed else weight  # Kernels want K to be the contiguous axis.
     cast = specs.get("input")

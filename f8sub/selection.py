@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import nn
 
 from . import layers
-from .config import Config, Float8DynamicConfig, Float8SchemeConfig, Float8WeightOnlyConfig
+from .config import Config, Float8DynamicConfig, Float8SchemeConfig, Float8WeightOnlyConfig, MXFP8Config
 from .layers import FilterFn, Slot
 from .parts import quantizers_of
 from .quantizer import Float8Quantizer
@@ -97,8 +97,8 @@ def _matching(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:
 
 
 def applies_again(config: Config, slot: Slot) -> bool:
-    """Without targets, these two presets leave what they could have made, so that each call can take other layers."""
-    if not isinstance(config, Float8DynamicConfig | Float8WeightOnlyConfig) or config.targets is not None:
+    """Without targets, these presets leave what they could have made, so that each call can take other layers."""
+    if not isinstance(config, Float8DynamicConfig | Float8WeightOnlyConfig | MXFP8Config) or config.targets is not None:
         return True
     has_quantizers = bool(quantizers_of(slot.module).keys() - {"weight"})
     return has_quantizers or (not slot.is_coded and getattr(slot.weight, "activation_scale", None) is not None)

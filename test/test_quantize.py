@@ -20,11 +20,13 @@ from f8sub import (
     Float8MMConfig,
     Float8Tensor,
     Float8WeightOnlyConfig,
+    MXFP8Config,
     PerBlock,
     PerRow,
     PerTensor,
     dequantize_,
     hardware,
+    parts,
     quantize_,
 )
 
@@ -73,6 +75,27 @@ def test_weight_only_leaves_activations_alone(granularity, device):
     quantize_(layer, Float8WeightOnlyConfig(granularity))
     expected = F.linear(x.double(), layer.weight.dequantize(torch.float64), layer.bias.double())
     assert relative_error(layer(x), expected) < 2e-3  # Casting x to float8 would give 3e-2.
+
+
+@pytest.mark.parametrize("quantize", [quantize_, torchao.quantize_], ids=["ours", "torchao"])
+@pytest.mark.parametrize(
+    "options", [{}, {"mx_rule": "floor", "weight_dtype": torch.float8_e5m2}, {"weight_only": True}]
+)
+def test_mx_reaches_the_weight_and_is_read_back(quantize, options):
+    model, config = mlp(), MXFP8Config(**options)
+    dense = model[0].weight.detach().copy_(uneven(320, 200, block=32))
+    quantize(model, config)
+    expected = Float8Tensor.from_hp(dense, PerBlock([1, 32]), float8_dtype=config.weight_dtype, mx_rule=config.mx_rule)
+    assert_exact(model[0].weight, expected)
+    assert (model[0].weight.scale.dtype, model[0].weight.activation) == (torch.float8_e8m0fnu, config.activation)
+    found = parts.parts_of(model[0])
+    assert found["weight"].spec.mx_rule and (found.get("input") and found["input"].spec) == config._specs.get("input")
+
+    report = quantize_(model, config)
+    assert set(report.skipped.values()) == {"already quantized"}
+    assert report.bytes_after == 320 * (200 + 7 + 4) + 136 * (320 + 10)
+    dequantize_(model)
+    assert_exact(model[0].weight.data, expected)
 
 
 @each_granularity
