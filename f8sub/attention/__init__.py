@@ -1,1 +1,3 @@
-"""Attention over float8 keys and values."""
+"""Attention over float8 keys and values. Importing it registers its ops."""
+
+from . import sdpa  # noqa: F401
