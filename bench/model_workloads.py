@@ -33,6 +33,7 @@ SHAPES = {
     "decode32": Shape(32, 1, 256, 512, 10),
     "prefill": Shape(1, 4096, 0, 4096, 1),
     "generate": Shape(1, 32, 0, 512, 256),
+    "long": Shape(16, 1, 8182, 8192, 10),
 }
 
 
@@ -85,6 +86,10 @@ class Workload:
         self._build_model()
         size = self.shape.batch, self.shape.tokens
         self.ids = torch.randint(self.config.vocab_size, size, generator=self._generator(0), device=self.device)
+        self._build_cache()
+        self._release_memory()
+
+    def _build_cache(self):
         self.cache = StaticCache(self.config, self.shape.cache)
         heads = self.config.num_key_value_heads, self.config.head_dim
         self.cache.early_initialization(self.shape.batch, *heads, torch.bfloat16, self.device)
@@ -92,7 +97,6 @@ class Workload:
         for layer in self.cache.layers:
             layer.keys.normal_(generator=generator)
             layer.values.normal_(std=4, generator=generator)  # Attention's average then still shows in the logits.
-        self._release_memory()
 
     def _generator(self, seed):
         return torch.Generator(self.device).manual_seed(seed)

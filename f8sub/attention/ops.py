@@ -35,12 +35,16 @@ def _run(plan: Callable[..., Callable[..., Any]], tensors: Sequence[Any], *setti
     layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
     key = plan, *settings, *layouts
     if (run := _plans.get(key)) is None:
-        if len(devices := {str(t.device) for t in tensors if t is not None}) > 1:
-            raise RuntimeError(f"Attention needs all its tensors on one device; got {', '.join(sorted(devices))}")
+        _check_devices(tensors)
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
         run = _plans[key] = plan(tensors, *settings)
     return run(*tensors)
+
+
+def _check_devices(tensors: Sequence[Any]) -> None:
+    if len(devices := {str(t.device) for t in tensors if t is not None}) > 1:
+        raise RuntimeError(f"Attention needs all its tensors on one device; got {', '.join(sorted(devices))}")
 
 
 def _has_kernels(dense: torch.Tensor, *code_dtypes: torch.dtype, only_decodes: bool = False) -> bool:
@@ -96,6 +100,7 @@ def _decode(*arguments: Any) -> torch.Tensor:
 
 
 def _empty_output(query: torch.Tensor, *others: Any) -> torch.Tensor:
+    _check_devices((query, *others[:-1]))  # Else a meta mask would give a real query uninitialized memory.
     return query.new_empty(*query.shape[:3], others[2].shape[3])
 
 

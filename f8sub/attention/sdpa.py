@@ -53,7 +53,8 @@ def _checked_mask(mask: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, 
         raise TypeError(f"attn_mask must be bool, float32 or of the query's dtype, {dtype}; got {mask.dtype}")
     if mask.dim() > 4 or any(n != 1 and n != full for n, full in zip(mask.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(
-            f"attn_mask of shape {tuple(mask.shape)} does not broadcast to [batch, heads, queries, keys], {tuple(shape)}"
+            f"attn_mask of shape {tuple(mask.shape)} does not broadcast to {tuple(shape)}, which is "
+            "[batch, heads, queries, keys]"
         )
     return mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..attention.states import CachedStates
 from ..layers import uses_attention_table
 
 _NAME = "f8sub_grouped_sdpa"
@@ -84,7 +85,8 @@ def _attend(
     sdpa, scale = ALL_ATTENTION_FUNCTIONS["sdpa"], options.get("scaling")
     batch, _, tokens, width = query.shape
     is_plain = options.get("position_bias") is None and not options.get("dropout") and value.shape[-1] == width
-    if isinstance(attention_mask, torch.Tensor) and is_plain and sdpa is sdpa_attention_forward:
+    is_copied = isinstance(attention_mask, torch.Tensor) and not isinstance(key, CachedStates)
+    if is_copied and is_plain and sdpa is sdpa_attention_forward:
         if _kernel_takes_groups(query.device, query.dtype, width):
             out = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scale, enable_gqa=True)
             return out.transpose(1, 2).contiguous(), None

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from .. import numerics
+from ..attention.scales import offer_scales
 from ..parent import Parent
 from ..specs import Prologue
 from ..tensor import Float8Tensor
@@ -141,9 +142,9 @@ def parameters_of(linears: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    if module._forward_pre_hooks or "forward" in module.__dict__:
+    before, hooks = module._forward_pre_hooks, module._forward_hooks
+    if "forward" in module.__dict__ or (before and any(hook is not offer_scales for hook in before.values())):
         return True
-    hooks = module._forward_hooks
     return bool(hooks) and any(getattr(hook, "__module__", None) != _OUTPUT_RECORDER for hook in hooks.values())
 
 

@@ -1,0 +1,254 @@
+"""One layer of a Float8KVCache.
+
+Token `t` lives in slot `t % capacity`. A full-attention layer has a slot for every token. A sliding one stops at its
+window, and then is a ring, whose slots are matched to the mask's columns when it is read.
+"""
+
+from typing import Any
+
+import torch
+from transformers.cache_utils import CacheLayerMixin
+
+from .. import hardware
+from ..attention import ops
+from ..attention.scales import Quantizers
+from ..attention.states import CachedStates, Reading
+from ..quantizer import Float8Quantizer
+from ..tensor import Float8Tensor
+
+_E4M3 = torch.float8_e4m3fn
+_SLOTS_AT_ONCE = 32
+
+
+class Float8Layer(CacheLayerMixin):
+    is_croppable = True
+
+    def __init__(self, max_length: int | None, window: int | None) -> None:
+        self.max_length, self.window = max_length, window
+        self.is_compileable, self.is_sliding = max_length is not None, window is not None
+        self.is_initialized = self.record_past = False
+        self.cache: list[torch.Tensor] = []
+        self.length: Any = 0  # With a maximum it is a tensor, which a CUDA graph can advance.
+        self._first_kept = 0  # As of the last crop.
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        self.dtype, self.device, self.batch_size = key_states.dtype, key_states.device, len(key_states)
+        slots = 0 if self.max_length is None else self._capacity_for(self.max_length)
+        self.cache = _empty_cache(key_states, value_states, slots)
+        if self.max_length is not None:
+            self.length = torch.zeros((), dtype=torch.int64, device=self.device)
+        self.is_initialized = True
+        self._pin()
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, quantizers: Quantizers | None = None
+    ) -> tuple[CachedStates, CachedStates]:
+        quantizers, tokens = quantizers or {}, key_states.shape[2]
+        for quantizer in quantizers.values():
+            quantizer.check_is_set()
+        start = self.room_for(tokens)
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        self._check_fit(key_states, value_states)
+        is_known = not isinstance(start, torch.Tensor)
+        end = start + tokens if is_known else self.max_length  # Where the length is unknown, its bound.
+        self._grow(end)
+        capacity = self.cache[0].shape[2]
+        static = [_static_scale(quantizers.get(part), self.cache[0]) for part in "kv"]
+        new = key_states.detach(), value_states.detach(), *static
+        positions = self._arange(start, tokens)
+
+        if end <= capacity:
+            ops.append(*new, positions, *self.cache)
+            seen = [part[:, :, :end] for part in self.cache] if end < capacity else self.cache, None
+        elif tokens == 1:
+            ops.append(*new, positions % capacity, *self.cache)
+            seen = self.cache, self._positions_in_ring(start + 1)
+        else:  # The last of these tokens take slots that the first still attend to.
+            fresh = _empty_cache(key_states, value_states, tokens)
+            ops.append(*new, self._arange(0, tokens), *fresh)
+            seen = fresh, None
+            if not is_known or start:
+                joined = [_joined(old, part) for old, part in zip(self.cache, fresh, strict=True)]
+                seen = joined, torch.cat([self._positions_in_ring(start), positions])
+            is_kept = positions >= start + tokens - capacity
+            ops.append(*new, torch.where(is_kept, positions % capacity, -1), *self.cache)
+        self._set_length(start + tokens)
+        reading = Reading(*seen, quantizers.get("q"), key_states.requires_grad or value_states.requires_grad)
+        return CachedStates(reading, True, key_states.dtype), CachedStates(reading, False, key_states.dtype)
+
+    def get_seq_length(self) -> Any:
+        """An int; or, while a graph is being made that must serve every length, a tensor."""
+        if not isinstance(self.length, torch.Tensor):
+            return self.length
+        is_in_graph = torch.compiler.is_compiling() or (
+            self.length.is_cuda and torch.cuda.is_current_stream_capturing()
+        )
+        return self.length if is_in_graph else int(self.length)
+
+    def room_for(self, tokens: int) -> Any:
+        """The length, if so many more tokens fit."""
+        length = self.get_seq_length()
+        known = 0 if isinstance(length, torch.Tensor) else length
+        if self.max_length is not None and known + tokens > self.max_length:
+            raise ValueError(
+                f"This Float8KVCache holds {known} tokens, and {tokens} more would pass its max_cache_len of "
+                f"{self.max_length}. Make it longer, call reset(), or leave max_cache_len out so that it grows."
+            )
+        return length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        length = self.room_for(query_length)  # generate asks outside its compiled step, so an overflow is caught here.
+        return self.max_length or length + query_length, 0
+
+    def get_max_length(self) -> int:
+        return self.max_length or -1
+
+    @property
+    def keys(self) -> Float8Tensor | None:  # type: ignore[override]
+        return self._kept(*self.cache[:2]) if self.cache else None
+
+    @property
+    def values(self) -> Float8Tensor | None:  # type: ignore[override]
+        return self._kept(*self.cache[2:]) if self.cache else None
+
+    def reset(self) -> None:
+        """What the slots hold is never read again, so it may stay."""
+        self._set_length(0)
+        self._first_kept = 0
+        if self.max_length is None:
+            self.cache, self.is_initialized = [], False
+
+    def activate_past_recording(self) -> None:
+        """Keep tokens that leave the window, so that any crop is possible."""
+        self.record_past = True
+        if self.is_initialized and self.max_length is not None:
+            self._grow(self.max_length)
+
+    def length_after_crop(self, tokens: int) -> int:
+        """As in transformers, a negative number is removed from the end, and a positive one is the length to keep."""
+        length = self.get_seq_length()
+        remaining = min(length, tokens) if tokens > 0 else max(0, length + tokens)
+        if remaining and self.window and max(0, remaining + 1 - self.window) < self._first_token():
+            raise RuntimeError(
+                f"Cannot crop to {remaining} tokens: a sliding layer has dropped those before {self._first_token()}. "
+                "Call activate_past_recording() on the cache before filling it."
+            )
+        return remaining
+
+    def crop(self, tokens_to_remove: int) -> None:
+        remaining = self.length_after_crop(int(tokens_to_remove))
+        self._first_kept = min(self._first_token(), remaining)
+        self._set_length(remaining)
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.is_initialized:
+            self.batch_select_indices(torch.arange(self.batch_size).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Any) -> None:
+        """In place if the batch keeps its size, since a CUDA graph knows these addresses."""
+        if not self.is_initialized:
+            return
+        rows = torch.arange(self.batch_size, device=self.device)[torch.as_tensor(indices, device=self.device)]
+        if len(rows) != self.batch_size:
+            self.cache, self.batch_size = [_bits(part)[rows].view(part.dtype) for part in self.cache], len(rows)
+            self._pin()
+            return
+        length = self.get_seq_length()
+        for part in self.cache:
+            filled = _bits(part)[:, :, :length]
+            filled.copy_(filled[rows])
+
+    def offload(self) -> None:
+        raise NotImplementedError("A Float8KVCache cannot be offloaded; use DynamicCache(offloading=True)")
+
+    def _check_fit(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        for states, codes in (keys, self.cache[0]), (values, self.cache[2]):
+            wanted = (*codes.shape[:2], keys.shape[2], codes.shape[3])
+            if tuple(states.shape) != wanted or states.device != self.device:
+                raise ValueError(
+                    f"This Float8KVCache takes [batch, heads, tokens, head size] = {wanted} on {self.device}; got "
+                    f"{tuple(states.shape)} on {states.device}. Make a new cache for another batch size or model."
+                )
+
+    def _capacity_for(self, tokens: int) -> int:
+        return tokens if self.window is None or self.record_past else min(tokens, self.window)
+
+    def _grow(self, tokens: int) -> None:
+        """By a sixty-fourth: that copying is little beside attention's reading, and few slots stand empty."""
+        if self._capacity_for(tokens) <= self.cache[0].shape[2]:
+            return
+        slots = self.max_length or -(-(tokens + tokens // 64) // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
+        grown = _empty_cache(self.cache[0], self.cache[2], self._capacity_for(slots))
+        self._first_kept = self._first_token()
+        positions = self._arange(self._first_kept, self.get_seq_length() - self._first_kept)
+        for old, part in zip(self.cache, grown, strict=True):
+            if self._first_kept:
+                _bits(part)[:, :, positions % part.shape[2]] = _bits(old)[:, :, positions % old.shape[2]]
+            else:
+                part[:, :, : old.shape[2]] = old
+        self.cache = grown
+        self._pin()
+
+    def _first_token(self) -> int:
+        return max(self._first_kept, self.get_seq_length() - self.cache[0].shape[2]) if self.cache else 0
+
+    def _kept(self, codes: torch.Tensor, scales: torch.Tensor) -> Float8Tensor:
+        first, length = self._first_token(), self.get_seq_length()
+        slots = self._arange(first, length - first) % codes.shape[2] if first else slice(length)
+        codes, scales = (_bits(part)[:, :, slots].view(part.dtype) for part in (codes, scales))
+        return Float8Tensor(codes, scales, (1, 1, 1, codes.shape[3]), self.dtype)
+
+    def _positions_in_ring(self, length: Any) -> torch.Tensor:
+        capacity = self.cache[0].shape[2]
+        return length - 1 - (length - 1 + capacity - self._arange(0, capacity)) % capacity
+
+    def _arange(self, start: Any, count: int) -> torch.Tensor:
+        if isinstance(start, torch.Tensor):
+            return start + torch.arange(count, device=self.device)
+        return torch.arange(start, start + count, device=self.device)
+
+    def _set_length(self, length: Any) -> None:
+        if not isinstance(self.length, torch.Tensor):
+            self.length = length
+        elif isinstance(length, torch.Tensor):
+            self.length.copy_(length)
+        else:
+            self.length.fill_(length)
+
+    def _pin(self) -> None:
+        """torch.compile leaves out CUDA graphs that write to their inputs, unless those never move."""
+        if self.max_length is not None and not torch.compiler.is_compiling():
+            for tensor in (*self.cache, self.length):
+                torch._dynamo.mark_static_address(tensor)
+
+
+def _empty_cache(keys: torch.Tensor, values: torch.Tensor, slots: int) -> list[torch.Tensor]:
+    code_dtype = hardware.dtype_on(keys.device, _E4M3)
+    parts = (keys.shape[3], code_dtype), (1, torch.float32), (values.shape[3], code_dtype), (1, torch.float32)
+    return [keys.new_empty((*keys.shape[:2], slots, size), dtype=dtype) for size, dtype in parts]
+
+
+def _static_scale(quantizer: Float8Quantizer | None, codes: torch.Tensor) -> torch.Tensor | None:
+    """None, which means dynamic, also for what the cache's codes cannot follow: a zero point, or e5m2's range."""
+    if quantizer is None or not quantizer.spec.symmetric or quantizer.spec.dtype not in (_E4M3, torch.float8_e4m3fnuz):
+        return None
+    if quantizer.scale.numel() not in (1, codes.shape[1]):
+        raise ValueError(
+            f"This layer has {quantizer.scale.numel()} stored {quantizer.part} scales, and caches {codes.shape[1]} "
+            'heads. For a model whose heads are sharded, calibrate with attention="tensor".'
+        )
+    ratio = torch.finfo(quantizer.spec.dtype).smallest_normal / torch.finfo(codes.dtype).smallest_normal
+    return quantizer.scale.contiguous() if ratio == 1 else quantizer.scale * ratio  # As in `formats.to_twin`.
+
+
+def _bits(part: torch.Tensor) -> torch.Tensor:
+    """torch cannot index float8 on every device."""
+    return part.view(torch.uint8) if part.dtype.itemsize == 1 else part
+
+
+def _joined(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    return torch.cat([_bits(old), _bits(new)], 2).view(old.dtype)
