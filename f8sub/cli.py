@@ -6,6 +6,7 @@ import io
 import os
 import platform
 import re
+import shlex
 import sys
 import unicodedata
 import warnings
@@ -26,7 +27,7 @@ from .commands import comparison, conversion
 from .commands.comparison import Measurement
 from .commands.texts import read_text
 from .commands.usage import UsageError
-from .config import Config, Float8DynamicConfig, Float8StaticConfig, Float8WeightOnlyConfig
+from .config import Config, Float8DynamicConfig, Float8StaticConfig, Float8WeightOnlyConfig, MXFP8Config
 from .from_torchao import PerBlock, PerRow, PerTensor
 from .functional import explain
 from .integrations.saving import SHARD_SIZE
@@ -34,6 +35,7 @@ from .report import format_bytes
 from .tensor import Float8Tensor
 
 _GRANULARITIES = {"tensor": PerTensor(), "row": PerRow(), "block": PerBlock([128, 128])}
+_SCHEMES = [*_GRANULARITIES, "mxfp8"]
 _INFO_WIDTH = 4096  # `info` asks about a square weight of this size,
 _INFO_TOKENS = (1, 4096)  # for decoding and for a long prompt.
 
@@ -82,10 +84,12 @@ def _parser() -> argparse.ArgumentParser:
         "--granularity",
         nargs="+",
         action="extend",
-        choices=_GRANULARITIES,
+        choices=_SCHEMES,
         metavar="NAME",
-        help="what shares a scale: one or more of tensor, row and block (default: row)",
+        help="what shares a scale: one or more of tensor, row, block and mxfp8 (default: row)",
     )
+    _add_ignore(compare)
+    compare.add_argument("--layers", action="store_true", help="also print each layer's error, worst first")
     compare.add_argument("--weight-only", action="store_true", help="leave the activations in bf16")
     compare.add_argument("--calibration", metavar="TEXT_FILE", help="also measure static scales, set from this text")
     compare.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU with float8, or else the CPU)")
@@ -106,8 +110,8 @@ def _add_quantize(commands: Any) -> None:
     add = quantize.add_argument
     add("source", metavar="SRC", help="a model's name on huggingface.co, or a local folder")
     add("destination", metavar="DST", help="the folder to write")
-    add("--granularity", choices=_GRANULARITIES, help="what shares a scale (default: row; with --calibration, tensor)")
-    add("--ignore", nargs="+", action="extend", default=[], metavar="PATTERN", help="name, re:REGEX or class to leave")
+    add("--granularity", choices=_SCHEMES, help="what shares a scale (default: row; with --calibration, tensor)")
+    _add_ignore(quantize)
     activations = quantize.add_mutually_exclusive_group()
     activations.add_argument("--weight-only", action="store_true", help="leave the activations dense")
     activations.add_argument("--calibration", metavar="TEXT_FILE", help="set static activation scales from this text")
@@ -118,10 +122,19 @@ def _add_quantize(commands: Any) -> None:
     add("--trust-remote-code", action="store_true", help="run the model code that SRC brings")
 
 
-def _configs(granularities: Sequence[str], weight_only: bool) -> dict[str, Config]:
-    if weight_only:
-        return {f"{name} weight-only": Float8WeightOnlyConfig(_GRANULARITIES[name]) for name in granularities}
-    return {name: Float8DynamicConfig(_GRANULARITIES[name]) for name in granularities}
+def _add_ignore(command: argparse.ArgumentParser) -> None:
+    text = "name, re:REGEX or class to leave"
+    command.add_argument("--ignore", nargs="+", action="extend", default=[], metavar="PATTERN", help=text)
+
+
+def _configs(schemes: Sequence[str], weight_only: bool) -> dict[str, Config]:
+    return {f"{name} weight-only" if weight_only else name: _config(name, weight_only) for name in schemes}
+
+
+def _config(scheme: str, weight_only: bool) -> Config:
+    if scheme == "mxfp8":
+        return MXFP8Config(weight_only=weight_only)
+    return (Float8WeightOnlyConfig if weight_only else Float8DynamicConfig)(_GRANULARITIES[scheme])
 
 
 def _info(arguments: argparse.Namespace) -> Iterator[str]:
@@ -170,7 +183,8 @@ def _compare(arguments: argparse.Namespace) -> Iterator[str]:
     text = "" if arguments.calibration is None else read_text(Path(arguments.calibration), _tell)
     configs |= {"static tensor": Float8StaticConfig()} if text else {}
     with _in_a_line():
-        results = comparison.compare(arguments.model, configs, device, _tell, text)
+        configs = {label: dataclasses.replace(config, ignore=arguments.ignore) for label, config in configs.items()}
+        results = comparison.compare(arguments.model, configs, device, _tell, text, by_layer=arguments.layers)
 
     yield from (f"{arguments.model} on {_device_name(device)}", "")
     yield from _table(results)
@@ -182,6 +196,17 @@ def _compare(arguments: argparse.Namespace) -> Iterator[str]:
     yield f"Tokens/s: {comparison.SAMPLE_TOKENS} greedy tokens at batch 1, without torch.compile."
     if device.type == "cpu":
         yield "On a CPU float8 is slower than bf16, and only saves memory. Speed needs a GPU with float8 arithmetic."
+    for result in results:
+        if result.layers is not None:
+            yield from ("", *f"{result.label}: {result.layers}".splitlines())
+            yield from _how_to_skip(result.label, [*arguments.ignore, *result.worst_modules])
+
+
+def _how_to_skip(label: str, patterns: list[str]) -> Iterator[str]:
+    yield from ("", f"To leave the worst layers of {label} in bf16, give compare or quantize")
+    yield f"  --ignore {shlex.join(patterns)}"
+    yield "or give a config"
+    yield f"  ignore={patterns}"
 
 
 def _quantize(arguments: argparse.Namespace) -> Iterator[str]:
@@ -189,8 +214,8 @@ def _quantize(arguments: argparse.Namespace) -> Iterator[str]:
     if arguments.calibration is None:
         if arguments.attention:
             raise UsageError("--attention needs --calibration")
-        (config,) = _configs([name], arguments.weight_only).values()
-    elif name == "block":
+        config = _config(name, arguments.weight_only)
+    elif name in ("block", "mxfp8"):
         raise UsageError("blocks have dynamic activation scales; drop --calibration, or use another --granularity")
     else:
         config = Float8StaticConfig(_GRANULARITIES[name], attention=arguments.attention)

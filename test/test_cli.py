@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -98,6 +99,48 @@ def test_compare_defaults_to_rows(run, folder, flags, label):
     assert run("compare", folder, *flags)[1].splitlines()[2].split(maxsplit=1) == ["bf16", label]
 
 
+@pytest.mark.parametrize("flags, label", [([], "mxfp8"), (["--weight-only"], "mxfp8 weight-only")])
+def test_compare_mxfp8(run, folder, flags, label):
+    status, out, _ = run("compare", folder, "--granularity", "mxfp8", "--device", "cpu", *flags)
+    assert status == 0 and out.splitlines()[2].split(maxsplit=1) == ["bf16", label]
+    assert row(out, "bytes")[1] == "502.1 kB"  # 294,912 codes, and a byte for each 32 of them.
+    assert 0 < float(row(out, "KL from bf16")[1]) < 0.01
+
+
+def layer_lines(out):
+    return re.findall(r"^ +([\d.]+)% +[\d.]+% +(\d+)  (\w+) +(\S+)$", out, re.MULTILINE)
+
+
+def advice(out):
+    return shlex.split(re.search(r"^  (--ignore .*)", out, re.MULTILINE)[1])
+
+
+def test_layers_shows_the_layer_that_quantizes_badly_and_how_to_skip_it(run, folder, device):
+    model, bad = decoder(num_hidden_layers=1), "model.layers.0.self_attn.v_proj"
+    model.get_submodule(bad).weight.data[:, 0] = 1e4  # It takes up each row's range, and meets only zeros.
+    model.model.layers[0].input_layernorm.weight.data[0] = 0
+    save(model, folder)
+    status, out, _ = run("compare", folder, "--layers", "--device", device)
+    errors, tokens, weights, names = zip(*layer_lines(out), strict=True)
+    assert status == 0 and "row: Error against bf16, worst first" in out
+    assert len(names) == 7 and set(tokens) == {"256"} and set(weights) == {"original"}
+    assert names[0] == bad and float(errors[0]) > 30 > 10 > float(errors[1])
+    assert advice(out) == ["--ignore", *names[:3]] and f"ignore={list(names[:3])}" in out
+
+    status, again, _ = run("compare", folder, "--layers", "--device", device, *advice(out))
+    assert status == 0 and {line[3] for line in layer_lines(again)} == set(names[3:])
+    assert advice(again)[:4] == advice(out)
+    assert float(row(again, "KL from bf16")[1]) < float(row(out, "KL from bf16")[1])
+    assert "Quantized 4 of" in run("quantize", folder, folder / "float8", *advice(out))[1]
+
+
+@pytest.mark.parametrize(
+    "pattern, message", [("nothing", "'nothing' matches no module"), ("re:(", "not a valid regex")]
+)
+def test_compare_refuses_a_pattern_that_leaves_nothing_out(refusal, folder, pattern, message):
+    assert message in refusal("compare", folder, "--ignore", pattern, "--device", "cpu")
+
+
 def test_perplexity_is_the_models_own_loss(folder):
     (measured,) = comparison.compare(str(folder), {}, torch.device("cpu"), lambda _: None)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
@@ -139,6 +182,7 @@ def test_a_sample_cannot_command_or_upset_the_terminal(monkeypatch, encoding, sh
         (["squeeze"], "invalid choice"),
         (["compare"], "MODEL; see `f8sub compare --help`"),
         (["compare", "model", "--granularity", "column"], "tensor.*row.*block"),
+        (["quantize", "a", "b", "--granularity", "mxfp8", "--calibration", "text"], "drop --calibration"),
         (["compare", "model", "--weight"], "unrecognized"),
         (["compare", "model", "--device", "gpu"], "cpu, cuda or cuda:N"),
         (["compare", "model", "--device", "cuda:99"], "no device cuda:99; this machine has cpu"),

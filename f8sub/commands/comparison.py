@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,11 +15,16 @@ from ..calibrate import calibrate_
 from ..config import Config, Float8StaticConfig
 from ..integrations.blueprint import import_transformers
 from ..quantize import model_bytes, quantize_
+from ..selection import unused_patterns
+from ..verification import verify
+from ..verification.report import VerifyReport
 from .texts import calibration_batches, context_of, load_tokenizer, windows_of
 from .usage import Progress, UsageError, loading
 
 PROMPT = "The best way to learn a new language is"
 SAMPLE_TOKENS = 32
+_TOKENS_BY_LAYER = 256  # Each of their products is computed again on the CPU.
+_WORST_NAMED = 3
 _ROWS_AT_ONCE = 128  # A row of log-probabilities is as long as the vocabulary.
 
 
@@ -31,6 +36,8 @@ class Measurement(NamedTuple):
     perplexity: float
     tokens_per_second: float
     sample: str
+    layers: VerifyReport | None = None
+    worst_modules: Sequence[str] = ()  # As `ignore` takes them.
 
 
 def evaluation_text() -> str:
@@ -38,15 +45,25 @@ def evaluation_text() -> str:
 
 
 def compare(
-    name: str, configs: Mapping[str, Config], device: torch.device, progress: Progress, calibration_text: str = ""
+    name: str,
+    configs: Mapping[str, Config],
+    device: torch.device,
+    progress: Progress,
+    calibration_text: str = "",
+    *,
+    by_layer: bool = False,
 ) -> list[Measurement]:
     """bf16, then each config. The model is loaded afresh for each, so that memory holds one copy of it."""
     tokenizer, windows = _tokenizer_and_windows(name)
     prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
-    measurements, bf16_logits = [], []
+    measurements, bf16_logits, original = [], [], None
     for label, config in {"bf16": None, **configs}.items():
         progress(f"{label}: loading {name}")
-        model = _load_model(name).to(device)
+        model = _load_model(name)
+        if config is None:
+            _check_ignored(model, configs)
+            original = model.state_dict() if by_layer else None  # It stays on the CPU.
+        model.to(device)
         if config is not None:
             progress(f"{label}: quantizing")
             _quantize(model, config)
@@ -68,10 +85,28 @@ def compare(
         sample, speed = _timed_sample(model, prompt.to(device))
         text = tokenizer.decode(sample)
         count = sum(map(len, scores))
-        measurements.append(Measurement(label, model_bytes(model), count, kl.item(), loss.exp().item(), speed, text))
+        measured = Measurement(label, model_bytes(model), count, kl.item(), loss.exp().item(), speed, text)
+        if by_layer and config is not None:
+            progress(f"{label}: checking each layer")
+            with torch.inference_mode(), verify(model, against="bf16", original=original) as report:
+                model(windows[0][None, :_TOKENS_BY_LAYER].to(device), use_cache=False)
+            measured = measured._replace(layers=report, worst_modules=_worst_modules(model, report))
+        measurements.append(measured)
         del model
         gc.collect()
     return measurements
+
+
+def _check_ignored(model: torch.nn.Module, configs: Mapping[str, Config]) -> None:
+    if unused := unused_patterns(model, [pattern for config in configs.values() for pattern in config.ignore or ()]):
+        raise UsageError(f"--ignore {unused[0]!r} matches no module; --layers lists the layers")
+
+
+def _worst_modules(model: torch.nn.Module, report: VerifyReport) -> list[str]:
+    """A layer may be one of a module's weights, as experts are."""
+    modules = dict(model.named_modules())
+    owners = (layer.name if layer.name in modules else layer.name.rpartition(".")[0] for layer in report.layers)
+    return [name for name in dict.fromkeys(owners) if name and name in modules][:_WORST_NAMED]
 
 
 def token_scores(logits: torch.Tensor, reference: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -28,7 +28,7 @@ def verify(
     original: nn.Module | Mapping[str, torch.Tensor] | None = None,
     tolerance: float | None = None,
 ) -> Iterator[VerifyReport]:
-    """Recompute on the CPU every float8 product that runs inside the block, on any thread, and report each layer's error.
+    """Recompute on the CPU every float8 product inside the block, on any thread, and report each layer's error.
 
     The report is filled when the block ends, even by an exception.
 

@@ -119,7 +119,7 @@ class Weights:
             for model in [*([] if self._model is None else [self._model]), running[-1]]:
                 for name, module in model.named_modules():
                     if module is running[0]:
-                        return Layer(f"{self._name(model, _uncompiled(name))} ({size} copy)", id(model))
+                        return Layer(self._name(model, _uncompiled(f"{name}.<{size} copy>".lstrip("."))), id(model))
         if storage not in self._numbers:
             self._numbers[storage] = next(self._next_number)
         return Layer(f"weight {self._numbers[storage]} ({size})")
@@ -173,6 +173,11 @@ def _originals(model: nn.Module, original: nn.Module | Mapping[str, torch.Tensor
 
 def _same_view(original: torch.Tensor, stored: _Stored, view: _Stored) -> torch.Tensor:
     """What `view` would hold if `original` lay in memory as the codes do."""
+    if len(stored.shape) > 2 and (step := stored.strides[0]) == torch.Size(stored.shape[1:]).numel():
+        index, start = divmod(view.start, step)
+        if view.end <= (index + 1) * step:  # Copy one expert, if any, and not all.
+            expert = _Stored(0, stored.shape[1:], stored.strides[1:])
+            return _same_view(original[index], expert, view._replace(start=start))
     if original.stride() != stored.strides:
         original = original.new_empty_strided(stored.shape, stored.strides, device="cpu").copy_(original)
     return original.as_strided(view.shape, view.strides, original.storage_offset() + view.start)
