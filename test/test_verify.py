@@ -115,9 +115,9 @@ def test_a_backend_that_applies_the_wrong_scales_is_caught(plant, device):
     model, _ = mlp(device=device)
     model[2].weight.copy_(uneven(64, 320, block=1, device=device))
     plant(model[2].weight, with_shifted_scales)
-    with pytest.raises(RuntimeError, match=r"^2 has an error of .* against reference.* 1 of 2 layers"):
-        with verify(model, tolerance=0.01) as report:
-            model(torch.randn(3, 192, device=device))
+    message = r"^2 has an error of .* against reference.* 1 of 2 layers"
+    with pytest.raises(RuntimeError, match=message), verify(model, tolerance=0.01) as report:
+        model(torch.randn(3, 192, device=device))
     assert report.layers[0].error > 0.5 and report.layers[1].error < 0.01
 
 
@@ -134,10 +134,13 @@ def test_one_wrong_token_is_not_hidden_by_many_or_by_huge_ones(plant):
 def test_a_corrupted_stored_scale_is_caught_only_against_the_original(granularity):
     model, original = prepared(decoder(), Float8DynamicConfig(granularity))
     model.get_submodule(UP).weight.scale[-1, -1] *= 2
-    with verify(model, tolerance=0), verify(model, against="bf16", tolerance=0.1):
-        with pytest.raises(RuntimeError, match=f"^{UP} has an error"):
-            with verify(model, against="bf16", original=original, tolerance=0.1) as report:
-                model(token_ids(20))
+    with (
+        verify(model, tolerance=0),
+        verify(model, against="bf16", tolerance=0.1),
+        pytest.raises(RuntimeError, match=f"^{UP} has an error"),
+        verify(model, against="bf16", original=original, tolerance=0.1) as report,
+    ):
+        model(token_ids(20))
     assert_only_wrong(report, UP)
 
 
@@ -161,6 +164,15 @@ def test_a_wrong_static_scale_is_caught_against_bf16(factor):
     assert_only_wrong(report, "2")
 
 
+def test_a_static_scale_with_room_to_spare_is_no_error():
+    (model, _), x = mlp(Float8StaticConfig()), torch.randn(32, 192)
+    calibrate_(model, [x])
+    model[2].weight.activation_scale *= 10
+    with verify(model, against="bf16") as report:
+        model(x)
+    assert errors_of(report)["2"] < 0.05
+
+
 def test_calibration_is_neither_counted_nor_disturbed():
     (model, _), x = mlp(Float8StaticConfig()), torch.randn(32, 192)
     twin = copy.deepcopy(model)
@@ -178,9 +190,8 @@ def test_calibration_is_neither_counted_nor_disturbed():
 def test_an_unexpected_non_finite_number_never_passes(plant, against, bad):
     model, _ = mlp()
     plant(model[2].weight, lambda run, operands: run(operands).index_put_((torch.tensor(1),) * 2, torch.tensor(bad)))
-    with pytest.raises(RuntimeError, match=r"^2 has an error of inf"):
-        with verify(model, against=against, tolerance=1e30) as report:
-            model(torch.randn(3, 192))
+    with pytest.raises(RuntimeError, match="error of inf"), verify(model, against=against, tolerance=1e30) as report:
+        model(torch.randn(3, 192))
     assert "2 (NaN or infinity in 1 tokens)" in str(report)
 
 
@@ -218,9 +229,9 @@ def test_each_layer_has_its_own_line(mode):
     run = torch.compile(model, backend="aot_eager", fullgraph=True) if "compiled" in mode else model
     ids, products = token_ids(20), []
     run(ids, use_cache=False)
-    with verify(run, against="bf16", original=original) as report, verify(tolerance=0) as unnamed:
-        with choose.watching(lambda *_: products.append(1)):
-            run(ids, use_cache=False)
+    counting = choose.watching(lambda *_: products.append(1))
+    with verify(run, against="bf16", original=original) as report, verify(tolerance=0) as unnamed, counting:
+        run(ids, use_cache=False)
     assert len(products) == (4 if "fused" in mode else 7)
     assert set(errors_of(report)) == names and {layer.weight for layer in report.layers} == {"original"}
     assert set(errors_of(unnamed)) == {f"Qwen2ForCausalLM.{name}" for name in names}
@@ -376,9 +387,12 @@ def test_a_replay_beside_checked_products_is_reported(monkeypatch):
 def test_a_graph_is_reported_and_not_spoiled():
     (model, _), x = mlp(device="cuda", dtype=torch.bfloat16), torch.randn(4, 192, device="cuda").bfloat16()
     expected, graph = model(x), torch.cuda.CUDAGraph()
-    with pytest.raises(RuntimeError, match="2 captured product"), verify(model, tolerance=0.01):
-        with torch.cuda.graph(graph):
-            out = model(x)
+    with (
+        pytest.raises(RuntimeError, match="2 captured product"),
+        verify(model, tolerance=0.01),
+        torch.cuda.graph(graph),
+    ):
+        out = model(x)
     with pytest.raises(RuntimeError, match="1 replay"), verify(model, tolerance=0.01):
         graph.replay()
     assert torch.equal(out, expected)
