@@ -87,7 +87,11 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="a narrow model, to try this script on a CPU")
     parser.add_argument("--profile", action="store_true", help="also list each contender's longest kernels")
     options, start = parser.parse_args(), time.monotonic()
-    results = prepare_together_measure_alone(prepare, [(name, options) for name in CONTENDERS], len(CONTENDERS))
+    jobs = [(name, options) for name in CONTENDERS]
+    if options.device == "cuda":
+        results = prepare_together_measure_alone(prepare, jobs, len(jobs))
+    else:
+        results = [prepare(job)() for job in jobs]
     best_dense, expected = min(results[0][0], results[1][0]), results[0][4]
     print("| | ms a step | speed-up | cache, GB | peak memory, GB | compile, s | logit error |\n" + "|---" * 7 + "|")
     for index, title in enumerate(CONTENDERS.values()):
@@ -102,4 +106,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with torch.no_grad():
+        main()
