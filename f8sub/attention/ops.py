@@ -3,6 +3,7 @@
 A *cache* is four tensors of [batch, heads, keys, ...]: the keys' codes and scales, then the values'.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -63,10 +64,15 @@ def _kernel_reads(keys: torch.Tensor, values: torch.Tensor) -> bool:
     return is_aligned and values.shape[3] == size <= tiles.LARGEST_HEAD
 
 
+def _decode_in_torch(scale: float, query: torch.Tensor, *others: Any) -> torch.Tensor:
+    with torch._C._DisableAutocast():
+        return reference.decode(query, others[:4], others[4], scale)
+
+
 def _plan_decode(tensors: Sequence[Any], scale: float) -> Callable[..., torch.Tensor]:
     query, *cache, mask = tensors
     if not (_has_kernels(query, cache[0].dtype, cache[2].dtype, only_decodes=True) and _kernel_reads(*cache[::2])):
-        return lambda query, *others: reference.decode(query, others[:4], others[4], scale)
+        return functools.partial(_decode_in_torch, scale)
     from ..kernels.attention.decode import plan_decode
 
     gpu = hardware.describe(query.device)

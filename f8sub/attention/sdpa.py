@@ -26,6 +26,8 @@ def attend(
     """SDPA over a cache, as `ops` defines one. Query heads share its heads in groups."""
     if attn_mask is not None:
         attn_mask = _checked_mask(attn_mask, (*query.shape[:3], cache[0].shape[2]), query.dtype, is_causal)
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind := query.device.type):
+        query = query if query.dtype == torch.float64 else query.to(torch.get_autocast_dtype(kind))
     needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (query, attn_mask))
     is_step = query.shape[2] == 1 and query.numel() > 0 and cache[0].numel() > 0
     if is_step and not (is_causal or dropout_p or needs_gradient):
@@ -95,7 +97,7 @@ def _sdpa(
 ) -> torch.Tensor:
     query, attn_mask = _dense(query), _dense(attn_mask)
     cache = *_codes_and_scales(key), *_codes_and_scales(value)
-    is_uniform = query.dtype == key.dtype == value.dtype
+    is_uniform = query.dtype == key.dtype == value.dtype or torch._C._is_any_autocast_enabled()
     if len(cache) == 4 and is_uniform and _is_cache_of(query, cache[0], cache[2], enable_gqa):
         return attend(query, cache, attn_mask, dropout_p, is_causal, scale)
     dense = query, _dense(key), _dense(value)

@@ -39,7 +39,7 @@ class Float8KVCache(Cache, TakesScales):
         kinds, _ = get_layer_types_and_kwargs(decoder)
         if trouble := _trouble_with(config, decoder, kinds):
             raise ValueError(f"Float8KVCache cannot serve {trouble}. Use one of transformers' own caches.")
-        windows = [_WINDOWS[kind] and getattr(decoder, _WINDOWS[kind]) for kind in kinds]  # type: ignore[arg-type]
+        windows = [getattr(decoder, setting) if (setting := _WINDOWS[kind]) else None for kind in kinds]
         super().__init__(layers=[Float8Layer(max_cache_len, window) for window in windows])
         self.offered = None
 

@@ -50,32 +50,34 @@ class Float8Layer(CacheLayerMixin):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self._check_fit(key_states, value_states)
-        is_known = not isinstance(start, torch.Tensor)
-        end = start + tokens if is_known else self.max_length  # Where the length is unknown, its bound.
-        self._grow(end)
-        capacity = self.cache[0].shape[2]
         static = [_static_scale(quantizers.get(part), self.cache[0]) for part in "kv"]
-        new = key_states.detach(), value_states.detach(), *static
-        positions = self._arange(start, tokens)
-
-        if end <= capacity:
-            ops.append(*new, positions, *self.cache)
-            seen = [part[:, :, :end] for part in self.cache] if end < capacity else self.cache, None
-        elif tokens == 1:
-            ops.append(*new, positions % capacity, *self.cache)
-            seen = self.cache, self._positions_in_ring(start + 1)
-        else:  # The last of these tokens take slots that the first still attend to.
-            fresh = _empty_cache(key_states, value_states, tokens)
-            ops.append(*new, self._arange(0, tokens), *fresh)
-            seen = fresh, None
-            if not is_known or start:
-                joined = [_joined(old, part) for old, part in zip(self.cache, fresh, strict=True)]
-                seen = joined, torch.cat([self._positions_in_ring(start), positions])
-            is_kept = positions >= start + tokens - capacity
-            ops.append(*new, torch.where(is_kept, positions % capacity, -1), *self.cache)
+        seen = self._write(start, key_states.detach(), value_states.detach(), *static)
         self._set_length(start + tokens)
         reading = Reading(*seen, quantizers.get("q"), key_states.requires_grad or value_states.requires_grad)
         return CachedStates(reading, True, key_states.dtype), CachedStates(reading, False, key_states.dtype)
+
+    def _write(self, start: Any, *new: Any) -> tuple[list[torch.Tensor], torch.Tensor | None]:
+        """Store keys and values under their static scales. Returns what they attend to, as a `Reading` holds it."""
+        tokens, is_known = new[0].shape[2], not isinstance(start, torch.Tensor)
+        end: Any = start + tokens if is_known else self.max_length  # Where the length is unknown, its bound.
+        self._grow(end)
+        capacity, positions = self.cache[0].shape[2], self._arange(start, tokens)
+        if end <= capacity:
+            ops.append(*new, positions, *self.cache)
+            return [part[:, :, :end] for part in self.cache] if end < capacity else self.cache, None
+        if tokens == 1:
+            ops.append(*new, positions % capacity, *self.cache)
+            return self.cache, self._positions_in_ring(start + 1)
+
+        # The last of these tokens take slots that the first still attend to, so attention gets a copy.
+        seen, seen_positions = _empty_cache(new[0], new[1], tokens), None
+        ops.append(*new, self._arange(0, tokens), *seen)
+        if not is_known or start:
+            seen = [_joined(old, part) for old, part in zip(self.cache, seen, strict=True)]
+            seen_positions = torch.cat([self._positions_in_ring(start), positions])
+        is_kept = positions >= start + tokens - capacity
+        ops.append(*new, torch.where(is_kept, positions % capacity, -1), *self.cache)
+        return seen, seen_positions
 
     def get_seq_length(self) -> Any:
         """An int; or, while a graph is being made that must serve every length, a tensor."""

@@ -90,6 +90,14 @@ def test_compiled(tokens, device):
     assert_as_dense(*operands(tokens, device), compiled, attn_mask=torch.arange(24, device=device)[None] > 3)
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_autocast(tokens):
+    query, keys, values = operands(tokens)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = sdpa(query, keys, values, enable_gqa=True)
+    assert torch.equal(out, sdpa(query.bfloat16(), keys.bfloat16(), values.bfloat16(), enable_gqa=True))
+
+
 def test_bad_input():
     query, keys, values = operands(1)
     with pytest.raises(ValueError, match=r"\(1, 23\) does not broadcast"):

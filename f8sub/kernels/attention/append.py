@@ -97,7 +97,8 @@ def plan_append(
 
     def source(part: torch.Tensor, scales: torch.Tensor | None) -> _Source:
         sizes = part.shape[3], triton.next_power_of_2(part.shape[3])
-        return _Source(*part.stride(), int(scales is not None and scales.numel() > 1), *map(tl.constexpr, sizes))
+        is_per_head = scales is not None and scales.numel() > 1
+        return _Source._make([*part.stride(), int(is_per_head), *map(tl.constexpr, sizes)])
 
     return Launch(
         append,

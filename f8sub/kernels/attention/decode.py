@@ -11,9 +11,8 @@ Codes become float16, which holds them exactly and takes one instruction a pair.
 of the keys multiply the scores, and those of the values the probabilities.
 """
 
-import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,9 +22,9 @@ from ...hardware import Gpu
 from ..launch import Launch, await_inputs
 from ..matmul import _decoded_e4m3
 from . import tiles
+from .merge import LOWEST, inverse, merged, plan_combine
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_LOWEST = tl.constexpr(-3e38)  # Stands for the maximum of nothing, since -inf minus -inf is NaN.
 _SCANNED_TILES = tl.constexpr(32)
 
 
@@ -51,7 +50,7 @@ class _Layout(NamedTuple):
 
 class _Shape(NamedTuple):
     warps: tl.constexpr
-    rows: tl.constexpr  # Rounded up to a power of two.
+    rows: tl.constexpr  # Padded.
     step: tl.constexpr
     head_size: tl.constexpr
     width: tl.constexpr  # The head size, rounded up to a power of two.
@@ -145,7 +144,7 @@ def _attend(
     keys += across * layout.key_step + element
     pairs = (values + down * layout.value_step).to(tl.pointer_type(tl.uint16)) + pair
 
-    peak = tl.full((shape.warps, shape.rows, 1), _LOWEST, tl.float32)
+    peak = tl.full((shape.warps, shape.rows, 1), LOWEST, tl.float32)
     mass = tl.zeros((shape.warps, shape.rows, shape.step), tl.float32)
     even = tl.zeros((shape.warps, shape.rows, shape.width // 2), tl.float32)
     odd = even
@@ -175,22 +174,7 @@ def _attend(
         even_values, odd_values = _decoded_pairs(value_pairs, values.dtype.element_ty, shape.variant)
         even, odd = tl.dot(weights, even_values, even * fade), tl.dot(weights, odd_values, odd * fade)
     total = tl.sum(mass, 2, keep_dims=True)
-    return tl.interleave(even, odd) * _inverse(total), peak + tl.log2(total)
-
-
-@triton.jit
-def _inverse(total: tl.tensor) -> tl.tensor:
-    """Attention to no key at all gives zeros."""
-    return 1 / tl.where(total == 0, 1.0, total)
-
-
-@triton.jit
-def _merged(results: tl.tensor, log_masses: tl.tensor) -> tl.tuple:
-    """Attention over several sets of keys, from that over each, along the first axis."""
-    peak = tl.maximum(tl.max(log_masses, 0), _LOWEST)
-    shares = tl.exp2(log_masses - tl.expand_dims(peak, 0))
-    total = tl.sum(shares, 0)
-    return tl.sum(results * shares, 0) * _inverse(total), peak + tl.log2(total)
+    return tl.interleave(even, odd) * inverse(total), peak + tl.log2(total)
 
 
 @triton.jit(do_not_specialize=["length", "splits", "mask_batch_stride", "mask_head_stride"])
@@ -253,33 +237,12 @@ def decode(
         else:
             results, log_masses = _attend(query, query_scale, cache, mask, walk, layout, shape)
 
-    result, log_mass = _merged(results, log_masses)
+    result, log_mass = merged(results, log_masses)
     place = (first_row + row).to(tl.int64) * splits + split
     tl.store(out + place * shape.head_size + column, result.to(out.dtype.element_ty), inside)
     if IS_SPLIT:
         places = tl.num_programs(0).to(tl.int64) * layout.rows
         tl.store(out + places * shape.head_size + place, log_mass, row < layout.rows)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def combine(
-    partials: tl.tensor,
-    out: tl.tensor,
-    splits: tl.tensor,
-    SPLITS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPENDENT_LAUNCH: tl.constexpr,
-) -> None:
-    """A program merges some columns of one head."""
-    await_inputs(DEPENDENT_LAUNCH, FOLLOWS_OURS=True)
-    head, heads = tl.program_id(0) // (HEAD_SIZE // COLUMNS), tl.num_programs(0) // (HEAD_SIZE // COLUMNS)
-    column = tl.program_id(0) % (HEAD_SIZE // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
-    split = tl.arange(0, SPLITS)[:, None]
-    place = head * splits + split
-    results = tl.load(partials + place * HEAD_SIZE + column[None, :], split < splits, other=0.0)
-    log_masses = tl.load(partials + heads * splits * HEAD_SIZE + place, split < splits, other=-float("inf"))
-    tl.store(out + head * HEAD_SIZE + column, _merged(results, log_masses)[0].to(out.dtype.element_ty))
 
 
 def plan_decode(
@@ -296,18 +259,16 @@ def plan_decode(
     rows = 1 if mask_head else max(n for n in range(1, tiles.MOST_ROWS + 1) if heads_per_key % n == 0)
     groups = batch * heads // rows
     tile = tiles.for_decode(groups, length, head_size, gpu)
-    layout = _Layout(
-        query.stride(3),
-        *(_broadcast_strides(part)[2] for part in cache),
-        mask_step,
-        torch.finfo(mask.dtype).min if mask is not None and mask.is_floating_point() else 0.0,
-        heads,
-        heads_per_key,
-        rows,
-    )
+    steps = query.stride(3), *(_broadcast_strides(part)[2] for part in cache), mask_step
+    hidden_bias = torch.finfo(mask.dtype).min if mask is not None and mask.is_floating_point() else 0.0
+    layout = _Layout._make([*steps, hidden_bias, heads, heads_per_key, rows])
     width = max(32, triton.next_power_of_2(head_size))
-    constants = tile.warps, triton.next_power_of_2(rows), tile.step, head_size, width, tile.stages, tile.variant
+    constants = tile.warps, tiles.padded_rows(rows, gpu), tile.step, head_size, width, tile.stages, tile.variant
     names = "query", "key", "key_scale", "value", "value_scale"
+    head_strides: dict[str, Any] = {
+        f"{name}_strides": _Heads(*_broadcast_strides(part)[:2])
+        for name, part in zip(names, (query, *cache), strict=True)
+    }
     attend = Launch(
         decode,
         groups * tile.splits,
@@ -315,10 +276,7 @@ def plan_decode(
         warps=tile.warps,
         length=length,
         splits=tile.splits,
-        **{
-            f"{name}_strides": _Heads(*_broadcast_strides(t)[:2])
-            for name, t in zip(names, (query, *cache), strict=True)
-        },
+        **head_strides,
         mask_batch_stride=mask_batch,
         mask_head_stride=mask_head,
         softmax_scale=scale,
@@ -328,10 +286,7 @@ def plan_decode(
     )
     if tile.splits == 1:
         return attend
-    padded_splits = max(16, triton.next_power_of_2(tile.splits))
-    columns = math.gcd(head_size, max(8, 2048 // padded_splits))
-    sizes = {"SPLITS": padded_splits, "HEAD_SIZE": head_size, "COLUMNS": columns}
-    merge = Launch(combine, batch * heads * head_size // columns, gpu, warps=4, splits=tile.splits, **sizes)
+    merge = plan_combine(batch * heads, head_size, tile.splits, gpu)
 
     def run(*tensors: torch.Tensor) -> None:
         *inputs, out = tensors

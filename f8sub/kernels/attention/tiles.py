@@ -1,5 +1,6 @@
 """Every choice of size for the attention kernels."""
 
+import math
 from typing import NamedTuple
 
 from ...hardware import Gpu
@@ -27,6 +28,17 @@ def for_decode(groups: int, keys: int, head_size: int, gpu: Gpu | None) -> Decod
         max(1, min(programs // groups, keys // (2 * warps * step))),
         2 if gpu and gpu.capability >= 89 else 1,
     )
+
+
+def padded_rows(rows: int, gpu: Gpu | None) -> int:
+    """Triton pads an MMA itself for NVIDIA, and does less work on the padding. For AMD it would use none."""
+    return MOST_ROWS if gpu is not None and gpu.is_amd else 1 << (rows - 1).bit_length()
+
+
+def for_combine(splits: int, head_size: int) -> tuple[int, int]:
+    """A program's splits, padded, and columns. It reads them all at once."""
+    height = max(16, 1 << (splits - 1).bit_length())
+    return height, math.gcd(head_size, max(8, 2048 // height))
 
 
 def for_append(rows: int, head_size: int) -> int:

@@ -1,0 +1,53 @@
+"""Merging attention over several sets of keys. A set's *mass* is the denominator of its softmax."""
+
+import triton
+import triton.language as tl
+
+from ...hardware import Gpu
+from ..launch import Launch, await_inputs
+from . import tiles
+
+LOWEST = tl.constexpr(-3e38)  # Stands for the maximum of nothing, since -inf minus -inf is NaN.
+
+
+@triton.jit
+def inverse(total: tl.tensor) -> tl.tensor:
+    """Attention to no key at all gives zeros."""
+    return 1 / tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
+def merged(results: tl.tensor, log_masses: tl.tensor) -> tl.tuple:
+    """Attention over several sets of keys, from that over each, along the first axis."""
+    peak = tl.maximum(tl.max(log_masses, 0), LOWEST)
+    shares = tl.exp2(log_masses - tl.expand_dims(peak, 0))
+    total = tl.sum(shares, 0)
+    return tl.sum(results * shares, 0) * inverse(total), peak + tl.log2(total)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def combine(
+    partials: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    SPLITS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """A program merges some columns of one head."""
+    await_inputs(DEPENDENT_LAUNCH, FOLLOWS_OURS=True)
+    head, heads = tl.program_id(0) // (HEAD_SIZE // COLUMNS), tl.num_programs(0) // (HEAD_SIZE // COLUMNS)
+    column = tl.program_id(0) % (HEAD_SIZE // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
+    split = tl.arange(0, SPLITS)[:, None]
+    place = head * splits + split
+    results = tl.load(partials + place * HEAD_SIZE + column[None, :], split < splits, other=0.0)
+    log_masses = tl.load(partials + heads * splits * HEAD_SIZE + place, split < splits, other=-float("inf"))
+    tl.store(out + head * HEAD_SIZE + column, merged(results, log_masses)[0].to(out.dtype.element_ty))
+
+
+def plan_combine(heads: int, head_size: int, splits: int, gpu: Gpu | None) -> Launch:
+    """A launch that takes (the partial results of `decode`, contiguous out)."""
+    height, columns = tiles.for_combine(splits, head_size)
+    programs = heads * head_size // columns
+    return Launch(combine, programs, gpu, warps=4, splits=splits, SPLITS=height, HEAD_SIZE=head_size, COLUMNS=columns)
