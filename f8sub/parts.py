@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from . import numerics, simulated
+from .attention.scales import update_hook_
 from .backends.product import why_x_stays_dense
 from .formats import E8M0, MX_BLOCK
 from .grid import WHOLE, Axis, Grid
@@ -94,11 +95,13 @@ def set_attention_(attention: nn.Module, parts: Parts) -> None:
     device, heads = device_of(attention), head_counts(attention)
     for name, part in parts.items():
         setattr(attention, f"{name}_quantizer", Float8Quantizer(name, part, (heads.get(name, 1), 1), device))
+    update_hook_(attention)
 
 
 def clear_activations_(module: nn.Module) -> None:
     for name in quantizers_of(module).keys() - {"weight"}:
         delattr(module, f"{name}_quantizer")
+    update_hook_(module)
     simulated.update_class_(module)
 
 
