@@ -11,7 +11,7 @@ from .formats import MX_BLOCK, check_code_dtype
 from .from_torchao import AOBaseConfig, PerTensor
 from .granularity import grid_for, normalize_for_weight, normalize_pair
 from .scheme import LAYER_PARTS, Float8Spec, activation_of, check_spec, is_plain, spec_of_activation, spec_of_blocks
-from .specs import ActivationSpec, Float8MMConfig, MxRule, checked_mm_config
+from .specs import ActivationSpec, Float8MMConfig, MxRule, check_mx_rule, checked_mm_config
 from .targets import checked_patterns
 
 
@@ -182,6 +182,14 @@ class MXFP8Config(Config):
     weight_only: bool = False
     activation_dtype: torch.dtype = torch.float8_e4m3fn
     weight_dtype: torch.dtype = torch.float8_e4m3fn
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_mx_rule(self.mx_rule, is_optional=False)
+        if not isinstance(self.weight_only, bool):
+            raise ValueError(f"weight_only must be True or False; got {self.weight_only!r}")
+        check_code_dtype(self.activation_dtype, "activation_dtype")
+        check_code_dtype(self.weight_dtype, "weight_dtype")
 
     @property
     def _specs(self) -> dict[str, Float8Spec]:

@@ -48,22 +48,45 @@ def dtype_named(name: str) -> torch.dtype:
     return getattr(torch, name)
 
 
-def fits_twin(codes: torch.Tensor) -> bool:
-    """Whether `to_twin` keeps every finite value. The top fnuz codes are NaN or infinity in the OCP twin."""
+def movable(scale: torch.Tensor) -> torch.Tensor:
+    """Scales in a dtype that torch can gather, join, pad and send, which it cannot do with E8M0. Zero is byte 0.
+
+    Inductor cannot compile even a view of E8M0 as bytes for a CPU, but it leaves conversions to torch's own kernels.
+    """
+    if scale.dtype != E8M0:
+        return scale
+    return (
+        scale.float() if torch.compiler.is_compiling() or type(scale) is not torch.Tensor else scale.view(torch.uint8)
+    )
+
+
+def stored(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Undo `movable`."""
+    return scale.view(dtype) if scale.dtype == torch.uint8 else scale.to(dtype)
+
+
+def fits_twin(codes: torch.Tensor, scale: torch.Tensor | None = None) -> bool:
+    """Whether `to_twin` keeps every finite value.
+
+    The top fnuz codes are NaN or infinity in the OCP twin, and an MX scale at the end of its range cannot move on.
+    """
     source = FORMATS[codes.dtype]
-    if not source.is_fnuz or codes.is_meta:
+    if codes.is_meta:
         return True
-    return not ((codes.view(torch.uint8) & 0x7F) > source.largest_shared_byte).any()
+    if scale is not None and scale.dtype == E8M0 and (scale.view(torch.uint8) == (0 if source.is_fnuz else 254)).any():
+        return False
+    return not (source.is_fnuz and ((codes.view(torch.uint8) & 0x7F) > source.largest_shared_byte).any())
 
 
 def to_twin(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The same values in the twin format: a byte is worth half as much in fnuz, and the scale makes up for it."""
     source = FORMATS[codes.dtype]
     raw = codes.view(torch.uint8)
+    scale = (scale.float() * (0.5 if source.is_fnuz else 2)).to(scale.dtype)
     if source.is_fnuz:
-        return raw.masked_fill(raw == _SIGN, 0x7F).view(source.twin), scale / 2
+        return raw.masked_fill(raw == _SIGN, 0x7F).view(source.twin), scale
     non_finite = (raw & 0x7F) > source.largest_shared_byte
-    return raw.masked_fill(raw == _SIGN, 0).masked_fill_(non_finite, _SIGN).view(source.twin), scale * 2
+    return raw.masked_fill(raw == _SIGN, 0).masked_fill_(non_finite, _SIGN).view(source.twin), scale
 
 
 class Decoder:

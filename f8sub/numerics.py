@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from .formats import E8M0, FORMATS, SMALLEST_SCALE
+from .formats import E8M0, FORMATS, SMALLEST_SCALE, movable, stored
 from .grid import Axis, Grid
 from .specs import MxRule, Prologue, ScaleRule
 
@@ -25,10 +25,11 @@ def first_elements(axis: Axis, size: int, device: torch.device) -> torch.Tensor:
 def regrid(scale: torch.Tensor, shape: Sequence[int], old: Sequence[Axis], new: Sequence[Axis]) -> torch.Tensor:
     """For each new cell, the scale of its first element. May return `scale` itself."""
     if 0 in shape:
-        return scale.new_zeros([axis.cells(size) for axis, size in zip(new, shape, strict=True)])
+        return stored(movable(scale).new_zeros(Grid(tuple(new)).scale_shape(shape)), scale.dtype)
     for dim, (size, source, target) in enumerate(zip(shape, old, new, strict=True)):
         if source.geometry != target.geometry:
-            scale = scale.index_select(dim, source.cell(first_elements(target, size, scale.device)))
+            cells = source.cell(first_elements(target, size, scale.device))
+            scale = stored(movable(scale).index_select(dim, cells), scale.dtype)
     return scale
 
 
@@ -82,15 +83,17 @@ def mx_scale_for(amax: torch.Tensor, dtype: torch.dtype, rule: MxRule) -> torch.
     largest = struct.unpack("i", struct.pack("f", FORMATS[dtype].largest))[0]
     bits = amax.view(torch.int32)
     exponents = (bits >> 23) - (largest >> 23) if rule == "floor" else (bits - largest + 0x7FFFFF) >> 23
-    biased = torch.where(amax.isfinite(), (exponents + 127).clamp(min=0), 255)
-    return biased.to(torch.uint8).contiguous().view(E8M0)
+    powers = ((exponents + 127).clamp(min=0) << 23).view(torch.float32)
+    return torch.where(amax.isfinite(), powers, math.nan).contiguous().to(E8M0)
 
 
-def _reciprocal(scale: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
+def reciprocal(scale: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
+    """What a cast multiplies by."""
     if scale.dtype != E8M0:
         return scale.reciprocal()
     # Byte 0 is subnormal in float32, and its blocks underflow, in the ways that torchao's do.
-    return torch.where(scale.view(torch.uint8) == 0, 2.0**126 if rule.mx_rule == "floor" else 1, 1 / scale.float())
+    powers = scale.float()
+    return torch.where(powers < SMALLEST_SCALE, 1 / SMALLEST_SCALE if rule.mx_rule == "floor" else 1, 1 / powers)
 
 
 def encode(
@@ -99,7 +102,7 @@ def encode(
     """Codes for `values`. Under a NaN scale they are zero, so that every backend agrees on their bits."""
     largest = FORMATS[dtype].largest
     scaled = values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    scaled *= spread(_reciprocal(scale, rule), values.shape, axes)
+    scaled *= spread(reciprocal(scale, rule), values.shape, axes)
     return scaled.nan_to_num_(0.0).clamp_(-largest, largest).to(dtype)
 
 

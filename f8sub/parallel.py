@@ -5,7 +5,7 @@ import itertools
 import torch
 import torch.distributed as dist
 
-from . import hardware, numerics
+from . import formats, hardware, numerics
 from .backends.casts import cast
 from .backends.product import Recipe
 from .backends.static import usable_scale
@@ -56,6 +56,7 @@ def all_gather_matmul(
         facts["the activation spec"] = recipe.cast
         facts["the activations' grid along K"] = recipe.x_axes and recipe.x_axes[1]
         facts["the float8 format"] = _code_dtype(rows, recipe)
+        facts["the mx_rule of x"] = rows.mx_rule if isinstance(rows, Float8Tensor) else None
         static = _static_scale(rows, recipe, weight)
         facts["the static activation scale"] = None if static is None else static.tolist()
 
@@ -176,7 +177,7 @@ def _cast(rows: torch.Tensor, recipe: Recipe, static: torch.Tensor | None = None
     if spec is None or axes is None or dtype is None:
         return rows
     codes, scale = cast(rows, axes, dtype, spec.rule, static)
-    return wrap(codes, scale, Grid(axes).with_k(1), rows.dtype, None, recipe.mm_config)
+    return wrap(codes, scale, Grid(axes).with_k(1), rows.dtype, None, recipe.mm_config, mx_rule=spec.mx_rule)
 
 
 def _cast_on_common_scale(rows: torch.Tensor, recipe: Recipe, group: "dist.ProcessGroup") -> torch.Tensor:
@@ -218,7 +219,9 @@ def _start_all_gather(
 
     if not isinstance(own, Float8Tensor):
         return start(own, chunks), transfers
-    scale = own.scale if own._grid.axes[0].is_whole else start(own.scale, [slice(None)])
+    scale = own.scale
+    if not own._grid.axes[0].is_whole:
+        scale = formats.stored(start(formats.movable(scale), [slice(None)]), scale.dtype)
     codes = start(own.qdata.view(torch.uint8), chunks).view(own.qdata.dtype)
     return own._like(codes, scale, own._grid.unshared()), transfers
 

@@ -49,14 +49,14 @@ class Float8Quantizer(nn.Module):
         return rounded + (x - x.detach()) if x.requires_grad else rounded  # Gradients pass straight through.
 
     def encode(self, matrix: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None) -> torch.Tensor:
-        scaled = matrix.float() * self._spread(scale.reciprocal(), matrix.shape)
+        scaled = matrix.float() * self._spread(numerics.reciprocal(scale, rule_of(self.spec)), matrix.shape)
         scaled = scaled if zero is None else scaled + self._spread(zero, matrix.shape)
         largest = FORMATS[self.spec.dtype].largest
         return torch.where(matrix.isfinite(), scaled.clamp(-largest, largest), torch.nan).to(self.spec.dtype)
 
     def decode(self, codes: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None) -> torch.Tensor:
         values = codes.float() if zero is None else codes.float() - self._spread(zero, codes.shape)
-        return values * self._spread(scale, codes.shape)
+        return values * self._spread(scale.float(), codes.shape)
 
     def _spread(self, stored: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         axes = axes_of(self.spec, self.part)

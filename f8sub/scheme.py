@@ -11,9 +11,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from .formats import check_code_dtype
+from .formats import MX_BLOCK, check_code_dtype
 from .grid import WHOLE, Axis, Grid
-from .specs import ActivationSpec, MxRule, ScaleRule
+from .specs import ActivationSpec, MxRule, ScaleRule, check_mx_rule
 
 LAYER_PARTS = ("weight", "input", "output")
 ATTENTION_PARTS = ("q", "k", "v")
@@ -43,6 +43,7 @@ class Float8Spec:
         amax_lower: A lower bound on the amax from which a dynamic activation scale is computed.
         amax_upper: An upper bound on it. Larger activations saturate.
         rounds_up: Round dynamic activation scales up to a power of two.
+        mx_rule: "ceil" or "floor", for groups of 32 with one-byte scales. See `MXFP8Config`.
     """
 
     strategy: str = "tensor"
@@ -62,6 +63,7 @@ class Float8Spec:
         if isinstance(self.block_structure, list):
             object.__setattr__(self, "block_structure", tuple(self.block_structure))
         check_code_dtype(self.dtype, "dtype")
+        check_mx_rule(self.mx_rule)
         if problem := self._problem():
             raise ValueError(f"Invalid Float8Spec: {problem}")
 
@@ -89,7 +91,10 @@ class Float8Spec:
         are_numbers = all(isinstance(bound, Real) and not isinstance(bound, bool) for bound in bounds)
         if not (are_numbers and 0 <= lower <= min(upper, torch.finfo(torch.float32).max) and upper > 0):
             return f"the bounds must be numbers with 0 ≤ amax_lower ≤ amax_upper and amax_upper > 0; got {bounds}"
-        if rule_of(self) != ScaleRule(mx_rule=self.mx_rule) and not (self.dynamic and self.symmetric):
+        is_mx_block = (strategy, self.group_size) == ("group", MX_BLOCK) and is_plain(self)
+        if self.mx_rule is not None and (not is_mx_block or _adjusts_scales(self)):
+            return f'mx_rule needs "group" with group_size={MX_BLOCK}: symmetric, without actorder, bounds or rounds_up'
+        if _adjusts_scales(self) and not (self.dynamic and self.symmetric):
             return "amax_lower, amax_upper and rounds_up need dynamic, symmetric scales"
         return None
 
@@ -102,11 +107,15 @@ def _is_size(size: object) -> bool:
     return type(size) is int and 0 < size <= _LARGEST_BLOCK
 
 
+def _adjusts_scales(spec: Float8Spec) -> bool:
+    return rule_of(spec) != ScaleRule(mx_rule=spec.mx_rule)
+
+
 class Part(NamedTuple):
     """A spec with what is stored for it, in the shapes of `stored_shape`. Any global scale is folded in."""
 
     spec: Float8Spec
-    scale: torch.Tensor | None = None  # float32. None if it is dynamic, or yet to be computed.
+    scale: torch.Tensor | None = None  # float32 or E8M0. None if it is dynamic, or yet to be computed.
     zero_point: torch.Tensor | None = None  # float32. value = (code - zero point) × scale.
     g_idx: torch.Tensor | None = None  # int32: each column's group.
 
@@ -121,7 +130,9 @@ def check_spec(spec: Float8Spec, part: str) -> None:
         raise ValueError(f"The strategy for {subject} must be one of {', '.join(allowed)}; got {spec!r}")
     if spec.actorder and part != "weight":
         raise ValueError(f"actorder is for weights, not for {subject}")
-    if part == "weight" and rule_of(spec) != ScaleRule(mx_rule=spec.mx_rule):
+    if spec.mx_rule is not None and part != "weight" and not spec.dynamic:
+        raise ValueError(f"MX scales for {subject} cannot be static; pass dynamic=True")
+    if part == "weight" and _adjusts_scales(spec):
         raise ValueError("amax_lower, amax_upper and rounds_up are for activations, not for a layer's weight")
 
 
@@ -166,11 +177,13 @@ def spec_of_activation(activation: ActivationSpec) -> Float8Spec:
     )
 
 
-def spec_of_blocks(blocks: Sequence[int], shape: Sequence[int], dtype: torch.dtype) -> Float8Spec:
-    """The plainest spec for a weight with these `Axis.block`s."""
+def spec_of_blocks(
+    blocks: Sequence[int], shape: Sequence[int], dtype: torch.dtype, mx_rule: MxRule | None = None
+) -> Float8Spec:
+    """The plainest spec for a weight with these `Axis.block`s. Only groups of 32 keep their `mx_rule`."""
     rows, columns = blocks
     if columns == WHOLE and rows in (WHOLE, 1):
         return Float8Spec("channel" if rows else "tensor", dtype=dtype)
     if rows == 1:
-        return Float8Spec("group", group_size=columns, dtype=dtype)
+        return Float8Spec("group", group_size=columns, dtype=dtype, mx_rule=mx_rule if columns == MX_BLOCK else None)
     return Float8Spec("block", block_structure=(rows or max(shape[0], 1), columns or max(shape[1], 1)), dtype=dtype)

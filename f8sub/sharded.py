@@ -11,7 +11,7 @@ from . import numerics
 from .config import Config
 from .grid import Grid
 from .layers import Slot, local_part
-from .scheme import axes_of
+from .scheme import axes_of, rule_of
 from .specs import checked_mm_config
 from .tensor.float8_tensor import native_codes, wrap
 from .tensor.ranks import common_problem
@@ -82,10 +82,10 @@ def quantized(weight: "DTensor", config: Config, is_transposed: bool) -> "DTenso
         if placement.is_shard() and not amax.is_meta and amax.numel():
             dist.all_reduce(amax, dist.ReduceOp.MAX, group)
 
-    scale = numerics.scale_for(amax[cells], spec.dtype)
-    codes, scale = native_codes(numerics.encode(values, scale, axes, spec.dtype), scale)
+    scale = numerics.scale_for(amax[cells], spec.dtype, rule_of(spec))
+    codes, scale = native_codes(numerics.encode(values, scale, axes, spec.dtype, rule_of(spec)), scale)
     settings = config.activation, checked_mm_config(config.mm_config)
-    local = wrap(codes, scale, Grid(axes).unshared(), weight.dtype, *settings)
+    local = wrap(codes, scale, Grid(axes).unshared(), weight.dtype, *settings, mx_rule=spec.mx_rule)
     return with_local(weight, local.t() if is_transposed else local, is_transposed)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, asdict, dataclass, fields
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 import torch
 
@@ -93,6 +93,11 @@ class Prologue:
 
     kind: Literal["rms_norm", "silu_mul"]
     eps: float = 0.0
+
+
+def check_mx_rule(rule: object, *, is_optional: bool = True) -> None:
+    if rule not in get_args(MxRule) and not (is_optional and rule is None):
+        raise ValueError(f'mx_rule must be {"None, " if is_optional else ""}"ceil" or "floor"; got {rule!r}')
 
 
 def is_emulated(mm_config: Float8MMConfig) -> bool:

@@ -6,7 +6,7 @@ import torch
 
 from .. import formats
 from ..grid import WHOLE, Axis, Grid
-from ..specs import ActivationSpec, Float8MMConfig, checked_mm_config
+from ..specs import ActivationSpec, Float8MMConfig, MxRule, check_mx_rule, checked_mm_config
 
 
 def checked_settings(
@@ -50,7 +50,8 @@ def checked_grid(
 def check_parts(qdata: torch.Tensor, scale: torch.Tensor, grid: Grid) -> None:
     formats.check_code_dtype(qdata.dtype, "qdata's dtype")
     if scale.dtype not in (torch.float32, formats.E8M0):
-        raise ValueError(f"scale must be float32 or float8_e8m0fnu, not {scale.dtype}; pass scale.float()")
+        way_out = f"MX bytes as scale.view({formats.E8M0})" if scale.dtype == torch.uint8 else "scale.float()"
+        raise ValueError(f"scale must be float32 or float8_e8m0fnu, not {scale.dtype}; pass {way_out}")
     if scale.device != qdata.device:
         raise ValueError(f"qdata is on {qdata.device} and scale on {scale.device}; move them to one device")
     if scale.shape != (expected := grid.scale_shape(qdata.shape)):
@@ -63,10 +64,20 @@ def check_parts(qdata: torch.Tensor, scale: torch.Tensor, grid: Grid) -> None:
         raise ValueError("scale is expanded, so a write to one block would change others; pass scale.contiguous()")
 
 
+def checked_mx_rule(rule: MxRule | None, scale: torch.Tensor, activation: ActivationSpec | None) -> MxRule | None:
+    """E8M0 scales always have a rule: by default the activations', or else "ceil"."""
+    if scale.dtype == formats.E8M0:
+        check_mx_rule(rule)
+        return rule or (None if activation is None else activation.mx_rule) or "ceil"
+    if rule is not None:
+        raise ValueError(f"mx_rule is for scales of {formats.E8M0}, and these are {scale.dtype}; leave it out")
+    return None
+
+
 def checked_activation_scale(
     scale: torch.Tensor | None, activation: ActivationSpec | None, qdata: torch.Tensor, grid: Grid
 ) -> torch.Tensor | None:
-    """A vector, of zeros if none is given; None unless `activation` is static."""
+    """A vector, of zeros if none is given, or one for each expert. None unless `activation` is static."""
     if activation is None or not activation.is_static:
         if scale is not None:
             raise ValueError("activation_scale needs a static activation, such as Float8StaticConfig().activation")
@@ -74,7 +85,11 @@ def checked_activation_scale(
     cells = Axis(activation.k_block).cells(1 if grid.k_dim is None else qdata.shape[grid.k_dim])
     if scale is None:
         return qdata.new_zeros(cells, dtype=torch.float32)
-    is_tensor = isinstance(scale, torch.Tensor)
-    if not is_tensor or (scale.dtype, scale.device, scale.numel()) != (torch.float32, qdata.device, cells):
-        raise ValueError(f"activation_scale must be {cells} float32 value(s) on {qdata.device}; got {scale!r}")
-    return scale.detach().reshape(cells)
+    per_expert = (len(qdata), cells) if qdata.dim() == 3 and grid.k_dim != 0 else None
+    if isinstance(scale, torch.Tensor) and (scale.dtype, scale.device) == (torch.float32, qdata.device):
+        if scale.shape == per_expert:
+            return scale.detach().contiguous()
+        if scale.numel() == cells:
+            return scale.detach().reshape(cells)
+    rows = f", or have shape {per_expert} for a row per expert" if per_expert else ""
+    raise ValueError(f"activation_scale must be {cells} float32 value(s) on {qdata.device}{rows}; got {scale!r}")

@@ -10,6 +10,7 @@ from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from .. import numerics
+from ..formats import movable
 from ..grid import Grid
 from . import ranks, transfers
 from .dispatch import implements, intercepts
@@ -102,12 +103,14 @@ def _as_sent(tensor: Any) -> Float8Tensor | None:
     if part.is_unset and not tensor.qdata.view(torch.uint8).any():
         return torch.zeros_like(tensor)  # type: ignore[return-value]
     scale = numerics.regrid(tensor.scale, part.shape, tensor._grid.axes, part.grid.axes)
-    is_exact = torch.equal(numerics.regrid(scale, part.shape, part.grid.axes, tensor._grid.axes), tensor.scale)
-    return tensor._like(tensor.qdata, scale, part.grid) if is_exact else None
+    restored = numerics.regrid(scale, part.shape, part.grid.axes, tensor._grid.axes)
+    return (
+        tensor._like(tensor.qdata, scale, part.grid) if torch.equal(movable(restored), movable(tensor.scale)) else None
+    )
 
 
 def _is_unset(part: Float8Tensor) -> bool:
-    return not part.scale.any()
+    return not movable(part.scale).any() and not part.qdata.view(torch.uint8).any()
 
 
 def _joined(parts: Sequence[Float8Tensor], dim: int) -> Float8Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 
 from .. import hardware
-from ..formats import DENSE_DTYPES
+from ..formats import DENSE_DTYPES, movable, stored
 from .dispatch import implements, intercepts, unsupported
 from .float8_tensor import FIELDS, Float8Tensor, native_codes
 
@@ -27,9 +27,9 @@ def _for_scale(options: dict[str, Any]) -> dict[str, Any]:
 def _copy(op: Any, tensor: Float8Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> Float8Tensor:
     """A new dtype changes only what the tensor stands for; it stays float8 inside."""
     dtype = _dense_dtype(tensor, dtype)
-    codes, scale = op(tensor.qdata, **options), op(tensor.scale, **_for_scale(options))
+    codes, scale = op(tensor.qdata, **options), op(movable(tensor.scale), **_for_scale(options))
     if codes.device != tensor.device:
-        codes, scale = native_codes(codes, scale)
+        codes, scale = native_codes(codes, stored(scale, tensor.scale.dtype))
     return tensor._owning(codes, scale, tensor._grid, dtype)
 
 
@@ -37,12 +37,12 @@ def _copy(op: Any, tensor: Float8Tensor, *, dtype: torch.dtype | None = None, **
 def _unset_like(op: Any, tensor: Float8Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> Float8Tensor:
     """Zero scales mean unset. Codes are zero too, so that setting a scale reveals no leftover bytes."""
     dtype = _dense_dtype(tensor, dtype)
-    scale = aten.zeros_like.default(tensor.scale, **_for_scale(options))
+    scale = aten.zeros_like.default(movable(tensor.scale), **_for_scale(options))
     code_dtype = tensor.qdata.dtype
     if scale.device != tensor.device:
         code_dtype = hardware.dtype_on(scale.device, code_dtype)
     codes = aten.zeros_like.default(tensor.qdata, dtype=code_dtype, **options)
-    static = tensor._static_through(lambda old: scale.new_zeros(old.shape))
+    static = tensor._static_through(lambda old: scale.new_zeros(old.shape, dtype=old.dtype))
     return tensor._owning(codes, scale, tensor._grid, dtype, static)
 
 

@@ -1,15 +1,18 @@
 """The codes and scales that a write leaves in its target, or why it is refused. Nothing here changes a tensor.
 
 A target may *share* a cell with elements outside it. Such a cell's scale can be set while it is still zero (unset),
-and never changed.
+and never changed. E8M0 has no zero, so there a cell is unset if it has byte 0 and all its codes, in the target and
+outside it, are zero. Scales are float32 in this module, and the write narrows them.
 """
 
 import json
+from typing import cast
 
 import torch
 
 from .. import formats, numerics
 from ..grid import Axis, Grid, common_axis
+from ..specs import MxRule, ScaleRule
 from .float8_tensor import Float8Tensor, has_values
 
 Parts = tuple[torch.Tensor, torch.Tensor]  # Codes and scales.
@@ -19,16 +22,34 @@ _ROUNDING_HEADROOM = 1 + 2**-5
 _COARSEST_ROUNDING = 2**-3  # Half a step between e5m2's codes.
 _SHARED = "the target shares a scale with elements outside it, and "
 _WAY_OUT = "give the whole destination smaller blocks, with refine() or Float8Tensor.empty"
+_ROOM = f"To make room, {_WAY_OUT}. To load a checkpoint piece by piece, call to_empty() first."
+_MX_WAY_OUT = "They are powers of two, which refine() does not change. Copy source.dequantize() to quantize it again."
 
 
 def fit(target: Float8Tensor, source: torch.Tensor) -> Parts:
     """`source`, dense or float8 and of the target's shape, on the target's grid. The result may alias `source`."""
     elements, scale, grid = source, None, target._grid
     if isinstance(source, Float8Tensor):
-        elements, scale, grid = source.qdata, source.scale, source._grid
+        elements, scale, grid = source.qdata, source.scale.float(), source._grid
+    held, dtype, rule = _held_scales(target), target.qdata.dtype, target.mx_rule
     if has_values(target.scale):
-        return _fit(target.scale, target._grid, target.qdata.dtype, elements, scale, grid)
-    return _fit_op(target.scale, json.dumps(target._grid), target.qdata.dtype, elements, scale, json.dumps(grid))
+        return _fit(held, target._grid, dtype, elements, scale, grid, rule)
+    return _fit_op(held, json.dumps(target._grid), dtype, elements, scale, json.dumps(grid), rule)
+
+
+def _held_scales(target: Float8Tensor) -> torch.Tensor:
+    """Zero where they are unset. A view that has lost sight of the codes outside it takes byte 0 for set."""
+    held = target.scale.float()
+    if target._whole is None or not has_values(target.scale):
+        return held
+    codes, scale, grid = target._whole
+    is_used = numerics.cell_amax(codes.view(torch.uint8) & 0x7F, grid.axes) != 0
+    places = torch.arange(scale.untyped_storage().nbytes(), device=scale.device)
+    theirs, ours = (
+        places.as_strided(part.shape, part.stride(), part.storage_offset()) for part in (scale, target.scale)
+    )
+    is_place_used = torch.zeros_like(places, dtype=torch.bool).index_put_((theirs,), is_used)
+    return held.masked_fill_((held < formats.SMALLEST_SCALE) & ~is_place_used[ours], 0)
 
 
 @torch.library.custom_op("f8sub::fit", mutates_args=())
@@ -39,10 +60,11 @@ def _fit_op(
     source: torch.Tensor,
     source_scale: torch.Tensor | None,
     source_grid: str,
+    mx_rule: str | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Opaque to compilers, so that a compiled write rounds as an eager one does, and is checked when it runs."""
     grids = [Grid.from_plain(*json.loads(text)) for text in (grid, source_grid)]
-    parts = _fit(held, grids[0], dtype, source, source_scale, grids[1])
+    parts = _fit(held, grids[0], dtype, source, source_scale, grids[1], cast(MxRule | None, mx_rule))
     codes, scale = (part.to(held.device, memory_format=torch.contiguous_format, copy=True) for part in parts)
     return codes, scale
 
@@ -59,12 +81,16 @@ def _fit(
     source: torch.Tensor,
     source_scale: torch.Tensor | None,
     source_grid: Grid,
+    mx_rule: MxRule | None,
 ) -> Parts:
-    """`held`, `grid` and `dtype` are the target's scales, grid and float8 format."""
+    """`held`, `grid`, `dtype` and `mx_rule` are the target's."""
     if source_scale is None:
-        return _fit_values(held, grid, dtype, source)
+        return _fit_values(held, grid, dtype, ScaleRule(mx_rule=mx_rule), source)
     codes, source_scale = _in_format(source, source_scale, dtype)
     scale = _regridded_exactly(source_scale, codes.shape, source_grid, grid)
+    if mx_rule is not None:
+        is_power = _same(scale.to(formats.E8M0).float(), scale) | (scale == 0)
+        _require(is_power, "the target's MX scales cannot hold the source's", _MX_WAY_OUT)
     if not grid.shares:
         return codes, scale
     scale = scale.to(held.device)
@@ -74,23 +100,23 @@ def _fit(
     return codes, torch.where(used, scale, held)
 
 
-def _fit_values(held: torch.Tensor, grid: Grid, dtype: torch.dtype, values: torch.Tensor) -> Parts:
+def _fit_values(held: torch.Tensor, grid: Grid, dtype: torch.dtype, rule: ScaleRule, values: torch.Tensor) -> Parts:
     amax = numerics.cell_amax(values, grid.axes)
-    scale = numerics.scale_for(amax, dtype).masked_fill_(amax == 0, 0)  # Zeros leave it to a later write.
+    scale = numerics.scale_for(amax, dtype, rule).float().masked_fill_(amax == 0, 0)  # Zeros leave it to a later write.
     if grid.shares:
         shared = _shared_cells(held, grid)
         is_kept = shared & (held != 0)
-        is_in_range = torch.where(is_kept, _can_hold(held, amax, dtype), amax.isfinite())
+        is_in_range = torch.where(is_kept, _can_hold(held, amax, dtype, rule), amax.isfinite())
         is_in_range |= ~shared | ~_used_cells(held, grid, values.shape)
         _require(is_in_range, _SHARED + "the source's values are too large or too small for that scale")
         scale = torch.where(is_kept, held, scale)
-    return numerics.encode(values, scale, grid.axes, dtype), scale
+    return numerics.encode(values, scale.to(rule.scale_dtype), grid.axes, dtype, rule), scale
 
 
-def _can_hold(scale: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _can_hold(scale: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype, rule: ScaleRule) -> torch.Tensor:
     """Whether each cell's largest value would be neither clamped nor lost among the smallest codes."""
     each = [Axis(1)] * amax.dim()
-    rounded = numerics.dequantize(numerics.encode(amax, scale, each, dtype), scale, each)
+    rounded = numerics.dequantize(numerics.encode(amax, scale.to(rule.scale_dtype), each, dtype, rule), scale, each)
     reach = scale.abs() * (formats.FORMATS[dtype].largest * _ROUNDING_HEADROOM)
     return (amax <= reach) & ((rounded - amax).abs() <= amax * _COARSEST_ROUNDING)
 
@@ -144,7 +170,7 @@ def _same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (first == second) | (first.isnan() & second.isnan())
 
 
-def _require(holds: torch.Tensor, cause: str) -> None:
+def _require(holds: torch.Tensor, cause: str, way_out: str = _ROOM) -> None:
     if holds.is_meta:  # torch itself refuses to copy out of a meta tensor.
         return
     if not has_values(holds):
@@ -152,7 +178,4 @@ def _require(holds: torch.Tensor, cause: str) -> None:
             f"This write must compare scales, which a CUDA graph cannot do. Write outside the graph, or {_WAY_OUT}."
         )
     if not holds.all():
-        raise ValueError(
-            f"Cannot write exactly: {cause}. Nothing was changed. To make room, {_WAY_OUT}. "
-            "To load a checkpoint piece by piece, call to_empty() first."
-        )
+        raise ValueError(f"Cannot write exactly: {cause}. Nothing was changed. {way_out}")

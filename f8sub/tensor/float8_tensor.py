@@ -18,36 +18,49 @@ from ..backends import ops
 from ..from_torchao import Granularity, PerRow
 from ..granularity import grid_for
 from ..grid import Axis, Grid
-from ..specs import ActivationSpec, Float8MMConfig, MxRule
+from ..specs import ActivationSpec, Float8MMConfig, MxRule, ScaleRule, check_mx_rule
 from . import dispatch
-from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_settings
+from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_mx_rule, checked_settings
 
 _PER_ROW = PerRow()
 _ABSENT: Any = None
-FIELDS = ("qdata", "scale", "_grid", "activation", "mm_config", "activation_scale", "_activation_grid")
+FIELDS = (
+    "qdata",
+    "scale",
+    "_grid",
+    "activation",
+    "mm_config",
+    "mx_rule",
+    "activation_scale",
+    "_activation_grid",
+    "_whole",
+)
 
 
 class StaticScale(NamedTuple):
     """See `static_scales`."""
 
-    scale: torch.Tensor
+    scale: torch.Tensor  # [cells], or [experts, cells].
     grid: Grid  # One axis, along K.
 
 
 class Float8Tensor(torch.Tensor):
-    """Float8 codes and float32 scales that stand for the dense tensor `code * scale`.
+    """Float8 codes and scales that stand for the dense tensor `code * scale`.
 
     Args:
         qdata: The codes.
-        scale: One float32 for each block, with as many dimensions as `qdata`. Edge blocks may be short.
+        scale: One float32, or MX's float8_e8m0fnu, for each block, with as many dimensions as `qdata`. Edge blocks
+            may be short.
         block_size: One int for each dimension.
         dtype: The dtype of the dense tensor that this one stands for.
         block_offset: For each dimension, how far into its block the first element lies.
         activation: How products cast their dense operand: the `activation` of a config or of another
             Float8Tensor. None leaves it dense.
-        activation_scale: With a static `activation`, its float32 scale: one, or one for each group along K. Without
-            it the scale is unset, until `calibrate_` or a write sets it.
+        activation_scale: With a static `activation`, its float32 scale: one, or one for each group along K. A 3-D
+            weight may have a row of them for each expert. Without it the scale is unset, until `calibrate_` or a
+            write sets it.
         mm_config: How products are computed.
+        mx_rule: How a dense write chooses MX scales: "ceil" or "floor". By default as `activation` does, or "ceil".
     """
 
     qdata: torch.Tensor
@@ -55,8 +68,10 @@ class Float8Tensor(torch.Tensor):
     activation: ActivationSpec | None
     mm_config: Float8MMConfig
     activation_scale: torch.Tensor | None
+    mx_rule: MxRule | None  # None for float32 scales.
     _grid: Grid
     _activation_grid: Grid | None
+    _whole: tuple[torch.Tensor, torch.Tensor, Grid] | None = None  # What a view shares MX scales with. See `fitting`.
 
     def __new__(
         cls,
@@ -69,6 +84,7 @@ class Float8Tensor(torch.Tensor):
         activation: ActivationSpec | None = None,
         activation_scale: torch.Tensor | None = None,
         mm_config: Float8MMConfig | None = None,
+        mx_rule: MxRule | None = None,
         requires_grad: bool = False,
     ) -> "Float8Tensor":
         if isinstance(qdata, Float8Tensor) and scale is None and block_size is None:
@@ -76,7 +92,8 @@ class Float8Tensor(torch.Tensor):
             return torch.nn.Parameter(qdata, requires_grad)  # type: ignore[return-value]
         grid = checked_grid(qdata, scale, block_size, block_offset)
         qdata, scale = native_codes(qdata.detach(), scale.detach())
-        tensor = fresh(qdata, scale, grid, *checked_settings(dtype, activation, mm_config), activation_scale)
+        settings = checked_settings(dtype, activation, mm_config)
+        tensor = fresh(qdata, scale, grid, *settings, activation_scale, mx_rule=mx_rule)
         return tensor.requires_grad_() if requires_grad else tensor  # type: ignore[return-value]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -93,17 +110,18 @@ class Float8Tensor(torch.Tensor):
         mm_config: Float8MMConfig | None = None,
         mx_rule: MxRule | None = None,
     ) -> "Float8Tensor":
-        """Quantize a high-precision tensor."""
+        """Quantize a high-precision tensor. With an `mx_rule`, the scales are MX's one-byte powers of two."""
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"from_hp takes a torch.Tensor, not {type(tensor).__name__}")
         if isinstance(tensor, Float8Tensor):
             raise ValueError("This tensor is already quantized; to quantize it again, call dequantize() first")
         formats.check_code_dtype(float8_dtype, "float8_dtype")
+        check_mx_rule(mx_rule)
         settings = checked_settings(tensor.dtype, activation, mm_config)
         grid = grid_for(granularity, tensor.dim())
         blocks = [axis.block for axis in grid.axes]
         codes, scale = native_codes(*ops.quantize(tensor.detach(), blocks, float8_dtype, mx_rule))
-        return fresh(codes, scale, grid, *settings)
+        return fresh(codes, scale, grid, *settings, mx_rule=mx_rule)
 
     @classmethod
     def empty(
@@ -116,17 +134,19 @@ class Float8Tensor(torch.Tensor):
         float8_dtype: torch.dtype = torch.float8_e4m3fn,
         activation: ActivationSpec | None = None,
         mm_config: Float8MMConfig | None = None,
+        mx_rule: MxRule | None = None,
     ) -> "Float8Tensor":
         """A destination for `copy_`. It reads as zeros, and the first write to each block sets its scale."""
         if not isinstance(size, list | tuple) or not all(isinstance(n, int | torch.SymInt) and n >= 0 for n in size):
             raise ValueError(f"size must be a tuple of ints ≥ 0; got {size!r}")
         dtype = dtype or torch.get_default_dtype()
         formats.check_code_dtype(float8_dtype, "float8_dtype")
+        check_mx_rule(mx_rule)
         settings = checked_settings(dtype, activation, mm_config)
         grid = grid_for(granularity, len(size))
         scale = torch.zeros(grid.scale_shape(size), dtype=torch.float32, device=device)
         codes = scale.new_zeros(tuple(size), dtype=hardware.dtype_on(scale.device, float8_dtype))
-        return fresh(codes, scale, grid, *settings)
+        return fresh(codes, scale.to(ScaleRule(mx_rule=mx_rule).scale_dtype), grid, *settings, mx_rule=mx_rule)
 
     @property
     def block_size(self) -> tuple[int, ...]:
@@ -156,7 +176,7 @@ class Float8Tensor(torch.Tensor):
                     "present one. A size of 1 always works."
                 )
             axes.append(refined)
-        scale = numerics.regrid(self.scale, shape, self._grid.axes, axes)
+        scale = numerics.regrid(formats.movable(self.scale), shape, self._grid.axes, axes)
         return self._owning(self.qdata.clone(), scale.clone(), Grid(tuple(axes)))
 
     # torch asks these of every weight on every compiled call, and `__torch_function__` would triple their cost.
@@ -192,7 +212,8 @@ class Float8Tensor(torch.Tensor):
     ) -> "Float8Tensor":
         """Other codes and scales, with this tensor's settings. By default, it aliases the static scale."""
         static = static or self._static_through(torch.ops.aten.alias.default)
-        return wrap(qdata, scale, grid, dtype or self.dtype, self.activation, self.mm_config, static)
+        settings = dtype or self.dtype, self.activation, self.mm_config, static
+        return wrap(qdata, scale, grid, *settings, mx_rule=self.mx_rule)
 
     def _owning(
         self,
@@ -202,17 +223,19 @@ class Float8Tensor(torch.Tensor):
         dtype: torch.dtype | None = None,
         static: StaticScale | None = None,
     ) -> "Float8Tensor":
-        """As `_like`, for new codes and scales that no other tensor shares. The static scale is copied."""
+        """As `_like`, for new codes and (maybe `movable`) scales that nothing shares. The static scale is copied."""
         if (static := static or self._static) is not None:
             static = StaticScale(static.scale.to(qdata.device, copy=True), static.grid.unshared())
-        return self._like(qdata, _laid_out_like(qdata, scale), grid.unshared(), dtype, static)
+        scale = formats.stored(_laid_out_like(qdata, formats.movable(scale)), self.scale.dtype)
+        return self._like(qdata, scale, grid.unshared(), dtype, static)
 
     def __repr__(self) -> str:  # type: ignore[override]
         offset = f", block_offset={self.block_offset}" if any(self.block_offset) else ""
+        mx = f", mx_rule={self.mx_rule!r}" if self.mx_rule else ""
         kind = "weight-only" if self.activation is None else "static" if self.activation.is_static else "dynamic"
         return (
             f"Float8Tensor(shape={tuple(self.shape)}, {formats.dtype_name(self.qdata.dtype)} as "
-            f"{formats.dtype_name(self.dtype)}, block_size={self.block_size}{offset}, "
+            f"{formats.dtype_name(self.dtype)}, block_size={self.block_size}{offset}{mx}, "
             f"{kind}, device={self.device})"
         )
 
@@ -238,7 +261,7 @@ class Float8Tensor(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         _refuse_written_view(self.qdata)
         with torch._C.DisableTorchFunctionSubclass():  # A compiled model flattens each weight on every call.
-            metadata = self._grid, self.dtype, self.activation, self.mm_config
+            metadata = self._grid, self.dtype, self.activation, self.mm_config, self.mx_rule
         if self.activation_scale is None:
             return ["qdata", "scale"], metadata
         return ["qdata", "scale", "activation_scale"], (*metadata, self._activation_grid)
@@ -247,10 +270,10 @@ class Float8Tensor(torch.Tensor):
     def __tensor_unflatten__(
         inner: dict[str, torch.Tensor], metadata: tuple[Any, ...], outer_size: Any, outer_stride: Any
     ) -> "Float8Tensor":
-        static = StaticScale(inner["activation_scale"], metadata[4]) if "activation_scale" in inner else None
-        grid, dtype, activation, mm_config = metadata[:4]
-        settings = dtype, activation, mm_config, static
-        return wrap(inner["qdata"], inner["scale"], grid, *settings, size=outer_size, strides=outer_stride)
+        static = StaticScale(inner["activation_scale"], metadata[5]) if "activation_scale" in inner else None
+        grid, dtype, activation, mm_config, mx_rule = metadata[:5]
+        parts = inner["qdata"], inner["scale"], grid, dtype, activation, mm_config, static
+        return wrap(*parts, mx_rule=mx_rule, size=outer_size, strides=outer_stride)
 
     def _stable_hash_for_caching(self) -> str:
         """This tensor's part in the key of torch.compile's cache on disk."""
@@ -296,13 +319,15 @@ def fresh(
     activation: ActivationSpec | None,
     mm_config: Float8MMConfig,
     activation_scale: torch.Tensor | None = None,
+    *,
+    mx_rule: MxRule | None = None,
 ) -> Float8Tensor:
     """As `wrap`, for a tensor whose static scale, if it has one, starts with its K axis."""
     static = None
     activation_scale = checked_activation_scale(activation_scale, activation, qdata, grid)
     if activation is not None and activation_scale is not None:
         static = StaticScale(activation_scale, Grid((Axis(activation.k_block),)))
-    return wrap(qdata, scale, grid, dtype, activation, mm_config, static)
+    return wrap(qdata, scale, grid, dtype, activation, mm_config, static, mx_rule=mx_rule)
 
 
 def wrap(
@@ -314,13 +339,15 @@ def wrap(
     mm_config: Float8MMConfig,
     static: StaticScale | None = None,
     *,
+    mx_rule: MxRule | None = None,
     size: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Float8Tensor:
     """A Float8Tensor from parts that are known to fit together."""
     if torch.compiler.is_dynamo_compiling():
         in_graph = None if static is None else (static.scale, _plain(static.grid))
-        return _wrap_in_graph(qdata, scale, _plain(grid), dtype, _fields(activation), _fields(mm_config), in_graph)
+        settings = dtype, _fields(activation), _fields(mm_config), in_graph, mx_rule
+        return _wrap_in_graph(qdata, scale, _plain(grid), *settings)
     tensor = torch.Tensor._make_wrapper_subclass(
         Float8Tensor,
         qdata.shape if size is None else size,
@@ -332,6 +359,7 @@ def wrap(
     tensor.qdata, tensor.scale, tensor._grid = qdata, scale, grid
     tensor.activation, tensor.mm_config = _interned(activation, mm_config)
     tensor.activation_scale, tensor._activation_grid = static or (None, None)
+    tensor.mx_rule = checked_mx_rule(mx_rule, scale, activation)
     return tensor
 
 
@@ -358,12 +386,13 @@ def _wrap_in_graph(
     activation: list[tuple[str, Any]],
     mm_config: list[tuple[str, Any]],
     static: Any,
+    mx_rule: MxRule | None,
 ) -> Float8Tensor:
     """Dynamo cannot trace the making of a wrapper, but it can record a call whose arguments are plain values."""
     grid, activation, static = tree_map(_constant, (grid, activation, static))
     settings = ActivationSpec(**dict(activation)) if activation else None, Float8MMConfig(**dict(mm_config))
     static = static and StaticScale(static[0], Grid.from_plain(*static[1]))
-    return wrap(qdata, scale, Grid.from_plain(*grid), dtype, *settings, static)
+    return wrap(qdata, scale, Grid.from_plain(*grid), dtype, *settings, static, mx_rule=mx_rule)
 
 
 def _constant(value: Any) -> Any:
@@ -384,7 +413,7 @@ def native_codes(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor
     """The same values in the format of their device, where it can hold them all."""
     if hardware.dtype_on(codes.device, codes.dtype) == codes.dtype:
         return codes, scale
-    return formats.to_twin(codes, scale) if formats.fits_twin(codes) else (codes, scale)
+    return formats.to_twin(codes, scale) if formats.fits_twin(codes, scale) else (codes, scale)
 
 
 @functools.cache

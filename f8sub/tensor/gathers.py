@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .. import numerics
+from ..formats import movable
 from ..grid import Axis, Grid, common_axis, concatenated_axis, may_continue
 from . import static_scales
 from .dispatch import implements, unsupported
@@ -36,10 +37,10 @@ def _index_select(op: Any, tensor: Float8Tensor, dim: int, index: torch.Tensor) 
     _check_indexed(op, tensor, index)
     raw = op(_bytes(tensor), dim, index)
     axes = list(tensor._grid.axes)
-    static = static_scales.rearranged(tensor, dim, lambda vector: op(vector, 0, index))
+    static = static_scales.rearranged(tensor, dim, lambda carrier, along: op(carrier, along, index))
     if not axes or axes[dim].is_whole:
-        return _gathered(tensor, raw, tensor.scale.clone(), axes, static)
-    scale = op(tensor.scale, dim, axes[dim].cell(index.long()))
+        return _gathered(tensor, raw, movable(tensor.scale).clone(), axes, static)
+    scale = op(movable(tensor.scale), dim, axes[dim].cell(index.long()))
     axes[dim] = Axis(1, is_k=axes[dim].is_k)
     return _gathered(tensor, raw, scale, axes, static)
 
@@ -65,10 +66,13 @@ def _index(op: Any, tensor: Float8Tensor, indices: Sequence[torch.Tensor | None]
     # As in NumPy, the indices' dimensions replace neighbouring indexed ones, and otherwise come first.
     place = first if max(indexed) - first + 1 == len(indexed) else 0
     gathered_axes = kept[:place] + new_axes + kept[place:]
-    static = static_scales.rearranged(tensor, first, lambda vector: op(vector, [indexed[first]])) if is_k else None
-    if not is_k:
+    if is_k or (list(indexed) == [0] and new_ndim <= 1 and static_scales.is_per_expert(tensor._static)):
+        picks = indexed[first]
+        static = static_scales.rearranged(tensor, first, lambda carrier, along: op(carrier, [None] * along + [picks]))
+    else:
         static_scales.check_groups_survive(tensor, Grid(tuple(gathered_axes)), raw.shape)
-    return _gathered(tensor, raw, op(tensor.scale, cells), gathered_axes, static)
+        static = static_scales.carried(tensor, raw.shape, place > 0)
+    return _gathered(tensor, raw, op(movable(tensor.scale), cells), gathered_axes, static)
 
 
 def _without_masks(indices: Sequence[torch.Tensor | None], shape: torch.Size) -> list[torch.Tensor | None]:
@@ -115,7 +119,8 @@ def _cat(op: Any, tensors: Sequence[Float8Tensor], dim: int = 0) -> Float8Tensor
     spans = [(part._grid.axes[dim], part.qdata.shape[dim]) for part in parts]
 
     def scale_on(part: Float8Tensor, along: Axis) -> torch.Tensor:
-        return numerics.regrid(part.scale, part.qdata.shape, part._grid.axes, [*axes[:dim], along, *axes[dim + 1 :]])
+        new_axes = [*axes[:dim], along, *axes[dim + 1 :]]
+        return numerics.regrid(movable(part.scale), part.qdata.shape, part._grid.axes, new_axes)
 
     def continues(left: Float8Tensor, right: Float8Tensor) -> bool:
         """Shards that were cut inside a block go back onto their parent's grid, if their scales still agree."""
@@ -152,6 +157,7 @@ def _check_alike(name: str, tensors: Sequence[Float8Tensor]) -> None:
 def _settings(tensor: Float8Tensor) -> dict[str, object]:
     return {
         "float8 format": tensor.qdata.dtype,
+        "mx_rule": tensor.mx_rule,
         "dtype": tensor.dtype,
         "activation spec": tensor.activation,
         "mm_config": tensor.mm_config,

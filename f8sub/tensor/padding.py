@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..formats import movable
 from ..grid import Axis, Grid
 from . import static_scales
 from .dispatch import implements, unsupported
@@ -17,9 +18,11 @@ aten = torch.ops.aten
 def padded_to(tensor: Float8Tensor, shape: Sequence[int]) -> Float8Tensor:
     """The same grid, carried on. Cells that hold only padding are unset."""
     codes = _grown(tensor.qdata.view(torch.uint8), shape).view(tensor.qdata.dtype)
-    k = tensor._grid.k_dim or 0
-    static = static_scales.rearranged(tensor, k, lambda vector: padded_to(vector, [shape[k]]))
-    return tensor._owning(codes, _grown(tensor.scale, tensor._grid.scale_shape(shape)), tensor._grid, static=static)
+    scale, static = _grown(movable(tensor.scale), tensor._grid.scale_shape(shape)), tensor._static
+    if static is not None:
+        carrier_shape = static_scales.carrier_shape(static, tensor._grid, shape)
+        static = static_scales.of_carrier(padded_to(static_scales.carrier(tensor, static), carrier_shape))
+    return tensor._owning(codes, scale, tensor._grid, static=static)
 
 
 def _grown(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -38,7 +41,7 @@ def _pad(op: Any, tensor: Float8Tensor, widths: Sequence[int], value: float = 0)
 @implements(aten.new_zeros.default, aten.new_empty.default)
 def _new_empty(op: Any, tensor: Float8Tensor, size: Sequence[int], **options: Any) -> torch.Tensor:
     """Only tensors without elements: any other would quantize, or dequantize, behind its caller's back."""
-    dense = op(tensor.scale, size, **options | {"dtype": options.get("dtype") or tensor.dtype})
+    dense = op(movable(tensor.scale), size, **options | {"dtype": options.get("dtype") or tensor.dtype})
     if dense.numel() != 0:
         raise NotImplementedError(
             f"{op} has no float8 meaning; use torch.zeros for a dense tensor, or Float8Tensor.empty for a float8 one"
@@ -46,5 +49,6 @@ def _new_empty(op: Any, tensor: Float8Tensor, size: Sequence[int], **options: An
     if dense.dim() != tensor.dim() or dense.dtype != tensor.dtype:
         return dense
     grid = Grid(tuple(Axis(axis.block, is_k=axis.is_k) for axis in tensor._grid.axes))
-    scale = dense.new_zeros(grid.scale_shape(size), dtype=torch.float32)
-    return fresh(dense.to(tensor.qdata.dtype), scale, grid, tensor.dtype, tensor.activation, tensor.mm_config)
+    scale = dense.new_zeros(grid.scale_shape(size), dtype=torch.float32).to(tensor.scale.dtype)
+    settings = tensor.dtype, tensor.activation, tensor.mm_config
+    return fresh(dense.to(tensor.qdata.dtype), scale, grid, *settings, mx_rule=tensor.mx_rule)

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ..formats import dtype_name, dtype_named
+from ..formats import E8M0, dtype_name, dtype_named
 from ..grid import Axis, Grid
 from ..specs import ActivationSpec, Float8MMConfig
 from .checks import check_parts
 from .float8_tensor import Float8Tensor, StaticScale, native_codes, wrap
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def saved_form(tensor: Float8Tensor) -> dict[str, Any]:
@@ -24,7 +24,8 @@ def saved_form(tensor: Float8Tensor) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "codes": tensor.qdata.view(torch.uint8),  # Only torch.save's zip format can load float8 itself.
         "float8_dtype": dtype_name(tensor.qdata.dtype),
-        "scale": tensor.scale,
+        "scale": tensor.scale.view(torch.uint8) if tensor.mx_rule else tensor.scale,
+        "mx_rule": tensor.mx_rule,  # Since version 3.
         **_saved_grid(tensor._grid),
         "dtype": dtype_name(tensor.dtype),
         "activation": tensor.activation and tensor.activation.to_plain(),
@@ -50,13 +51,15 @@ def rebuild(saved: dict[str, Any]) -> Float8Tensor:
             f"This Float8Tensor was saved in format version {saved.get('version')}, and this release of f8sub reads "
             f"versions 1 to {FORMAT_VERSION}; upgrade f8sub"
         )
-    codes, scale = saved["codes"].view(dtype_named(saved["float8_dtype"])), saved["scale"]
+    codes, mx_rule = saved["codes"].view(dtype_named(saved["float8_dtype"])), saved.get("mx_rule")
+    scale = saved["scale"].view(E8M0) if mx_rule else saved["scale"]
     grid = _grid_in(saved)
     check_parts(codes, scale, grid)
     activation = saved["activation"] and ActivationSpec.from_plain(saved["activation"])
     mm_config = Float8MMConfig(**saved["mm_config"])
     static = saved.get("static") and StaticScale(saved["static"]["scale"], _grid_in(saved["static"]))
-    tensor = wrap(*native_codes(codes, scale), grid, dtype_named(saved["dtype"]), activation, mm_config, static)
+    settings = dtype_named(saved["dtype"]), activation, mm_config, static
+    tensor = wrap(*native_codes(codes, scale), grid, *settings, mx_rule=mx_rule)
     tensor.__dict__ = saved["attributes"] | tensor.__dict__
     if saved["is_parameter"]:
         tensor._is_param = True  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from ..backends import ops
 from ..backends.product import Recipe, as_rows, make_recipe
 from ..grid import Axis
 from ..specs import Prologue
+from . import static_scales
 from .dispatch import decompose, implements, unsupported
 from .float8_tensor import Float8Tensor
 
@@ -41,7 +42,8 @@ def project(
     x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> torch.Tensor:
     """x[M, K] · weight[N, K]ᵀ + bias[N], or a batch of such products. No gradient flows through it."""
-    if x.dim() == 3 and len(x) > 0 and weight.qdata.stride(0) == 0 and weight.scale.stride(0) == 0:
+    is_repeated = x.dim() == 3 and len(x) > 0 and weight.qdata.stride(0) == 0 and weight.scale.stride(0) == 0
+    if is_repeated and not static_scales.is_per_expert(weight._static):
         # matmul broadcasts one weight over the batch when x is not contiguous.
         return project(x.flatten(0, 1), weight[0], bias, out_dtype).unflatten(0, x.shape[:2])  # type: ignore[arg-type]
     recipe = recipe_for(x, weight, out_dtype or weight.dtype)

@@ -1,7 +1,8 @@
 """How a weight's static activation scale follows it through ops.
 
-It is one number, or one for each group along K: the scales of a vector as long as K. So an op that rearranges K does
-the same to such a vector, and every other op carries the scale along.
+It is one number, or one for each group along K: the scales of a vector as long as K, its *carrier*. So an op that
+rearranges K does the same to the carrier, and every other op carries the scale along. A 3-D weight may have a scale for
+each expert, along its first dimension. Its carrier then has a row for each.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,38 +11,81 @@ from typing import Any
 import torch
 
 from ..backends.static import check_again
-from ..grid import Grid
+from ..grid import WHOLE, Axis, Grid
 from .fitting import fit
 from .float8_tensor import Float8Tensor, StaticScale, has_values, wrap
 
 
-def as_vector(tensor: Float8Tensor, static: StaticScale) -> Float8Tensor:
+def is_per_expert(static: StaticScale | None) -> bool:
+    return static is not None and static.scale.dim() == 2
+
+
+def carrier_shape(static: StaticScale, grid: Grid, shape: Sequence[int]) -> list[int]:
+    """For a weight of this grid and shape."""
+    return [*shape[: static.scale.dim() - 1], 1 if grid.k_dim is None else shape[grid.k_dim]]
+
+
+def carrier(tensor: Float8Tensor, static: StaticScale) -> Float8Tensor:
     """Zeros along `tensor`'s K, with `static` as their scales."""
-    dim = tensor._grid.k_dim
-    codes = tensor.qdata.new_zeros(1 if dim is None else tensor.qdata.shape[dim])
-    return wrap(codes, static.scale, static.grid, tensor.dtype, None, tensor.mm_config)
+    codes = tensor.qdata.new_zeros(carrier_shape(static, tensor._grid, tensor.qdata.shape))
+    grid = static.grid.insert(0) if is_per_expert(static) else static.grid
+    return wrap(codes, static.scale, grid, tensor.dtype, None, tensor.mm_config)
 
 
-def of_vector(vector: Any) -> StaticScale:
-    return StaticScale(vector.scale, vector._grid)
+def of_carrier(zeros: Any) -> StaticScale:
+    return StaticScale(zeros.scale, Grid(zeros._grid.axes[-1:], zeros._grid.shares_all))
 
 
-def rearranged(tensor: Float8Tensor, dim: int, along_k: Callable[[Float8Tensor], torch.Tensor]) -> StaticScale | None:
-    """The scale after an op on `dim`, which `along_k` repeats on a vector."""
+def _for_each_expert(tensor: Float8Tensor, static: StaticScale) -> StaticScale:
+    return StaticScale(static.scale.expand(len(tensor.qdata), -1), static.grid)
+
+
+def carried(tensor: Float8Tensor, shape: Sequence[int], keeps_first_dim: bool = True) -> StaticScale | None:
+    """The scale for a result of this shape that has all of K and all experts. None stands for `tensor`'s own."""
     static = tensor._static
-    if static is None or not tensor._grid.axes or not tensor._grid.axes[dim].is_k:
+    if static is None or not is_per_expert(static):
+        return None
+    if keeps_first_dim and len(shape) == 3 and shape[0] == len(static.scale):
+        return None
+    if len(static.scale) == 1:
+        return StaticScale(static.scale[0], static.grid)
+    raise ValueError(
+        f"{tensor!r} has a static activation scale for each expert, so the experts must stay the first of three "
+        "dimensions. Take one expert, or call dequantize() first."
+    )
+
+
+def rearranged(
+    tensor: Float8Tensor, dim: int, along: Callable[[Float8Tensor, int], torch.Tensor]
+) -> StaticScale | None:
+    """The scale after an op on `dim`, which `along` repeats on a dimension of the carrier."""
+    static = tensor._static
+    if static is None or not tensor._grid.axes:
         return static
-    return of_vector(along_k(as_vector(tensor, static)))
+    if tensor._grid.axes[dim].is_k:
+        return of_carrier(along(carrier(tensor, static), static.scale.dim() - 1))
+    return of_carrier(along(carrier(tensor, static), 0)) if is_per_expert(static) and dim % 3 == 0 else static
 
 
 def cut(tensor: Float8Tensor, dim: int, start: int, length: int, step: int = 1) -> StaticScale | None:
     static, size = tensor._static, tensor.qdata.shape[dim]
     if static is None:
         return None
+    if is_per_expert(static) and dim == 0:
+        return StaticScale(static.scale[start : start + length * step : step], static.grid)
     if not tensor._grid.axes[dim].is_k:
         return StaticScale(static.scale[:], Grid(static.grid.axes, static.grid.shares_all or bool(length != size)))
     grid, cells = static.grid.cut(0, size, start, length, step)
-    return StaticScale(static.scale[cells], grid)
+    return StaticScale(static.scale[..., cells], grid)
+
+
+def selected(tensor: Float8Tensor, dim: int, index: int) -> StaticScale | None:
+    static = tensor._static
+    if static is None or not is_per_expert(static):
+        return cut(tensor, dim, index, 1)
+    if dim == 0:
+        return StaticScale(static.scale[index], static.grid)
+    return cut(tensor._like(tensor.qdata, tensor.scale, tensor._grid, static=carried(tensor, ())), dim, index, 1)
 
 
 def check_groups_survive(tensor: Float8Tensor, grid: Grid, shape: Sequence[int]) -> None:
@@ -57,16 +101,30 @@ def check_groups_survive(tensor: Float8Tensor, grid: Grid, shape: Sequence[int])
 
 
 def joined(parts: Sequence[Float8Tensor], dim: int) -> StaticScale | None:
-    """Parts that lie side by side meet one input, so they must agree on its scale."""
-    vectors = [as_vector(part, static) for part in parts if (static := part._static) is not None]
-    if not vectors:
+    """Parts that lie side by side meet one input, so they must agree on its scale. Experts need not."""
+    statics = [(part, static) for part in parts if (static := part._static) is not None]
+    if not statics:
         return None
-    if parts[0]._grid.axes[dim].is_k:
-        return of_vector(torch.cat(list(vectors)))
-    scale, grid = vectors[0].scale, vectors[0]._grid
-    for other in vectors[1:]:
+    is_k = parts[0]._grid.axes[dim].is_k
+    joins_experts = dim == 0 and parts[0].dim() == 3 and parts[0]._grid.k_dim in (1, 2)
+    if not any(is_per_expert(static) for _, static in statics):
+        try:
+            return _merged([carrier(*pair) for pair in statics], 0 if is_k else None)
+        except ValueError:
+            if not joins_experts:
+                raise
+    carriers = [carrier(part, _for_each_expert(part, static)) for part, static in statics]
+    return _merged(carriers, 1 if is_k else 0 if dim == 0 else None)
+
+
+def _merged(carriers: list[Float8Tensor], dim: int | None) -> StaticScale:
+    """End to end along `dim`, or else on top of each other."""
+    if dim is not None:
+        return of_carrier(torch.cat(list(carriers), dim))
+    scale, grid = carriers[0].scale, carriers[0]._grid
+    for other in carriers[1:]:
         scale = _fitted(other._like(other.qdata, scale, Grid(grid.axes, shares_all=True)), other)
-    return StaticScale(scale, grid)
+    return StaticScale(scale, of_carrier(carriers[0]).grid)
 
 
 def after_write(target: Float8Tensor, source: torch.Tensor) -> torch.Tensor | None:
@@ -82,7 +140,13 @@ def after_write(target: Float8Tensor, source: torch.Tensor) -> torch.Tensor | No
         )
     if has_values(held.scale):
         check_again(held.scale)  # The source's may be unset.
-    return _fitted(as_vector(target, held), as_vector(source, given))
+    destination = carrier(target, held)
+    if is_per_expert(held):
+        given = _for_each_expert(source, given)
+    elif is_per_expert(given):  # They must all agree.
+        codes, grid = destination.qdata.expand(len(source), -1), destination._grid.insert(0).with_axis(0, Axis(WHOLE))
+        destination = destination._like(codes, held.scale[None], grid)
+    return _fitted(destination, carrier(source, given)).view(held.scale.shape)
 
 
 def _fitted(target: Float8Tensor, source: Float8Tensor) -> torch.Tensor:

@@ -8,12 +8,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from ..formats import movable
 from ..grid import Grid
 from . import ranks, static_scales
 from .dispatch import unsupported
 from .float8_tensor import Float8Tensor, has_values
-
-_SCALE_BYTES = 4
 
 
 def all_gather(tensor: Float8Tensor, group: dist.ProcessGroup) -> list[Float8Tensor]:
@@ -44,7 +43,7 @@ def broadcast(tensor: Float8Tensor, root: int, group: dist.ProcessGroup) -> Floa
 
 def _vector(tensor: Any) -> Float8Tensor:
     """A static activation scale travels after its weight, in the same way."""
-    return static_scales.as_vector(tensor, tensor._static)
+    return static_scales.carrier(tensor, tensor._static)
 
 
 def _exchange_grids(
@@ -67,7 +66,7 @@ def _exchange_grids(
             raise ValueError(f"there are {len(sent)} parts for {group.size()} ranks; give one for each")
     plain_by_rank = ranks.gather_plain([tensor._grid.axes for tensor in sent], group, like.device)
     grids = [Grid.from_plain(axes, shares_all=False).unshared() for plain in plain_by_rank for axes in plain]
-    return grids, like.numel() + _SCALE_BYTES * max(math.prod(grid.scale_shape(like.shape)) for grid in grids)
+    return grids, like.numel() + like.scale.itemsize * max(math.prod(grid.scale_shape(like.shape)) for grid in grids)
 
 
 def _shared_facts(tensor: Float8Tensor) -> dict[str, object]:
@@ -77,12 +76,15 @@ def _shared_facts(tensor: Float8Tensor) -> dict[str, object]:
         "the dtype": tensor.dtype,
         "the activation spec": tensor.activation,
         "the mm_config": tensor.mm_config,
+        "the mx_rule": tensor.mx_rule,
+        "whether each expert has a static scale": static_scales.is_per_expert(tensor._static),
     }
 
 
 def _packed(tensor: Float8Tensor, size: int) -> torch.Tensor:
     """Codes, scales, then padding, as bytes: few backends know the float8 dtypes."""
-    scales = tensor.scale.new_empty(tensor.scale.numel()).copy_(tensor.scale.flatten()).view(torch.uint8)
+    scale = movable(tensor.scale)
+    scales = scale.new_empty(scale.numel()).copy_(scale.flatten()).view(torch.uint8)
     codes = tensor.qdata.view(torch.uint8).flatten()
     return torch.cat([codes, F.pad(scales, (0, size - len(codes) - len(scales)))])
 
@@ -91,5 +93,5 @@ def _unpacked(payload: torch.Tensor, like: Float8Tensor, grid: Grid, vector: Any
     scale = like.scale.new_empty(grid.scale_shape(like.shape))
     codes, scales = payload[: like.numel()], payload[like.numel() :]
     scale.view(-1).view(torch.uint8).copy_(scales[: scale.nbytes])
-    static = None if vector is None else static_scales.of_vector(vector)
+    static = None if vector is None else static_scales.of_carrier(vector)
     return like._like(codes.view(like.qdata.dtype).view(like.shape), scale, grid, static=static)

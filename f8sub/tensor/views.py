@@ -30,6 +30,8 @@ def alias(
     else:  # A view shares its parent's version counter, which only normal tensors have.
         with torch.inference_mode(parent.is_inference()):
             view = parent._like(qdata, scale, grid, dtype, static)
+    if parent.mx_rule is not None and grid.shares:
+        view._whole = parent._whole if parent._grid.shares else (parent.qdata, parent.scale, parent._grid)
     torch._functionalize_unsafe_set(view, parent)  # One storage tells torch.compile that the two alias.
     return view
 
@@ -68,7 +70,7 @@ def _select(op: Any, tensor: Float8Tensor, dim: int, index: int) -> Float8Tensor
     index = index + size if index < 0 else index
     grid, _ = tensor._grid.cut(dim, size, index, 1)
     scale = op(tensor.scale, dim, tensor._grid.axes[dim].cell(index))
-    return alias(tensor, codes, scale, grid.drop(dim), static=static_scales.cut(tensor, dim, index, 1))
+    return alias(tensor, codes, scale, grid.drop(dim), static=static_scales.selected(tensor, dim, index))
 
 
 @implements(aten.split.Tensor, aten.split_with_sizes.default)
@@ -87,7 +89,9 @@ def _unbind(op: Any, tensor: Float8Tensor, dim: int = 0) -> list[Float8Tensor]:
 
 @implements(aten.permute.default)
 def _permute(op: Any, tensor: Float8Tensor, dims: Sequence[int]) -> Float8Tensor:
-    return alias(tensor, op(tensor.qdata, dims), op(tensor.scale, dims), tensor._grid.permute(dims))
+    codes = op(tensor.qdata, dims)
+    static = static_scales.carried(tensor, codes.shape, bool(dims) and dims[0] % len(dims) == 0)
+    return alias(tensor, codes, op(tensor.scale, dims), tensor._grid.permute(dims), static=static)
 
 
 @implements(aten.transpose.int, aten.t.default)
@@ -97,13 +101,15 @@ def _transpose(op: Any, tensor: Float8Tensor, *swapped: int) -> Float8Tensor:
     if dims:
         first, second = swapped or (0, -1)
         dims[first], dims[second] = dims[second], dims[first]
-    return alias(tensor, codes, op(tensor.scale, *swapped), tensor._grid.permute(dims))
+    static = static_scales.carried(tensor, codes.shape, dims[:1] == [0])
+    return alias(tensor, codes, op(tensor.scale, *swapped), tensor._grid.permute(dims), static=static)
 
 
 @implements(aten.unsqueeze.default)
 def _unsqueeze(op: Any, tensor: Float8Tensor, dim: int) -> Float8Tensor:
     codes = op(tensor.qdata, dim)
-    return alias(tensor, codes, op(tensor.scale, dim), tensor._grid.insert(dim % codes.dim()))
+    grid = tensor._grid.insert(dim % codes.dim())
+    return alias(tensor, codes, op(tensor.scale, dim), grid, static=static_scales.carried(tensor, codes.shape))
 
 
 @implements(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
@@ -116,7 +122,7 @@ def _squeeze(op: Any, tensor: Float8Tensor, *named: int | Sequence[int]) -> Floa
     for dim in reversed(range(ndim)):
         if (dim in dims or dim - ndim in dims) and tensor.qdata.shape[dim] == 1:
             scale, grid = scale.squeeze(dim), grid.drop(dim)
-    return alias(tensor, codes, scale, grid)
+    return alias(tensor, codes, scale, grid, static=static_scales.carried(tensor, codes.shape))
 
 
 @implements(aten.expand.default)
@@ -128,7 +134,8 @@ def _expand(op: Any, tensor: Float8Tensor, size: Sequence[int], *, implicit: boo
             grid = grid.drop(dim).insert(dim)
     for _ in range(codes.dim() - tensor.qdata.dim()):
         grid = grid.insert(0)
-    return alias(tensor, codes, tensor.scale.expand(grid.scale_shape(codes.shape)), grid)
+    scale = tensor.scale.expand(grid.scale_shape(codes.shape))
+    return alias(tensor, codes, scale, grid, static=static_scales.carried(tensor, codes.shape))
 
 
 @implements(aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default)
@@ -144,11 +151,12 @@ def _view(op: Any, tensor: Float8Tensor, size: Sequence[int], *strides: Sequence
             "refine() with blocks of 1 on the dimensions that change, or call dequantize()."
         )
     static_scales.check_groups_survive(tensor, grid, codes.shape)
-    return alias(tensor, codes, scale, grid)
+    return alias(tensor, codes, scale, grid, static=static_scales.carried(tensor, codes.shape))
 
 
 def empty_view(tensor: Float8Tensor, codes: torch.Tensor) -> Float8Tensor:
-    return alias(tensor, codes, tensor.scale.new_zeros(codes.shape), Grid((Axis(1),) * codes.dim()))
+    scale, grid = tensor.scale.new_empty(codes.shape), Grid((Axis(1),) * codes.dim())
+    return alias(tensor, codes, scale, grid, static=static_scales.carried(tensor, codes.shape))
 
 
 def viewed(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:

@@ -36,7 +36,7 @@ def _fill_(op: Any, target: torch.Tensor, value: Any = 0) -> torch.Tensor:
 
 def _as_values(source: torch.Tensor | float, target: Float8Tensor) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
-        return target.scale.new_full((), source)
+        return target.scale.new_full((), source, dtype=torch.float32)
     if source.is_complex():
         raise unsupported("Writing complex values")
     return source.to(target.device, source.dtype if source.dtype in DENSE_DTYPES else torch.float32)

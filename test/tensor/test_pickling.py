@@ -15,7 +15,8 @@ from f8sub.tensor import pickling
 
 BLOCKS = PerBlock([128, 128])
 VERSION_1 = Path(__file__).with_name("saved") / "version_1.pt"  # Stands for users' files: never write it again.
-VERSION_2 = VERSION_1.with_name("version_2.pt")  # Nor this.
+VERSION_2 = VERSION_1.with_name("version_2.pt")  # Nor these.
+VERSION_3 = VERSION_1.with_name("version_3.pt")
 
 
 def reloaded(value, weights_only=True, **options):
@@ -63,10 +64,20 @@ def test_a_version_2_file_opens():
     assert powers.activation.rounds_up and powers.activation_scale is None
 
 
+def test_a_version_3_file_opens():
+    saved = torch.load(VERSION_3, weights_only=True)
+    mx, shard, experts = (saved[name] for name in ("mx", "shard", "experts"))
+    assert mx.dequantize().tolist() == [[0.5, 1, 3 * 2.0**-127, 4 * 2.0**-127], [40, 48, 7, 8]]
+    assert (mx.scale.dtype, mx.mx_rule, mx.activation.mx_rule) == (torch.float8_e8m0fnu, "floor", "ceil")
+    assert_exact(shard, mx[:, 1:])
+    assert experts.dequantize().tolist() == [[[0.5, 1, 1.5, 2]], [[10, 12, 14, 16]]]
+    assert experts.activation_scale.tolist() == [[0.25], [4]] and experts.mx_rule is None
+
+
 def test_the_saved_form_changes_only_with_its_version(monkeypatch):
-    tensors = torch.load(VERSION_2, weights_only=True)
+    tensors = torch.load(VERSION_3, weights_only=True)
     monkeypatch.setattr(pickling, "rebuild", lambda saved: saved)
-    for name, stored in torch.load(VERSION_2, weights_only=False).items():
+    for name, stored in torch.load(VERSION_3, weights_only=False).items():
         today = pickling.saved_form(tensors[name])
         for part in ("codes", "scale"):
             assert_exact(today.pop(part), stored.pop(part))
