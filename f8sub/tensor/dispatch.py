@@ -34,7 +34,7 @@ def unsupported(what: object) -> NotImplementedError:
 
 
 def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    handler = OPS.get(op)
+    handler = OPS.get(op) or OPS.get(op.name())  # An op of a library that may not be imported yet goes by its name.
     if handler is not None:
         return handler(op, *args, **kwargs)
     return decompose(op, *args, **kwargs)

@@ -243,7 +243,8 @@ class Float8Tensor(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if torch.compiler.is_compiling():
+            # Below this level SDPA is already one of several fused ops, so its handler is traced too.
+            if torch.compiler.is_compiling() and func is not torch.nn.functional.scaled_dot_product_attention:
                 return func(*args, **kwargs)
             handler = dispatch.FUNCTIONS.get(func)
             if handler is not None:

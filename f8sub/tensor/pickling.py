@@ -59,7 +59,8 @@ def rebuild(saved: dict[str, Any]) -> Float8Tensor:
     mm_config = Float8MMConfig(**saved["mm_config"])
     static = saved.get("static") and StaticScale(saved["static"]["scale"], _grid_in(saved["static"]))
     settings = dtype_named(saved["dtype"]), activation, mm_config, static
-    tensor = wrap(*native_codes(codes, scale), grid, *settings, mx_rule=mx_rule)
+    codes, scale = native_codes(codes, scale)
+    tensor = wrap(codes, scale, grid, *settings, mx_rule=mx_rule)
     tensor.__dict__ = saved["attributes"] | tensor.__dict__
     if saved["is_parameter"]:
         tensor._is_param = True  # type: ignore[attr-defined]
