@@ -47,7 +47,7 @@ UNFITTED_TOKENS = 3, 100, 1500
 
 def floor(granularity, tokens, shapes):
     """In µs."""
-    flops = BF16_FLOPS if granularity == "weight-only" else FLOAT8_FLOPS
+    flops = BF16_FLOPS if granularity in ("weight-only", "MXFP8") else FLOAT8_FLOPS
     return 1e6 * sum(n * k for n, k in shapes) * max(1 / BYTES_PER_SECOND, 2 * tokens / flops)
 
 
@@ -168,7 +168,7 @@ def print_eager_times():
 
 
 def main():
-    everything = [*peers.GRANULARITIES, "weight-only"]
+    everything = [*peers.GRANULARITIES, "weight-only", "MXFP8"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="*", default=[1, 16, 64, 256, 1024, 4096])
     parser.add_argument("--granularity", nargs="+", choices=everything, default=everything)

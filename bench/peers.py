@@ -35,6 +35,8 @@ def bf16(x, dense, granularity):
 def ours(x, dense, granularity, mm_config=None):
     if granularity == "weight-only":
         config = f8sub.Float8WeightOnlyConfig(mm_config=mm_config)
+    elif granularity == "MXFP8":
+        config = f8sub.MXFP8Config(mm_config=mm_config)
     else:
         config = f8sub.Float8DynamicConfig(GRANULARITIES[granularity], mm_config=mm_config)
     return lambda weight: F.linear(x, weight), quantized_weight(dense, config).clone, 1
@@ -52,6 +54,8 @@ def torchao(x, dense, granularity, compiled=True):
     """With its defaults: fast accumulation for PerTensor and PerRow, and Inductor's coordinate descent."""
     from torchao import quantization
 
+    if granularity == "MXFP8":  # It has kernels for that only on Blackwell.
+        return None
     if granularity == "weight-only":
         config = quantization.Float8WeightOnlyConfig()
     else:
@@ -90,7 +94,7 @@ def our_product(x, dense, granularity):
 
 def bare_scaled_mm(x, dense, granularity):
     """The product alone, with precise accumulation."""
-    if granularity == "weight-only" or (granularity == "blocks" and len(x) % 4):
+    if granularity not in GRANULARITIES or (granularity == "blocks" and len(x) % 4):
         return None
     x, weight = _cast_beforehand(x, dense, granularity)
 

@@ -1,6 +1,5 @@
 """Float8 inference for PyTorch. The names in `__all__` are public; every other name and module is private."""
 
-import importlib
 from typing import Any
 
 from . import attention, parallel  # noqa: F401  # Importing attention registers its ops.
@@ -16,11 +15,13 @@ from .quantize import dequantize_, quantize_
 from .scheme import Float8Spec
 from .specs import Float8MMConfig
 from .tensor import Float8Tensor
+from .verification import verify
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Float8DynamicConfig",
+    "Float8KVCache",
     "Float8MMConfig",
     "Float8SchemeConfig",
     "Float8Spec",
@@ -41,13 +42,14 @@ __all__ = [
     "parallel",
     "quantize_",
     "save_pretrained",
+    "verify",
 ]
-
-_IMPORTED_WHEN_USED = {"Float8KVCache": ".integrations.kv_cache", "verify": ".verification"}
 
 
 def __getattr__(name: str) -> Any:
     """A subclass of transformers' cache cannot be defined without importing transformers."""
-    if name not in _IMPORTED_WHEN_USED:
+    if name != "Float8KVCache":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_IMPORTED_WHEN_USED[name], __name__), name)
+    from .integrations.kv_cache import Float8KVCache
+
+    return Float8KVCache

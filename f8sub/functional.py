@@ -6,26 +6,84 @@ import torch.nn.functional as F
 from . import hardware
 from .backends.choose import Explanation, explain_product
 from .backends.product import Operands, Product, as_rows, check_devices, why_x_stays_dense
-from .formats import dtype_name
+from .formats import MX_BLOCK, SMALLEST_SCALE, check_code_dtype, dtype_name
 from .grid import Grid
+from .specs import MxRule
 from .tensor import Float8Tensor
+from .tensor.outputs import project_to_float8
 from .tensor.products import check_dtypes, codes_and_scale, recipe_for, static_scale
 
+_OUT_GROUPS = 16, 32, 128
 
-def linear(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`x @ weight.T + bias` for a float8 weight. `x` is dense or a Float8Tensor."""
+
+def linear(
+    x: torch.Tensor,
+    weight: Float8Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    out_scale: torch.Tensor | float | None = None,
+    out_group_size: int | None = None,
+    out_float8_dtype: torch.dtype | None = None,
+    out_mx_rule: MxRule | None = None,
+    seed: torch.Tensor | int | None = None,
+) -> torch.Tensor:
+    """`x @ weight.T + bias` for a float8 weight. `x` is dense or a Float8Tensor.
+
+    With `out_scale` or `out_group_size` the kernel quantizes the result, and no gradient flows through it.
+
+    Args:
+        out_scale: The one scale of a float8 result: a positive number, or a float32 tensor on the weight's device.
+        out_group_size: 16, 32 or 128 neighbouring features share a scale, which the kernel computes.
+        out_float8_dtype: The result's format; e4m3 by default.
+        out_mx_rule: "ceil" or "floor", to make groups of 32 an MXFP8 tensor.
+        seed: Round stochastically. An int, or an int64 tensor on the weight's device, which a CUDA graph can change.
+    """
     _check_weight(weight)
-    return F.linear(x, weight, bias)
+    if all(option is None for option in (out_scale, out_group_size, out_float8_dtype, out_mx_rule, seed)):
+        return F.linear(x, weight, bias)
+    _check_shapes(x, weight, bias, "A float8 output")
+    _check_output(out_scale, out_group_size, out_mx_rule)
+    out_float8_dtype = out_float8_dtype or torch.float8_e4m3fn
+    check_code_dtype(out_float8_dtype, "out_float8_dtype")
+    x, bias = x.detach(), bias if bias is None else bias.detach()
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, bias = x.to(dtype), bias if bias is None else bias.to(dtype)
+    else:
+        check_dtypes(x, weight, bias)
+    scale = _on_device(out_scale, "out_scale", torch.float32, weight.device)
+    seed = _on_device(seed, "seed", torch.int64, weight.device)
+    return project_to_float8(x, weight.detach(), bias, scale, seed, out_group_size or 0, out_float8_dtype, out_mx_rule)
+
+
+def _check_output(scale: object, group_size: object, mx_rule: object) -> None:
+    if (scale is None) == (group_size is None):
+        raise ValueError("A float8 output needs either out_scale or out_group_size, and not both")
+    if group_size is not None and not (isinstance(group_size, int) and group_size in _OUT_GROUPS):
+        raise ValueError(f"out_group_size must be one of {_OUT_GROUPS}; got {group_size!r}")
+    if mx_rule is not None and (mx_rule not in ("ceil", "floor") or group_size != MX_BLOCK):
+        raise ValueError(f'out_mx_rule must be "ceil" or "floor", with out_group_size={MX_BLOCK}; got {mx_rule!r}')
+
+
+def _on_device(value: object, role: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
+    """A tensor's value is not checked, since that would wait for the device. A bad scale gives NaN."""
+    if value is None:
+        return None
+    if isinstance(value, torch.Tensor):
+        if (value.numel(), value.dtype, value.device) == (1, dtype, device):
+            return value.detach().reshape(1)
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        is_seed = dtype == torch.int64
+        if isinstance(value, int) and -(2**63) <= value < 2**64 if is_seed else SMALLEST_SCALE <= value <= 2.0**127:
+            return torch.full((1,), value - 2**64 if is_seed and value >= 2**63 else value, dtype=dtype, device=device)
+    number = "an int of 64 bits" if dtype == torch.int64 else "a number from 2^-126 to 2^127"
+    raise ValueError(f"{role} must be {number}, or a tensor of one {dtype_name(dtype)} on {device}; got {value!r}")
 
 
 def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> Explanation:
     """Which backend and kernel would run `linear(x, weight, bias)`, and why the others would not. Runs nothing."""
     _check_weight(weight)
-    if not isinstance(x, torch.Tensor) or not isinstance(bias, torch.Tensor | None):
-        raise TypeError(f"x and bias must be tensors; got {type(x).__name__} and {type(bias).__name__}")
-    shapes = [tuple(tensor.shape) for tensor in (x, weight, bias) if tensor is not None]
-    if weight.dim() != 2 or x.shape[-1:] != weight.shape[1:] or shapes[2:] not in ([], [weight.shape[:1]]):
-        raise ValueError(f"explain needs x[..., K], weight[N, K] and bias[N]; got {', '.join(map(str, shapes))}")
+    _check_shapes(x, weight, bias, "explain")
     check_dtypes(x, weight, bias)
     rows = as_rows(x)
     recipe = recipe_for(rows, weight, x.dtype)
@@ -46,3 +104,13 @@ def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = N
 def _check_weight(weight: object) -> None:
     if not isinstance(weight, Float8Tensor):
         raise TypeError(f"weight must be a Float8Tensor, not {type(weight).__name__}; see Float8Tensor.from_hp")
+
+
+def _check_shapes(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None, subject: str) -> None:
+    if not isinstance(x, torch.Tensor) or not (bias is None or isinstance(bias, torch.Tensor)):
+        raise TypeError(f"x and bias must be tensors; got {type(x).__name__} and {type(bias).__name__}")
+    if isinstance(bias, Float8Tensor):
+        raise TypeError("bias must be dense; call dequantize() on it first")
+    shapes = [tuple(tensor.shape) for tensor in (x, weight, bias) if tensor is not None]
+    if weight.dim() != 2 or shapes[0][-1:] != shapes[1][1:] or (bias is not None and shapes[2] != shapes[1][:1]):
+        raise ValueError(f"{subject} needs x[..., K], weight[N, K] and bias[N]; got {', '.join(map(str, shapes))}")

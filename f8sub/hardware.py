@@ -31,6 +31,11 @@ class Gpu:
         return self.capability >= 89 or self.arch.startswith(("gfx94", "gfx95", "gfx12"))
 
     @property
+    def has_mx(self) -> bool:
+        """Whether Triton has a block-scaled float8 MMA for it."""
+        return self.capability // 10 == 10
+
+    @property
     def uses_fnuz(self) -> bool:
         return self.arch.startswith("gfx94")
 

@@ -29,10 +29,17 @@ def mend(monkeypatch):
         product = convert(a, tl.float32).data @ convert(b, tl.float32).data
         return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
+    def dot_scaled(_, a, a_bytes, a_format, b, b_bytes, b_format, *options):
+        """As Triton documents it: scales are [M, K / 32] and [N, K / 32], though b is [K, N]."""
+        a_scale, b_scale = (np.ldexp(1.0, s.data.astype(int) - 127).repeat(32, 1) for s in (a_bytes, b_bytes))
+        product = (convert(a, tl.float32).data * a_scale) @ (convert(b, tl.float32).data * b_scale.T)
+        return interpreter.TensorHandle((product + options[-1].data).astype(np.float32), tl.float32)
+
     builder = interpreter.InterpreterBuilder
     for name in ("create_fp_to_fp", "create_fp_ext", "create_fp_trunc"):
         monkeypatch.setattr(builder, name, lambda _, handle, to, *rounding: convert(handle, to))
     monkeypatch.setattr(builder, "create_dot", dot)
+    monkeypatch.setattr(builder, "create_dot_scaled", dot_scaled, raising=False)
 
     patch_tensor = interpreter._patch_lang_tensor
 

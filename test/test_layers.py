@@ -20,14 +20,14 @@ MODULES = sorted(path.relative_to(ROOT) for path in (ROOT / "f8sub").rglob("*.py
 # Lowest first. A folder counts as one name.
 LAYERS = [
     {"formats", "from_torchao", "grid"},
-    {"granularity", "hardware", "numerics", "parent", "specs", "targets"},
+    {"granularity", "hardware", "numerics", "parent", "specs", "stochastic", "targets"},
     {"kernels", "scheme"},
     {"backends", "quantizer"},
     {"tensor"},
     {"attention"},
     {"config", "functional", "layers", "report", "simulated"},
     {"parallel", "parts", "quantize", "save_guard", "selection", "sharded"},
-    {"attention_states", "calibrate", "fuse", "fusion"},
+    {"attention_states", "calibrate", "fuse", "fusion", "verification"},
     {"checkpoint"},
     {"integrations"},
     {"__init__"},
@@ -37,6 +37,7 @@ LAYERS = [
 # A name may be added here, and never removed.
 PUBLIC = {
     "Float8DynamicConfig",
+    "Float8KVCache",
     "Float8MMConfig",
     "Float8SchemeConfig",
     "Float8Spec",
@@ -57,6 +58,7 @@ PUBLIC = {
     "parallel",
     "quantize_",
     "save_pretrained",
+    "verify",
 }
 
 # What saved tensors and models name, by module.
@@ -129,6 +131,7 @@ def test_a_saved_model_names_only_what_stays_in_place():
 
 
 def test_saved_names_that_the_model_above_lacks_still_resolve():
+    from f8sub.attention.scales import offer_scales  # noqa: F401
     from f8sub.fusion.modules import Parent  # Where the first release had it.
     from f8sub.simulated import SimulatedEmbedding  # noqa: F401
 

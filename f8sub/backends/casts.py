@@ -16,12 +16,15 @@ from .product import Product
 
 
 class CastPlan(NamedTuple):
+    """What x goes through before a product kernel."""
+
+    name: str
     is_triton: bool
     codes: Matrix
-    run: Callable[..., tuple[torch.Tensor, torch.Tensor]]  # From x, a norm's weight and a static scale.
+    run: Callable[..., tuple[torch.Tensor, Any]]  # From x, a norm's weight, and x's static or given scale.
 
     def then(self, kernel: str) -> str:
-        return f"{'Triton cast' if self.is_triton else 'cast in plain torch'}, then {kernel}"
+        return f"{self.name}, then {kernel}"
 
 
 def plan_cast(
@@ -33,24 +36,27 @@ def plan_cast(
     prologue: Prologue | None = None,
     *,
     is_static: bool = False,
+    is_static_by_row: bool = False,
     is_for_blocks: bool = False,
+    decodes: bool = False,
 ) -> CastPlan:
     """A cast for matrices laid out like `x`, to contiguous codes.
 
     `is_for_blocks` gives what block products read best: column-major scales, and undefined rows up to a multiple of
-    four, which align each column of scales.
+    four, which align each column of scales. `decodes` gives the codes times their MX scales, in bfloat16, and None.
     """
     tokens, columns = len(x), x.shape[1] // (2 if prologue and prologue.kind == "silu_mul" else 1)
     shape = (tokens + -tokens % 4 if is_for_blocks else tokens, columns)
     scale_shape = Grid(axes).scale_shape(shape)
     scale_strides = (1, scale_shape[0]) if is_for_blocks else (scale_shape[1], 1)
-    result = Matrix(tokens, columns, dtype, (columns, 1), axes, scale_strides)
-    new_codes = allocator(shape, result.strides, dtype, x.device)
-    new_scales = allocator(scale_shape, scale_strides, torch.float32, x.device)
+    result = Matrix(tokens, columns, dtype, (columns, 1), axes, scale_strides, rule.scale_dtype)
+    new_codes = allocator(shape, result.strides, torch.bfloat16 if decodes else dtype, x.device)
+    new_scales = type(None) if decodes else allocator(scale_shape, scale_strides, rule.scale_dtype, x.device)
 
     def fill_in_torch(x: torch.Tensor, norm_weight: Any, static_scale: Any, *outputs: torch.Tensor) -> None:
         values = numerics.apply_prologue(x, prologue, norm_weight).reshape(tokens, columns)
-        for output, part in zip(outputs, numerics.quantize(values, axes, dtype, rule, static_scale), strict=True):
+        parts = numerics.quantize(values, axes, dtype, rule, static_scale)
+        for output, part in zip(outputs, [numerics.dequantize(*parts, axes)] if decodes else parts, strict=False):
             output[: len(part)] = part
 
     fill: Callable[..., None] = fill_in_torch
@@ -58,23 +64,67 @@ def plan_cast(
     if tile is not None and kernels.refusal(gpu, dtype) is None and x.dtype != torch.float64:
         from ..kernels.cast import Cast
 
-        fill = Cast(Matrix.of(x), result, tile, rule, prologue, gpu).fill
+        fill = Cast(Matrix.of(x), result, tile, rule, prologue, gpu, scale_shape[1] if is_static_by_row else 0).fill
 
-    def run(x: torch.Tensor, norm_weight: Any = None, static_scale: Any = None) -> tuple[torch.Tensor, torch.Tensor]:
+    def run(x: torch.Tensor, norm_weight: Any = None, static_scale: Any = None) -> tuple[torch.Tensor, Any]:
         codes, scales = new_codes(), new_scales()
         fill(x, norm_weight, static_scale, codes, scales)
         return codes, scales
 
-    return CastPlan(fill is not fill_in_torch, result, run)
+    is_triton = fill is not fill_in_torch
+    return CastPlan(
+        "Triton cast" if is_triton else "cast in plain torch", is_triton, _dense(result) if decodes else result, run
+    )
 
 
-def plan_cast_of(product: Product, *, is_for_blocks: bool = False) -> CastPlan | None:
-    """The cast of a product's x, if it has one."""
-    recipe = product.recipe
+def _dense(codes: Matrix) -> Matrix:
+    return Matrix(codes.rows, codes.columns, torch.bfloat16, (codes.columns, 1))
+
+
+def plan_cast_of(product: Product, *, is_for_blocks: bool = False, decodes: bool = False) -> CastPlan | None:
+    """The cast of a product's x, if it has one. One by expert is given a scale for each row."""
+    recipe, by_expert = product.recipe, product.casts_by_expert
     if recipe.cast is None or recipe.x_axes is None:
         return None
-    settings = recipe.x_axes, product.x_dtype, product.gpu, recipe.cast.rule, recipe.prologue
-    return plan_cast(product.operands.x, *settings, is_static=recipe.is_static, is_for_blocks=is_for_blocks)
+    return plan_cast(
+        product.operands.x,
+        (Axis(1), recipe.x_axes[1]) if by_expert else recipe.x_axes,
+        product.x_dtype,
+        product.gpu,
+        recipe.cast.rule,
+        recipe.prologue,
+        is_static=recipe.is_static or by_expert,
+        is_static_by_row=by_expert,
+        is_for_blocks=is_for_blocks,
+        decodes=decodes,
+    )
+
+
+def plan_decoding_of(product: Product) -> CastPlan:
+    """For an x that arrives as MX codes, what `decodes` gives."""
+    from ..kernels.cast import plan_decode_mx
+
+    x = product.x_matrix
+    dense, launch = _dense(x), plan_decode_mx(x, product.gpu)
+    new_values = allocator(dense[:2], dense.strides, dense.dtype, product.operands.x.device)
+
+    def run(codes: torch.Tensor, no_norm_weight: None, scales: torch.Tensor) -> tuple[torch.Tensor, None]:
+        launch.run(codes, scales, values := new_values())
+        return values, None
+
+    return CastPlan("Triton decoding of x", True, dense, run)
+
+
+def plan_transposing_of(product: Product) -> CastPlan:
+    """For an x that arrives as codes, scales as `is_for_blocks` gives them."""
+    x = product.x_matrix
+    shape, strides = (x.rows + -x.rows % 4, x.k_axis.cells(x.columns)), (1, x.rows + -x.rows % 4)
+    new_scales = allocator(shape, strides, torch.float32, product.operands.x.device)
+
+    def run(codes: torch.Tensor, no_norm_weight: None, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return codes, new_scales()[: x.rows].copy_(scales)
+
+    return CastPlan("a copy of x's scales", False, x._replace(scale_strides=strides), run)
 
 
 def cast(

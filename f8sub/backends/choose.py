@@ -11,7 +11,7 @@ import torch
 from .. import hardware, numerics
 from ..kernels import Refused
 from . import gluon, reference, scaled_mm, static, triton
-from .product import Backend, Operands, Plan, Product, Recipe, as_rows, check_devices
+from .product import Backend, Operands, Plan, Product, Recipe, as_rows, check_devices, rows_by_expert
 
 Run = Callable[[Operands], torch.Tensor]
 Watcher = Callable[[Recipe, Operands, torch.Tensor], None]
@@ -161,6 +161,10 @@ def _run_static(recipe: Any, code_dtype: torch.dtype, run: Run, operands: Any) -
     if observe is None:
         return run(operands._replace(x_scale=static.usable_scale(operands.x_scale, recipe.cast.dtype, code_dtype)))
     x = numerics.apply_prologue(operands.x, recipe.prologue, operands.norm_weight)
-    observe(as_rows(x), operands.x_scale, recipe.x_axes[1])
+    if operands.offsets is None:
+        observe(as_rows(x), operands.x_scale, recipe.x_axes[1])
+    else:
+        for expert, rows in rows_by_expert(operands.offsets, len(x)):
+            observe(x[rows], operands.x_scale[expert], recipe.x_axes[1])
     weight_only = recipe._replace(x_axes=None, cast=None, prologue=None)
     return multiply(weight_only, operands._replace(x=x, x_scale=None, norm_weight=None))

@@ -4,9 +4,9 @@ import torch
 
 from .. import kernels
 from ..kernels import Refused, tiles
-from .casts import plan_cast_of
+from .casts import CastPlan, plan_cast_of, plan_decoding_of, plan_transposing_of
 from .product import Plan, Product
-from .triton import cast_then
+from .triton import cast_then, problem_after
 
 
 def refusal(product: Product) -> str | None:
@@ -18,28 +18,54 @@ def refusal(product: Product) -> str | None:
         return reason
     if recipe.out_dtype == torch.float64 or product.x_dtype.itemsize > 2:
         return "it has no kernel for dense float32 or float64 operands"
-    if not product.has_one_scale_along_k and not product.has_standard_blocks:
+    is_usual = product.has_one_scale_along_k or product.has_standard_blocks
+    if not (_is_mx(product) if product.has_byte_scales else is_usual):
         return "it has no kernel for this scale grid"
-    given = [operands.weight] if recipe.cast else [operands.weight, operands.x]
-    if k % 16 or not all(map(_is_copyable, given)):
+    weight = operands.weight
+    given = [weight] if recipe.cast else [weight, operands.x]
+    if k % 16 or not all(map(_is_copyable, given)) or weight.stride(0) % weight.stride(-2):
         return "TMA needs rows that are contiguous and 16-byte aligned"
-    if max(m, n, k, operands.weight_scale.stride(0) * n, m * -(-k // 128)) >= 1 << 28:
+    weight_rows, scales = len(weight) * weight.stride(0) // weight.stride(-2), operands.weight_scale
+    if max(m, n, k, weight_rows, m * -(-k // 128)) >= 1 << 28 or scales.stride(0) * len(scales) >= 1 << 30:
         return "it counts rows and scales in 32 bits"
-    if tiles.streams(m, n, k, not product.has_one_scale_along_k, gpu):
+    if _streams(product):
         return None
-    if n * recipe.out_dtype.itemsize % 16:
+    if n * product.out_matrix.dtype.itemsize % 16:
         return "TMA needs output rows that are 16-byte aligned"
-    scale = None if recipe.cast else operands.x_scale
-    if scale is not None and not product.has_one_scale_along_k and not _is_copyable(scale.t()):
-        return "it needs given block scales to be column-major and 16-byte aligned"
+    if recipe.output and recipe.output.k_block > 64 and (recipe.x_axes is None or product.has_byte_scales):
+        return "where it decodes the weight, a warp group has only 64 features of an output group"
     return None
 
 
-def _is_copyable(matrix: torch.Tensor) -> bool:
-    row_bytes = matrix.stride(0) * matrix.element_size()
-    return (
-        matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] and row_bytes % 16 == matrix.data_ptr() % 16 == 0
+def _is_mx(product: Product) -> bool:
+    """Whether the weight is, with its scales in rows, and x is too unless it stays dense."""
+    weight, recipe = product.weight_matrix, product.recipe
+    is_x_mx = (
+        recipe.cast.mx_rule is not None and recipe.x_axes == weight.axes if recipe.cast else product.x_matrix.is_mx
     )
+    return weight.is_mx and weight.scale_strides[1] == 1 and (recipe.x_axes is None or is_x_mx)
+
+
+def _streams(product: Product) -> bool:
+    gpu, has_blocks = product.gpu, product.weight_matrix.has_blocks
+    return gpu is not None and product.experts is None and tiles.streams(*product.mnk, has_blocks, gpu)
+
+
+def _is_copyable(matrix: torch.Tensor) -> bool:
+    row_stride, column_stride = matrix.stride()[-2:]
+    is_aligned = row_stride * matrix.element_size() % 16 == matrix.data_ptr() % 16 == 0
+    return column_stride == 1 and row_stride >= matrix.shape[-1] and is_aligned
+
+
+def _plan_x(product: Product) -> CastPlan | None:
+    """Hopper has no MX instruction, so MX operands meet as bfloat16, which holds their values exactly."""
+    recipe, scale, has_blocks = product.recipe, product.operands.x_scale, product.weight_matrix.has_blocks
+    if recipe.cast or scale is None:
+        return plan_cast_of(product, is_for_blocks=has_blocks, decodes=product.has_byte_scales)
+    if product.has_byte_scales:
+        return plan_decoding_of(product)
+    needs_columns = has_blocks and not _streams(product)
+    return plan_transposing_of(product) if needs_columns and not _is_copyable(scale.t()) else None
 
 
 def plan(product: Product) -> Plan:
@@ -47,23 +73,14 @@ def plan(product: Product) -> Plan:
     from ..kernels.hopper.stream import plan_stream
     from ..kernels.hopper.tiled import plan_tiled
 
-    recipe, gpu = product.recipe, product.gpu
+    gpu = product.gpu
     if gpu is None:
         raise Refused(refusal(product))
-    has_blocks = not product.has_one_scale_along_k
-    cast = plan_cast_of(product, is_for_blocks=has_blocks)
-    x, weight = cast.codes if cast else product.x_matrix, product.weight_matrix
-    follows_cast = cast is not None and cast.is_triton
-    arithmetic = "float8 tensor cores" if x.axes else "codes decoded in registers"
-    if tiles.streams(*product.mnk, has_blocks, gpu):
-        stream = tiles.for_stream(x, weight, gpu)
-        kernel = f"streaming kernel, {stream.tokens}×{stream.height // stream.fold} tiles"
-        launch = plan_stream(x, weight, stream, follows_cast, gpu)
+    cast = _plan_x(product)
+    problem = problem_after(cast, product)
+    if _streams(product):
+        kernel = plan_stream(problem, tiles.for_stream(problem, gpu), gpu)
     else:
-        tile = tiles.for_pipeline(x, weight, not recipe.mm_config.use_fast_accum, gpu)
-        if x.axes is None:
-            kernel, launch = f"{tile.width}×128", plan_decoding(x, weight, recipe.out_dtype, tile, gpu)
-        else:
-            kernel, launch = f"128×{tile.width}", plan_tiled(x, weight, recipe.out_dtype, tile, follows_cast, gpu)
-        kernel = f"warp-specialized kernel, {kernel} tiles"
-    return cast_then(product, cast, f"{kernel}, {arithmetic}", launch)
+        kernel = (plan_tiled if problem.x.axes else plan_decoding)(problem, tiles.for_pipeline(problem, gpu), gpu)
+    arithmetic = "float8 tensor cores" if problem.x.axes else "codes decoded in registers"
+    return cast_then(product, cast, kernel._replace(description=f"{kernel.description}, {arithmetic}"))

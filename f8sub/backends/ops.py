@@ -10,7 +10,9 @@ from ..grid import Axis, Grid
 from ..specs import MxRule, ScaleRule
 from .casts import cast
 from .choose import multiply
-from .product import Operands, check_devices, recipe_from_text
+from .product import Operands, Recipe, check_devices, recipe_from_text
+
+_MOST_GROUPED = 1024  # Each program that finds a route reads all the offsets.
 
 Parts = tuple[torch.Tensor, torch.Tensor]  # Codes and scales.
 
@@ -18,6 +20,14 @@ _library = torch.library.Library("f8sub", "DEF")
 _library.define(
     "linear(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, Tensor? norm_weight, "
     "str recipe) -> Tensor"
+)
+_library.define(
+    "grouped_linear(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor offsets, "
+    "str recipe) -> Tensor"
+)
+_library.define(
+    "linear_to_float8(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, "
+    "Tensor? given_scale, Tensor? seed, str recipe) -> (Tensor, Tensor)"
 )
 _library.define("quantize(Tensor values, int[] blocks, ScalarType dtype, str? mx_rule=None) -> (Tensor, Tensor)")
 
@@ -27,6 +37,12 @@ def _linear(*arguments: Any) -> torch.Tensor:
     operands, recipe = Operands(*arguments[:-1]), recipe_from_text(arguments[-1])
     if operands.weight.dim() == 2:
         return multiply(recipe, operands)
+    if _is_like_experts(recipe, operands):
+        batch, rows = operands.x.shape[:2]
+        offsets = torch.arange(rows, (batch + 1) * rows, rows, dtype=torch.int32, device=operands.x.device)
+        return multiply(recipe, operands._replace(x=operands.x.flatten(0, 1), offsets=offsets)).unflatten(
+            0, (batch, rows)
+        )
     out = _empty_output(*arguments)
     for i in range(len(out)):
         matrices = [part if part is None else part[i] for part in operands[:4]]
@@ -34,9 +50,36 @@ def _linear(*arguments: Any) -> torch.Tensor:
     return out
 
 
+def _is_like_experts(recipe: Recipe, operands: Operands) -> bool:
+    """Whether one grouped product can stand for a launch for each matrix of a batch."""
+    x, is_dense = operands.x, recipe.cast is not None or recipe.x_axes is None
+    is_free = recipe.mm_config.backend is None and operands.bias is None
+    return is_dense and is_free and x.numel() > 0 and 1 < len(x) < _MOST_GROUPED
+
+
+def _grouped_linear(*arguments: Any) -> torch.Tensor:
+    """x[M, K] · weight[E, N, K]ᵀ, each expert on its own rows."""
+    return multiply(recipe_from_text(arguments[-1]), Operands(*arguments[:4], None, offsets=arguments[4]))  # type: ignore[call-arg]
+
+
+def _linear_to_float8(*arguments: Any) -> Parts:
+    *operands, given_scale, seed, recipe = arguments
+    scales = _empty_scales(*arguments)
+    return multiply(recipe_from_text(recipe), Operands(*operands, None, None, scales, given_scale, seed)), scales
+
+
+def _empty_scales(x: torch.Tensor, x_scale: torch.Tensor | None, weight: torch.Tensor, *others: Any) -> torch.Tensor:
+    spec: Any = recipe_from_text(others[-1]).output
+    shape = Grid((Axis(spec.token_block), Axis(spec.k_block))).scale_shape((x.shape[0], weight.shape[0]))
+    return x.new_empty(shape, dtype=spec.rule.scale_dtype)
+
+
 def _empty_output(x: torch.Tensor, x_scale: torch.Tensor | None, weight: torch.Tensor, *others: Any) -> torch.Tensor:
     check_devices([x, weight])  # Else a meta weight would give a real x uninitialized memory.
-    return x.new_empty((*x.shape[:-1], weight.shape[-2]), dtype=recipe_from_text(others[-1]).out_dtype)
+    recipe = recipe_from_text(others[-1])
+    return x.new_empty(
+        (*x.shape[:-1], weight.shape[-2]), dtype=recipe.output.dtype if recipe.output else recipe.out_dtype
+    )
 
 
 def _save_for_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -71,10 +114,17 @@ def _empty_parts(
     return values.new_empty(values.shape, dtype=dtype), values.new_empty(scale_shape, dtype=scale_dtype)
 
 
-for _name, _run, _fake in ("linear", _linear, _empty_output), ("quantize", _quantize, _empty_parts):
+for _name, _run, _fake in (
+    ("linear", _linear, _empty_output),
+    ("grouped_linear", _grouped_linear, _empty_output),
+    ("linear_to_float8", _linear_to_float8, lambda *arguments: (_empty_output(*arguments), _empty_scales(*arguments))),
+    ("quantize", _quantize, _empty_parts),
+):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"f8sub::{_name}", _fake, lib=_library)
 torch.library.register_autograd("f8sub::linear", _gradient, setup_context=_save_for_gradient, lib=_library)
 
 linear = torch.ops.f8sub.linear.default
+grouped_linear = torch.ops.f8sub.grouped_linear.default
+linear_to_float8 = torch.ops.f8sub.linear_to_float8.default
 quantize = torch.ops.f8sub.quantize.default

@@ -1,6 +1,7 @@
 """What a backend is asked, and what it answers."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
@@ -8,10 +9,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..formats import dtype_name, dtype_named
+from ..formats import E8M0, dtype_name, dtype_named
 from ..grid import WHOLE, Axis, Grid
 from ..hardware import Gpu, native_dtype
-from ..kernels.operands import Matrix
+from ..kernels.operands import Experts, Matrix
 from ..kernels.tiles import MMA_DEPTH, longest_step
 from ..specs import ActivationSpec, Float8MMConfig, Prologue
 
@@ -27,6 +28,7 @@ class Recipe(NamedTuple):
     mm_config: Float8MMConfig
     out_dtype: torch.dtype
     prologue: Prologue | None = None  # Only with a cast.
+    output: ActivationSpec | None = None  # How the result becomes codes; `out_dtype` is then what they stand for.
 
     @property
     def is_static(self) -> bool:
@@ -42,6 +44,7 @@ class Recipe(NamedTuple):
                 "mm_config": asdict(self.mm_config),
                 "out_dtype": dtype_name(self.out_dtype),
                 "prologue": self.prologue and asdict(self.prologue),
+                "output": self.output and self.output.to_plain(),
             }
         )
 
@@ -56,6 +59,7 @@ def recipe_from_text(text: str) -> Recipe:
         Float8MMConfig(**plain["mm_config"]),
         dtype_named(plain["out_dtype"]),
         plain["prologue"] and Prologue(**plain["prologue"]),
+        plain.get("output") and ActivationSpec.from_plain(plain["output"]),
     )
 
 
@@ -90,7 +94,7 @@ def make_recipe(
     if activation is None or why_x_stays_dense(k, activation):
         return Recipe(matrix, None, None, mm_config, out_dtype)
     if static_grid is not None:  # Kernels want groups to have a scale for each token, so the cast repeats them.
-        groups = static_grid.axes[0].geometry
+        groups = static_grid.axes[-1].geometry
         cast_axes = (Axis(WHOLE if groups.is_whole else 1), groups)
     else:  # Groups take the weight's offset, so that both operands change scale at the same places.
         offset = 0 if activation.k_block == WHOLE else k.offset % activation.k_block
@@ -105,10 +109,28 @@ class Operands(NamedTuple):
     weight_scale: torch.Tensor
     bias: torch.Tensor | None
     norm_weight: torch.Tensor | None = None  # For an rms_norm prologue: K elements of x's dtype.
+    offsets: torch.Tensor | None = (
+        None  # Where each expert's rows end. Its weight, scales and static scale are stacked.
+    )
+    out_scale: torch.Tensor | None = None  # Contiguous. A product with a float8 output fills it.
+    given_scale: torch.Tensor | None = None  # For a static output.
+    seed: torch.Tensor | None = None  # One int64, for an output that is rounded stochastically.
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:
     return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+
+
+def rows_by_expert(offsets: torch.Tensor, rows: int) -> list[tuple[int, slice]]:
+    """For the experts that have any. It waits for the device."""
+    spans = list(itertools.pairwise([0, *offsets.tolist()]))
+    for expert, (start, end) in enumerate(spans):
+        if not start <= end <= rows:
+            raise ValueError(
+                f"offs must be running totals of the {rows} rows, but expert {expert}'s would go from {start} to "
+                f"{end}; pass the cumsum of each expert's count"
+            )
+    return [(expert, slice(start, end)) for expert, (start, end) in enumerate(spans) if start < end]
 
 
 def check_devices(operands: Iterable[torch.Tensor | None]) -> None:
@@ -127,7 +149,7 @@ class Product(NamedTuple):
 
     @property
     def mnk(self) -> tuple[int, int, int]:
-        return self.operands.x.shape[0], self.operands.weight.shape[0], self.operands.weight.shape[1]
+        return self.operands.x.shape[0], self.operands.weight.shape[-2], self.operands.weight.shape[-1]
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -143,17 +165,43 @@ class Product(NamedTuple):
     @property
     def code_dtypes(self) -> tuple[torch.dtype, ...]:
         weight_dtype = self.operands.weight.dtype
-        return (weight_dtype,) if self.recipe.x_axes is None else (weight_dtype, self.x_dtype)
+        inputs = (weight_dtype,) if self.recipe.x_axes is None else (weight_dtype, self.x_dtype)
+        return inputs if self.recipe.output is None else (*inputs, self.recipe.output.dtype)
 
     @property
     def x_matrix(self) -> Matrix:
         """x as it is given."""
         x, scale = self.operands[:2]
-        return Matrix.of(x) if scale is None else Matrix.of(x, self.recipe.x_axes, scale)
+        return Matrix.of(x) if scale is None or self.recipe.cast else Matrix.of(x, self.recipe.x_axes, scale)
 
     @property
     def weight_matrix(self) -> Matrix:
         return Matrix.of(self.operands.weight, self.recipe.weight_axes, self.operands.weight_scale)
+
+    @property
+    def out_axes(self) -> MatrixAxes | None:
+        return self.recipe.output and (Axis(self.recipe.output.token_block), Axis(self.recipe.output.k_block))
+
+    @property
+    def out_matrix(self) -> Matrix:
+        (m, n, _), output = self.mnk, self.recipe.output
+        return Matrix(m, n, output.dtype if output else self.recipe.out_dtype, (n, 1), self.out_axes)
+
+    @property
+    def experts(self) -> Experts | None:
+        weight, scale = self.operands[2:4]
+        return None if self.operands.offsets is None else Experts(len(weight), weight.stride(0), scale.stride(0))
+
+    @property
+    def casts_by_expert(self) -> bool:
+        """Whether all of an expert's tokens share activation scales, which the next expert's do not."""
+        cast = self.recipe.cast
+        return self.experts is not None and cast is not None and (cast.is_static or cast.token_block == WHOLE)
+
+    @property
+    def has_byte_scales(self) -> bool:
+        x_scale_dtype = self.recipe.cast.rule.scale_dtype if self.recipe.cast else self.x_matrix.scale_dtype
+        return E8M0 in (x_scale_dtype, self.operands.weight_scale.dtype)
 
     @property
     def has_standard_blocks(self) -> bool:

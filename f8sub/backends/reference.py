@@ -1,13 +1,15 @@
 """The product in plain torch and float32. It runs anywhere, and the other backends are held to it."""
 
 import functools
+from typing import Any
 
 import torch
 
-from .. import numerics
+from .. import numerics, stochastic
 from ..formats import Decoder
 from ..grid import Axis
-from .product import Operands, Plan, Product, Recipe
+from ..specs import ActivationSpec
+from .product import MatrixAxes, Operands, Plan, Product, Recipe, rows_by_expert
 
 # The weight is decoded this many elements at a time. On a CPU, a slice then stays in the cache.
 _CPU_SLICE = 1 << 19
@@ -19,11 +21,48 @@ def refusal(product: Product) -> str | None:
 
 
 def plan(product: Product) -> Plan:
-    return Plan("float32 product on slices of the weight", functools.partial(_run, product.recipe, product.x_dtype))
+    recipe, out_axes = product.recipe, product.out_axes
+    in_float32 = functools.partial(_by_expert if product.experts else _multiply, recipe, product.x_dtype)
+
+    def run(operands: Operands) -> torch.Tensor:
+        out = in_float32(operands)
+        if recipe.output is None or out_axes is None:
+            return out.to(recipe.out_dtype)
+        return _encoded(out, recipe.output, out_axes, operands)
+
+    return Plan("float32 product on slices of the weight", run)
 
 
-def _run(recipe: Recipe, x_dtype: torch.dtype, operands: Operands) -> torch.Tensor:
-    x, x_scale, weight, weight_scale, bias, norm_weight = operands
+def _encoded(out: torch.Tensor, spec: ActivationSpec, axes: MatrixAxes, operands: Any) -> torch.Tensor:
+    given = operands.given_scale
+    codes, scale = numerics.quantize(out, axes, spec.dtype, spec.rule, given)
+    operands.out_scale.copy_(scale)
+    if operands.seed is None:
+        return codes
+    each, uniform = numerics.spread(scale.float(), out.shape, axes), stochastic.noise(operands.seed, *out.shape)
+    rounded = stochastic.rounded(out * each.reciprocal(), uniform, spec.dtype) * each
+    if given is None:
+        return numerics.encode(rounded, scale, axes, spec.dtype, spec.rule)
+    return numerics.quantize(torch.where(out.isfinite(), rounded, out), axes, spec.dtype, spec.rule, given)[0]
+
+
+def _by_expert(recipe: Recipe, x_dtype: torch.dtype, operands: Any) -> torch.Tensor:
+    """Each expert's rows are a product of their own. Rows that follow the last expert's give zeros."""
+    x, x_scale, weight, weight_scale = operands[:4]
+    out = x.new_zeros(len(x), weight.shape[1], dtype=torch.float32)
+    for expert, rows in rows_by_expert(operands.offsets, len(x)):
+        own_recipe, own_scale = recipe, x_scale[expert] if recipe.is_static else None
+        if recipe.cast is None and recipe.x_axes is not None:
+            row_axis, cells = recipe.x_axes[0].cut(len(x), rows.start, rows.stop - rows.start, 1)
+            own_recipe, own_scale = recipe._replace(x_axes=(row_axis, recipe.x_axes[1])), x_scale[cells]
+        out[rows] = _multiply(
+            own_recipe, x_dtype, Operands(x[rows], own_scale, weight[expert], weight_scale[expert], None)
+        )
+    return out
+
+
+def _multiply(recipe: Recipe, x_dtype: torch.dtype, operands: Operands) -> torch.Tensor:
+    x, x_scale, weight, weight_scale, bias, norm_weight = operands[:6]
     x = numerics.apply_prologue(x, recipe.prologue, norm_weight)
     if recipe.x_axes is not None:
         if recipe.cast is not None:
@@ -43,7 +82,7 @@ def _run(recipe: Recipe, x_dtype: torch.dtype, operands: Operands) -> torch.Tens
         torch.mm(x, values.t(), out=out[:, start : start + slice_rows])
     if bias is not None:
         out += bias
-    return out.to(recipe.out_dtype)
+    return out
 
 
 def _scale_in_place(values: torch.Tensor, scale: torch.Tensor, row_axis: Axis, k_axis: Axis) -> None:

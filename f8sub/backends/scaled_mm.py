@@ -43,12 +43,14 @@ def _k_padding(k: int, scaling: Scaling) -> int:
 
 
 def refusal(product: Product) -> str | None:
-    recipe, (x, _, weight, _, _, _), gpu, _ = product
+    recipe, (x, _, weight, *_), gpu, _ = product
     m, n, k = product.mnk
     if gpu is None:
         return "it needs a CUDA or ROCm GPU"
     if reason := float8_refusal(gpu, *product.code_dtypes):
         return reason
+    if product.experts or recipe.output or product.has_byte_scales:
+        return "it is not used for grouped products, float8 outputs or MX scales"
     if (scaling := _scaling(product)) is None:
         return "it needs float8 activations" if recipe.x_axes is None else "it has no mode for this scale grid"
     if scaling == "block" and (gpu.capability != 90 or gpu.runtime < (12, 9)):
@@ -93,7 +95,7 @@ def plan(product: Product) -> Plan:
 
     def run(operands: Operands) -> torch.Tensor:
         x_scale: Any  # None only until the cast.
-        x, x_scale, weight, weight_scale, bias, norm_weight = operands
+        x, x_scale, weight, weight_scale, bias, norm_weight = operands[:6]
         if device not in _started.devices:
             if torch.cuda.is_current_stream_capturing():
                 raise Refused("cuBLAS cannot start during graph capture; make one call before capturing")

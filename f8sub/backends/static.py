@@ -30,6 +30,10 @@ def usable_scale(scale: torch.Tensor, calibrated_for: torch.dtype, code_dtype: t
                 "a calibrated state dict."
             )
         views.add(view)
+    return for_format(scale, calibrated_for, code_dtype)
+
+
+def for_format(scale: torch.Tensor, calibrated_for: torch.dtype, code_dtype: torch.dtype) -> torch.Tensor:
     if code_dtype == calibrated_for:
         return scale
     return scale * (2 if FORMATS[code_dtype].is_fnuz else 0.5)  # As in `formats.to_twin`.

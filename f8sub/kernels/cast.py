@@ -1,6 +1,6 @@
 """Casting a [tokens, K] matrix to float8, bit for bit as `numerics.quantize` does.
 
-A *group* is the columns of a row that share a scale: all of them, or 128. It stays in registers between finding its
+A *group* is the columns of a row that share a scale: all of them, or 2ⁿ. It stays in registers between finding its
 amax and being encoded. The matrix is read as a sequence of *runs*, row after row, a few to a program. A run is one
 group, except under RMSNorm, which needs the whole row.
 """
@@ -11,15 +11,16 @@ import torch
 import triton
 import triton.language as tl
 
-from ..formats import FORMATS, SMALLEST_SCALE
+from ..formats import MX_BLOCK
 from ..hardware import Gpu
 from ..specs import Prologue, ScaleRule
-from .launch import Launch, await_inputs
-from .operands import Matrix
+from .launch import Launch, await_inputs, triton_dtype
+from .operands import Matrix, ScaleRows
+from .scaling import Rule, as_stored, in_code_units, kernel_rule, magnitude_bits, scale_for, widened
 from .tiles import CastTile
 
-_SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
-_INFINITY_BITS = tl.constexpr(0x7F800000)
+_MX_BLOCK = tl.constexpr(MX_BLOCK)
+_DECODED_AT_ONCE = tl.constexpr(64)  # Blocks.
 
 
 class _Runs(NamedTuple):
@@ -64,18 +65,12 @@ def _rounded(values: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _magnitude_bits(values: tl.tensor) -> tl.tensor:
-    """As integers, magnitudes keep their order and NaN tops them all; a floating-point maximum would drop it."""
-    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-
-
-@triton.jit
 def _peak_of_tiles(
     x: tl.tensor, norm_weight: tl.tensor | None, tokens: tl.tensor, runs: _Runs, first: tl.tensor, step: tl.tensor
 ) -> tl.tensor:
     peak = tl.zeros((runs.per_program, runs.groups, runs.group_width), tl.int32)
     for tile in range(first, tl.cdiv(tokens * runs.per_row, runs.per_program), step):
-        peak = tl.maximum(peak, _magnitude_bits(_load_tile(x, norm_weight, tokens, runs, tile)[0]))
+        peak = tl.maximum(peak, magnitude_bits(_load_tile(x, norm_weight, tokens, runs, tile)[0]))
     return tl.max(peak)
 
 
@@ -94,65 +89,52 @@ def find_peaks(
     tl.store(peaks + tl.program_id(0), peak)
 
 
-class _Rule(NamedTuple):
-    """See `specs.ScaleRule`."""
-
-    amax_lower: float
-    amax_upper: float
-    rounds_up: tl.constexpr
-    largest_code: tl.constexpr
-
-
-@triton.jit
-def _scale_for(peak: tl.tensor, rule: _Rule) -> tl.tensor:
-    amax = tl.minimum(tl.maximum(peak.to(tl.float32, bitcast=True), rule.amax_lower), rule.amax_upper)
-    scale = tl.maximum(amax * (1.0 / rule.largest_code), _SMALLEST_SCALE)
-    if rule.rounds_up:
-        scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & _INFINITY_BITS).to(tl.float32, bitcast=True)
-    return tl.where(peak < _INFINITY_BITS, scale, float("nan"))
-
-
 @triton.jit(do_not_specialize=["tokens", "scale_row_stride", "scale_group_stride"])
 def cast(
     x: tl.tensor,
     norm_weight: tl.tensor | None,
     static_scales: tl.tensor | None,
     codes: tl.tensor,
-    scales: tl.tensor,
+    scales: tl.tensor | None,
     peaks: tl.tensor | None,
     tokens: tl.tensor,
     runs: _Runs,
     scale_row_stride: tl.tensor,
     scale_group_stride: tl.tensor,
-    rule: _Rule,
+    static_row_stride: tl.tensor,
+    rule: Rule,
+    CODE: tl.constexpr,
     ONE_SCALE: tl.constexpr,
     PEAKS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """With ONE_SCALE, the amax comes from `peaks`; or, if there are none, every program scans the small tensor."""
+    """With ONE_SCALE, the amax comes from `peaks`; or, if there are none, every program scans the small tensor.
+
+    Without `scales`, it stores each code times its scale. For MX, bfloat16 holds that exactly.
+    """
     await_inputs(DEPENDENT_LAUNCH, FOLLOWS_OURS=PEAKS > 0)
     values, row, group, column, inside = _load_tile(x, norm_weight, tokens, runs, tl.program_id(0))
     has_group = (row < tokens) & (group * runs.group_width - runs.offset < runs.columns)
     if static_scales is not None:
-        scale = tl.load(static_scales) if ONE_SCALE else tl.load(static_scales + group, has_group, other=1.0)
+        own_scales = static_scales + row * static_row_stride + group
+        scale = tl.load(static_scales) if ONE_SCALE else tl.load(own_scales, has_group, other=1.0)
     elif not ONE_SCALE:
-        scale = _scale_for(tl.max(_magnitude_bits(values), 2, keep_dims=True), rule)
+        scale = scale_for(tl.max(magnitude_bits(values), 2, keep_dims=True), rule)
     elif PEAKS:
-        scale = _scale_for(tl.max(tl.load(peaks + tl.arange(0, PEAKS))), rule)
+        scale = scale_for(tl.max(tl.load(peaks + tl.arange(0, PEAKS))), rule)
     else:
-        scale = _scale_for(_peak_of_tiles(x, norm_weight, tokens, runs, 0, 1), rule)
+        scale = scale_for(_peak_of_tiles(x, norm_weight, tokens, runs, 0, 1), rule)
 
-    scaled = tl.clamp(values * tl.div_rn(1.0, scale), -rule.largest_code, rule.largest_code)
-    if static_scales is None:
-        scaled = tl.where(scale > 0, scaled, 0.0)
+    encoded = in_code_units(values, scale, rule, static_scales is not None).to(CODE)
+    if scales is None:
+        tl.store(codes + row * runs.columns + column, encoded.to(tl.float32) * scale, inside)
     else:
-        scaled = tl.where(_magnitude_bits(values) < _INFINITY_BITS, scaled, float("nan"))
-        scaled = tl.where(scale > 0, scaled, float("nan"))
-    tl.store(codes + row * runs.columns + column, scaled.to(codes.dtype.element_ty), inside)
-    if ONE_SCALE:
-        tl.store(scales, scale, tl.program_id(0) == 0)
-    else:
-        tl.store(scales + row * scale_row_stride + group.to(tl.int64) * scale_group_stride, scale, has_group)
+        tl.store(codes + row * runs.columns + column, encoded, inside)
+        if ONE_SCALE:
+            tl.store(scales, as_stored(scale, rule), tl.program_id(0) == 0)
+        else:
+            place = row * scale_row_stride + group.to(tl.int64) * scale_group_stride
+            tl.store(scales + place, as_stored(scale, rule), has_group)
 
 
 class Cast:
@@ -166,6 +148,7 @@ class Cast:
         rule: ScaleRule,
         prologue: Prologue | None,
         gpu: Gpu | None,
+        static_row_stride: int,
     ) -> None:
         offset = 0 if codes.axes is None else codes.axes[1].offset
         per_row = triton.cdiv(offset + codes.columns, tile.groups * tile.group_width)
@@ -182,7 +165,9 @@ class Cast:
             **shared,
             scale_row_stride=codes.scale_strides[0],
             scale_group_stride=codes.scale_strides[1],
-            rule=_Rule(*rule[:2], tl.constexpr(rule.rounds_up), tl.constexpr(FORMATS[codes.dtype].largest)),
+            static_row_stride=static_row_stride,
+            rule=kernel_rule(rule, codes.dtype),
+            CODE=triton_dtype(codes.dtype),
             ONE_SCALE=tile.has_one_scale,
             PEAKS=tile.peaks,
         )
@@ -193,12 +178,41 @@ class Cast:
         norm_weight: torch.Tensor | None,
         static_scale: torch.Tensor | None,
         codes: torch.Tensor,
-        scales: torch.Tensor,
+        scales: torch.Tensor | None,
     ) -> None:
         peaks = None
         norm_weight = norm_weight if norm_weight is None else norm_weight.contiguous()
         static_scale = static_scale if static_scale is None else static_scale.contiguous()
         if self._peaks:
-            peaks = scales.new_empty(self._peaks, dtype=torch.int32)
+            peaks = codes.new_empty(self._peaks, dtype=torch.int32)
             self._find_peaks.run(x, norm_weight, peaks)
         self._cast.run(x, norm_weight, static_scale, codes, scales, peaks)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def decode_mx(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    grid: ScaleRows,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """What `cast` stores without `scales`, for an x that arrives as codes."""
+    await_inputs(DEPENDENT_LAUNCH)
+    index = tl.program_id(0) * _DECODED_AT_ONCE + tl.arange(0, _DECODED_AT_ONCE)[:, None]
+    row, block = (index // tl.cdiv(columns, _MX_BLOCK)).to(tl.int64), index % tl.cdiv(columns, _MX_BLOCK)
+    column = block * _MX_BLOCK + tl.arange(0, _MX_BLOCK)[None, :]
+    inside = (row < tokens) & (column < columns)
+    scale = widened(tl.load(scales + row * grid.stride + block * grid.k_stride, row < tokens))
+    values = tl.load(codes + row * row_stride + column, inside).to(tl.float32) * scale
+    tl.store(out + row * columns + column, values, inside)
+
+
+def plan_decode_mx(x: Matrix, gpu: Gpu | None) -> Launch:
+    """A launch that takes (codes with contiguous rows, scales, contiguous out)."""
+    programs = triton.cdiv(x.rows * triton.cdiv(x.columns, MX_BLOCK), _DECODED_AT_ONCE.value)
+    sizes: dict[str, Any] = {"tokens": x.rows, "columns": x.columns, "row_stride": x.strides[0]}
+    return Launch(decode_mx, programs, gpu, warps=4, grid=x.scale_rows, **sizes)

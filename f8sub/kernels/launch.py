@@ -9,10 +9,17 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..formats import E8M0, dtype_name
 from ..hardware import Gpu
 from . import Refused
 
 _MOST_DESCRIPTORS = 256  # A launch serves all layers of one shape.
+_TRITON_NAMES = {
+    torch.float8_e4m3fn: "float8e4nv",
+    torch.float8_e4m3fnuz: "float8e4b8",
+    torch.float8_e5m2: "float8e5",
+    torch.float8_e5m2fnuz: "float8e5b16",
+}
 
 View = Callable[[torch.Tensor], Any]  # Makes a tensor into the descriptor that a kernel takes in its place.
 
@@ -30,6 +37,14 @@ def await_inputs(DEPENDENT_LAUNCH: tl.constexpr, FOLLOWS_OURS: tl.constexpr = Fa
     elif DEPENDENT_LAUNCH:
         gdc_wait()
         gdc_launch_dependents()
+
+
+def _known_to_triton(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return tensor.view(torch.uint8) if tensor is not None and tensor.dtype == E8M0 else tensor
+
+
+def triton_dtype(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, _TRITON_NAMES.get(dtype) or dtype_name(dtype))
 
 
 class Launch:
@@ -86,9 +101,8 @@ class Launch:
         return compiled
 
     def _all_arguments(self, tensors: Sequence[Any]) -> list[Any]:
-        return [
-            view(tensor) if view else tensor for view, tensor in zip(self._views, tensors, strict=True)
-        ] + self._arguments
+        leading = [view(t) if view else _known_to_triton(t) for view, t in zip(self._views, tensors, strict=True)]
+        return leading + self._arguments
 
     def _past_the_jit(self, compiled: Any, device: int) -> Callable[..., None]:
         run = compiled[self._grid]

@@ -4,26 +4,29 @@ A program computes one output tile, walking K in steps that never cross a scale 
 the same code, each described by a `_Layout`, so the kernels for few and for many tokens differ only in their tiles.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..formats import dtype_name
+from ..formats import MX_BLOCK, dtype_name
 from ..hardware import Gpu
 from . import tiles
-from .launch import Launch, await_inputs
-from .operands import Matrix, ScaleRows
+from .epilogue import Encoding, encoded, encoding_of, float8_output
+from .launch import Launch, await_inputs, triton_dtype
+from .operands import Experts, Kernel, Matrix, Problem, ScaleRows
+from .routing import most_routes, read_route, route_count
+from .scaling import widened
 
 # When an operand's scales are applied.
 _NEVER = tl.constexpr(0)  # It is dense.
 _AFTER_SUM = tl.constexpr(1)  # They do not change along K.
 _EACH_STEP = tl.constexpr(2)  # They change between steps.
 _EACH_ELEMENT = tl.constexpr(3)  # They change inside a step, so the operand is dequantized in registers.
+_IN_TENSOR_CORE = tl.constexpr(4)  # Both operands are MX, on a card with an instruction for that.
 
-_TRITON_DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_MX_BLOCK = tl.constexpr(MX_BLOCK)
 
 
 class _Layout(NamedTuple):
@@ -64,11 +67,16 @@ def _row_scales(
 
 
 @triton.jit
-def _scales_at(row_scales: tl.tensor, layout: _Layout, k: tl.tensor, walk: _Walk) -> tl.tensor:
+def _stored_scales_at(row_scales: tl.tensor, layout: _Layout, k: tl.tensor, walk: _Walk) -> tl.tensor:
     if walk.is_ragged:
         k = tl.minimum(tl.maximum(k, 0), walk.size - 1)
     cell = (k * layout.k_step + layout.k_offset) // layout.k_block
     return tl.load(row_scales + cell.to(tl.int64) * layout.scales.k_stride)
+
+
+@triton.jit
+def _scales_at(row_scales: tl.tensor, layout: _Layout, k: tl.tensor, walk: _Walk) -> tl.tensor:
+    return widened(_stored_scales_at(row_scales, layout, k, walk))
 
 
 @triton.jit
@@ -100,6 +108,11 @@ def _decoded_e4m3(raw: tl.tensor) -> tl.tensor:
     return bits.to(tl.float16, bitcast=True) * 256
 
 
+@triton.constexpr_function
+def _mx_name(dtype: tl.dtype) -> str:
+    return "e5m2" if dtype.is_fp8e5() else "e4m3"
+
+
 @triton.jit
 def _tile_product(
     tall: tl.tuple,
@@ -110,8 +123,8 @@ def _tile_product(
     WIDTH: tl.constexpr,
     walk: _Walk,
     DECODE_TO: tl.constexpr,
-) -> tl.tuple:
-    """HEIGHT rows of one operand times WIDTH rows of the other, in float32, with the rows' indices."""
+) -> tl.tensor:
+    """HEIGHT rows of one operand times WIDTH rows of the other, in float32."""
     a, a_scales, a_count, a_first = tall
     b, b_scales, b_count, b_first = wide
     a_rows = a_first + tl.arange(0, HEIGHT)[:, None]
@@ -129,7 +142,14 @@ def _tile_product(
             k = first_k + tl.arange(0, walk.step)
             a_tile = _load_step(a_starts, a_row_scales, a_rows < a_count, tall_layout, k[None, :], walk, DECODE_TO)
             b_tile = _load_step(b_starts, b_row_scales, b_rows < b_count, wide_layout, k[:, None], walk, DECODE_TO)
-            if tall_layout.scaling == _EACH_STEP or wide_layout.scaling == _EACH_STEP:
+            if tall_layout.scaling == _IN_TENSOR_CORE:
+                blocks = first_k + tl.arange(0, walk.step // _MX_BLOCK)[None, :] * _MX_BLOCK
+                a_bytes = _stored_scales_at(a_row_scales, tall_layout, blocks, walk)
+                b_bytes = _stored_scales_at(b_row_scales.reshape(WIDTH, 1), wide_layout, blocks, walk)
+                total = tl.dot_scaled(
+                    a_tile, a_bytes, _mx_name(a_tile.dtype), b_tile, b_bytes, _mx_name(b_tile.dtype), total
+                )
+            elif tall_layout.scaling == _EACH_STEP or wide_layout.scaling == _EACH_STEP:
                 scale = 1.0
                 if tall_layout.scaling == _EACH_STEP:
                     scale = _scales_at(a_row_scales, tall_layout, first_k, walk)
@@ -144,25 +164,10 @@ def _tile_product(
                 total = tl.dot(a_tile, b_tile, total, input_precision="ieee")
 
     if tall_layout.scaling == _AFTER_SUM:
-        total *= tl.load(a_row_scales)
+        total *= widened(tl.load(a_row_scales))
     if wide_layout.scaling == _AFTER_SUM:
-        total *= tl.load(b_row_scales)
-    return total, a_rows, b_rows
-
-
-@triton.jit
-def _store(
-    out: tl.tensor,
-    total: tl.tensor,
-    bias: tl.tensor | None,
-    token: tl.tensor,
-    tokens: tl.tensor,
-    feature: tl.tensor,
-    features: tl.tensor,
-) -> None:
-    if bias is not None:
-        total += tl.load(bias + feature, feature < features).to(tl.float32)
-    tl.store(out + token * features + feature, total.to(out.dtype.element_ty), (token < tokens) & (feature < features))
+        total *= widened(tl.load(b_row_scales))
+    return total
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -173,8 +178,14 @@ def matmul(
     weight_scales: tl.tensor,
     bias: tl.tensor | None,
     out: tl.tensor,
+    routes: tl.tensor | None,
+    out_scales: tl.tensor | None,
+    given_scale: tl.tensor | None,
+    seed: tl.tensor | None,
     tokens: tl.tensor,
     features: tl.tensor,
+    experts: Experts | None,
+    encoding: Encoding,
     x_layout: _Layout,
     weight_layout: _Layout,
     walk: _Walk,
@@ -190,18 +201,32 @@ def matmul(
     So the weight takes the tall side when there are few tokens to fill it, or when the weight is decoded.
     """
     await_inputs(DEPENDENT_LAUNCH)
-    token_tile, feature_tile = _tile_position(tl.cdiv(tokens, TOKENS), tl.cdiv(features, FEATURES))
-    x_rows = (x, x_scales, tokens, token_tile.to(tl.int64) * TOKENS)
-    weight_rows = (weight, weight_scales, features, feature_tile.to(tl.int64) * FEATURES)
+    token_tiles = tl.cdiv(tokens, TOKENS) if routes is None else route_count(routes)
+    if routes is not None:  # noqa: SIM102  # The first test is made when compiling.
+        if tl.program_id(0) >= token_tiles * tl.cdiv(features, FEATURES):
+            return
+    token_tile, feature_tile = _tile_position(token_tiles, tl.cdiv(features, FEATURES))
+    first_token, first_feature = token_tile.to(tl.int64) * TOKENS, feature_tile.to(tl.int64) * FEATURES
+    if routes is not None:
+        route = read_route(routes, token_tile)
+        first_token, tokens = route.first.to(tl.int64), route.end
+        weight += route.expert.to(tl.int64) * experts.stride
+        weight_scales += route.expert.to(tl.int64) * experts.scale_stride
+
+    x_rows, weight_rows = (x, x_scales, tokens, first_token), (weight, weight_scales, features, first_feature)
     if WEIGHT_IS_TALL:
-        total, feature, token = _tile_product(
-            weight_rows, weight_layout, FEATURES, x_rows, x_layout, TOKENS, walk, DECODE_TO
-        )
+        total = _tile_product(weight_rows, weight_layout, FEATURES, x_rows, x_layout, TOKENS, walk, DECODE_TO).trans()
     else:
-        total, token, feature = _tile_product(
-            x_rows, x_layout, TOKENS, weight_rows, weight_layout, FEATURES, walk, DECODE_TO
-        )
-    _store(out, total, bias, token, tokens, feature, features)
+        total = _tile_product(x_rows, x_layout, TOKENS, weight_rows, weight_layout, FEATURES, walk, DECODE_TO)
+
+    token, column = first_token + tl.arange(0, TOKENS)[:, None], tl.arange(0, FEATURES)[None, :]
+    feature = first_feature + column
+    if bias is not None:
+        total += tl.load(bias + feature, feature < features).to(tl.float32)
+    if out_scales is not None:
+        output = float8_output(out_scales, given_scale, seed)
+        total = encoded(total, token, tokens, first_feature, column, features, output, encoding, out.dtype.element_ty)
+    tl.store(out + token * features + feature, total.to(out.dtype.element_ty), (token < tokens) & (feature < features))
 
 
 @triton.jit
@@ -213,34 +238,40 @@ def _tile_position(token_tiles: tl.tensor, feature_tiles: tl.tensor) -> tl.tuple
     return band * BAND + place % height, place // height
 
 
-def plan_matmul(
-    x: Matrix, weight: Matrix, out_dtype: torch.dtype, is_precise: bool, gpu: Gpu | None
-) -> tuple[str, Callable[..., None]]:
-    """A description, and a launch that takes (x, x scales or None, weight, weight scales, contiguous bias, out)."""
-    k = weight.columns
+def plan_matmul(problem: Problem, dense_dtype: torch.dtype, gpu: Gpu | None) -> Kernel:
+    """Codes on a grid too fine for float8 MMA are decoded to `dense_dtype`."""
+    x, weight, experts, k = problem.x, problem.weight, problem.experts, problem.weight.columns
     scaled = [matrix.k_axis for matrix in (x, weight) if not matrix.k_axis.is_whole]
     longest_step = tiles.longest_step(scaled)
     is_float8 = x.axes is not None and longest_step is not None
-    decode_to = None if is_float8 else (out_dtype if x.axes else x.dtype)
-    tile = tiles.for_matmul(x.rows, weight.rows, k, longest_step if scaled else k, decode_to, gpu)
+    decode_to = None if is_float8 else dense_dtype
+    is_native_mx = gpu is not None and gpu.has_mx and x.is_mx and weight.is_mx and len(scaled) == 2
+    if is_native_mx:
+        tile, along_k = tiles.NATIVE_MX, _IN_TENSOR_CORE
+    else:
+        tile = tiles.for_matmul(problem, longest_step if scaled else k, decode_to, gpu)
+        along_k = _EACH_ELEMENT if longest_step is None else _EACH_STEP
     lead = scaled[0].offset % tile.step if scaled and longest_step else 0
     is_ragged = lead != 0 or k % (tile.step * tile.unroll) != 0
-    scale_stages = tile.stages if scaled and longest_step and x.rows <= tiles.FEW_TOKENS else None
+    scale_stages = tile.stages if scaled and longest_step and x.rows <= tiles.FEW_TOKENS else 0
+    token_tiles = most_routes(x.rows, experts.number, tile.tokens, 1) if experts else triton.cdiv(x.rows, tile.tokens)
     launch = Launch(
         matmul,
-        triton.cdiv(x.rows, tile.tokens) * triton.cdiv(weight.rows, tile.features),
+        token_tiles * triton.cdiv(weight.rows, tile.features),
         gpu,
         warps=tile.warps,
         stages=tile.stages,
         tokens=x.rows,
         features=weight.rows,
-        x_layout=_layout(x, tile.tokens, longest_step is not None),
-        weight_layout=_layout(weight, tile.features, longest_step is not None),
-        walk=_Walk(k, lead, *map(tl.constexpr, (tile.step, tile.unroll, is_ragged, is_precise, scale_stages or 0))),
+        experts=experts,
+        encoding=encoding_of(problem.out, problem.out_rule),
+        x_layout=_layout(x, None if experts else tile.tokens, along_k),
+        weight_layout=_layout(weight, tile.features, along_k),
+        walk=_Walk(k, lead, *map(tl.constexpr, (tile.step, tile.unroll, is_ragged, problem.is_precise, scale_stages))),
         TOKENS=tile.tokens,
         FEATURES=tile.features,
         WEIGHT_IS_TALL=tile.weight_is_tall,
-        DECODE_TO=decode_to and _TRITON_DTYPES[decode_to],
+        DECODE_TO=decode_to and triton_dtype(decode_to),
     )
     as_bytes = gpu is not None and not gpu.has_float8 and weight.dtype == torch.float8_e4m3fn
 
@@ -248,19 +279,16 @@ def plan_matmul(
         weight = weight.view(torch.uint8) if as_bytes else weight
         launch(x, x if x_scales is None else x_scales, weight, *others)
 
-    kind = "few-token" if x.rows <= tiles.FEW_TOKENS else "general"
+    kind = "few-token" if tile.tokens <= tiles.FEW_TOKENS and x.rows <= tiles.FEW_TOKENS else "general"
     arithmetic = f"codes decoded to {dtype_name(decode_to)} in registers" if decode_to else "float8 tensor cores"
-    return f"{kind} kernel, {tile.tokens}×{tile.features} tiles, {arithmetic}", run
+    arithmetic = "MX tensor cores" if is_native_mx else arithmetic
+    return Kernel(f"{kind} kernel, {tile.tokens}×{tile.features} tiles, {arithmetic}", run, tile.tokens)
 
 
-def _layout(matrix: Matrix, tile_rows: int, steps_fit_blocks: bool) -> _Layout:
+def _layout(matrix: Matrix, tile_rows: int | None, scaling_along_k: tl.constexpr) -> _Layout:
+    """`tile_rows` is None if tiles may start anywhere."""
     along_k, rows = matrix.k_axis, matrix.scale_rows
-    if matrix.axes is None:
-        scaling = _NEVER
-    elif along_k.is_whole:
-        scaling = _AFTER_SUM
-    else:
-        scaling = _EACH_STEP if steps_fit_blocks else _EACH_ELEMENT
-    tile_shares_scales = rows.step == 0 or (rows.step == 1 and rows.block % tile_rows == rows.offset % tile_rows == 0)
+    scaling = _NEVER if matrix.axes is None else _AFTER_SUM if along_k.is_whole else scaling_along_k
+    fits_blocks = tile_rows is not None and rows.step == 1 and rows.block % tile_rows == rows.offset % tile_rows == 0
     k_grid = tl.constexpr(along_k.block), along_k.offset, along_k.step
-    return _Layout(*matrix.strides, rows, *k_grid, scaling, tl.constexpr(tile_shares_scales))
+    return _Layout(*matrix.strides, rows, *k_grid, scaling, tl.constexpr(rows.step == 0 or fits_blocks))

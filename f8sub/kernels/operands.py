@@ -1,10 +1,14 @@
 """What a kernel must know of an operand before it has the data."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
+from ..formats import E8M0, MX_BLOCK
 from ..grid import WHOLE, Axis
+from ..specs import ScaleRule
 
 
 class ScaleRows(NamedTuple):
@@ -24,15 +28,30 @@ class Matrix(NamedTuple):
     strides: tuple[int, int]
     axes: tuple[Axis, Axis] | None = None  # None for a dense operand.
     scale_strides: tuple[int, ...] = (0, 0)
+    scale_dtype: torch.dtype = torch.float32
+    scale_alignment: int = 1  # In bytes, of every row of scales.
 
     @classmethod
     def of(
         cls, tensor: torch.Tensor, axes: tuple[Axis, Axis] | None = None, scale: torch.Tensor | None = None
     ) -> "Matrix":
-        strides = tensor.stride(0), tensor.stride(1)
+        """Of a stack of matrices, it describes each."""
+        scales: Any = ()
+        if scale is not None:
+            scales = scale.stride()[-2:], scale.dtype, math.gcd(16, scale.data_ptr(), *scale.stride()[:-1])
         return cls(
-            len(tensor), tensor.shape[1], tensor.dtype, strides, axes, (0, 0) if scale is None else scale.stride()
+            tensor.shape[-2], tensor.shape[-1], tensor.dtype, (tensor.stride(-2), tensor.stride(-1)), axes, *scales
         )
+
+    @property
+    def is_mx(self) -> bool:
+        """Whether it has a scale byte for each 32 elements of a row, from the first on."""
+        return self.scale_dtype == E8M0 and self.axes == (Axis(1), Axis(MX_BLOCK))
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether it has float32 scales that change along K."""
+        return self.scale_dtype != E8M0 and not self.k_axis.is_whole
 
     @property
     def k_axis(self) -> Axis:
@@ -45,3 +64,41 @@ class Matrix(NamedTuple):
         if self.axes is None or self.axes[0].is_whole:
             return ScaleRows(1, 0, 0, 0, k_stride)
         return ScaleRows(*self.axes[0][:3], self.scale_strides[0], k_stride)
+
+
+class Experts(NamedTuple):
+    """A kernel argument: how many weights a grouped product has, and how far apart their codes and scales lie."""
+
+    number: int
+    stride: int
+    scale_stride: int
+
+
+class Problem(NamedTuple):
+    """x · weightᵀ = out, as a kernel meets it after any cast."""
+
+    x: Matrix
+    weight: Matrix
+    out: Matrix  # With axes, it is quantized by `out_rule`.
+    out_rule: ScaleRule
+    experts: Experts | None
+    is_precise: bool
+    follows_cast: bool  # Our cast runs directly before, so the weight may be read at once.
+
+    @property
+    def experts_used(self) -> int:
+        """At most."""
+        return min(self.x.rows, self.experts.number) if self.experts else 1
+
+    @property
+    def out_group(self) -> int:
+        """A tile must hold whole groups of this many features."""
+        return 1 if self.out.axes is None else self.out.axes[1].block or 1
+
+
+class Kernel(NamedTuple):
+    description: str
+    # Takes (x, x scales, weight, weight scales, contiguous bias, out, routes, out scales, given scale, seed).
+    launch: Callable[..., None]
+    tokens: int  # In a tile, and so in a route.
+    alignment: int = 1  # Of a route's first row.

@@ -8,7 +8,7 @@ import torch
 
 from ..grid import Axis
 from ..hardware import Gpu
-from .operands import Matrix
+from .operands import Problem
 
 MMA_DEPTH = 32  # One float8 tensor-core instruction sums this many terms, which must share a scale.
 STEP = 128  # The usual step along K: one scale block, and one 128-byte swizzled row of codes.
@@ -42,7 +42,7 @@ def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: boo
     if has_one_scale and not needs_rows:
         group_width = min(group_width, 512)
     width = max(row_width, group_width) if needs_rows else group_width
-    is_regular = along_k.is_whole or (rows.is_per_element and along_k.step == 1 and group_width % 32 == 0)
+    is_regular = along_k.is_whole or (rows.is_per_element and along_k.step == 1 and group_width % 16 == 0)
     if not is_regular or rows.block > 1 or width > _LONGEST_RUN or group_width != _next_power_of_two(group_width):
         return None
     if not 0 < tokens * columns < 1 << 35 or max(tokens, columns) >= 1 << 27:  # Runs are counted in 32 bits.
@@ -68,6 +68,9 @@ class MatmulTile(NamedTuple):
     weight_is_tall: bool
 
 
+NATIVE_MX = MatmulTile(128, 128, STEP, 1, 8, 3, False)  # The scaled MMA is 128 rows tall. Not fitted.
+
+
 def longest_step(k_axes: Sequence[Axis]) -> int | None:
     """The longest step along K that stays inside a block of each axis; None if the tensor cores need a longer one."""
     if any(axis.step != 1 for axis in k_axes):
@@ -76,11 +79,16 @@ def longest_step(k_axes: Sequence[Axis]) -> int | None:
     return step if step >= MMA_DEPTH else None
 
 
-def for_matmul(
-    tokens: int, features: int, k: int, step_limit: int | None, decode_to: torch.dtype | None, gpu: Gpu | None
-) -> MatmulTile:
+def _token_tiles(problem: Problem, height: int) -> int:
+    """For a grouped product, an estimate: each expert with tokens leaves half a tile empty."""
+    return max(problem.experts_used, -(-problem.x.rows // height) + problem.experts_used // 2)
+
+
+def for_matmul(problem: Problem, step_limit: int | None, decode_to: torch.dtype | None, gpu: Gpu | None) -> MatmulTile:
     """For the portable kernel. Without a `step_limit`, scales are applied to each element."""
     processors, shared_memory = (gpu.processors, gpu.shared_memory) if gpu else (1, 1 << 18)
+    used = problem.experts_used
+    tokens, features, k = problem.x.rows // used, problem.weight.rows * used, problem.weight.columns
     itemsize = 1 if decode_to is None else decode_to.itemsize
     step = max(MMA_DEPTH, min(_next_power_of_two(step_limit or 1), STEP // itemsize))
     if tokens <= FEW_TOKENS:
@@ -91,6 +99,7 @@ def for_matmul(
         tile = MatmulTile(64, 64, step, 1, 4, 5, decode_to is not None)
     else:
         tile = MatmulTile(128, 128, step, 1, 8, 4, decode_to is not None)
+    tile = tile._replace(features=max(tile.features, problem.out_group))
     stage_bytes = (tile.tokens + tile.features) * tile.step * tile.unroll * itemsize
     return tile._replace(stages=2 if gpu and gpu.is_amd else max(2, min(tile.stages, shared_memory // stage_bytes - 1)))
 
@@ -111,15 +120,15 @@ def streams(tokens: int, features: int, k: int, has_blocks: bool, gpu: Gpu) -> b
     return tokens <= FEW_TOKENS or -(-tokens // 64) * -(-features // 64) <= gpu.processors
 
 
-def for_stream(x: Matrix, weight: Matrix, gpu: Gpu) -> StreamTile:
-    k = weight.columns
+def for_stream(problem: Problem, gpu: Gpu) -> StreamTile:
+    x, weight, k = problem.x, problem.weight, problem.weight.columns
     is_packed = weight.strides[0] == k and (x.strides[0] == k or x.rows == 1)
 
     def can_fold(fold: int) -> bool:
-        return is_packed and fold <= 8 and k % (fold * STEP) == 0 and k >= 2 * fold * STEP
+        return is_packed and fold <= min(8, 64 // problem.out_group) and k % (fold * STEP) == 0 and k >= 2 * fold * STEP
 
     def programs(tokens: int, fold: int) -> int:
-        return -(-x.rows // tokens) * -(-weight.rows * fold // 64)
+        return -(-x.rows // tokens) * -(-weight.rows * fold // max(64, problem.out_group))
 
     # Up to 32 columns cost no time, and more programs share out the weight more evenly.
     tokens, fold = min(64, _next_power_of_two(x.rows)), 1
@@ -137,12 +146,13 @@ def for_stream(x: Matrix, weight: Matrix, gpu: Gpu) -> StreamTile:
     # pays only where it saves a nearly empty wave.
     waves = programs(tokens, fold) / gpu.processors
     height = 128 if tokens >= 32 and waves > 2 and (waves <= 3 or x.axes is None) else 64
+    height = max(height, problem.out_group)
     unroll = 1 if height == 128 and tokens * x.dtype.itemsize >= 64 else 2
 
     # A program alone on its SM needs a deep ring. Where there are more, a shallow one lets two run side by side.
     is_alone = waves <= 1
     stage_bytes = unroll * STEP * (height + max(8, tokens * fold) * x.dtype.itemsize)
-    table_bytes = 0 if weight.k_axis.is_whole else 4 * max(8, tokens * fold) * _next_power_of_two(-(-k // fold // STEP))
+    table_bytes = 4 * max(8, tokens * fold) * _next_power_of_two(-(-k // fold // STEP)) if weight.has_blocks else 0
     room = gpu.shared_memory // (1 if is_alone else 2) - table_bytes - _SPARE_SHARED_MEMORY
     stages = max(2, min(5 if is_alone else 3, room // stage_bytes))
     return StreamTile(tokens, fold, unroll, stages, height, warmed=512 if x.rows <= 16 else 256)
@@ -157,6 +167,7 @@ class PipelineTile(NamedTuple):
     is_precise: bool = False  # A partial sum is kept beside the totals.
     step: int = STEP
     band: int = 16
+    encodes: bool = False  # The output is float8.
 
     @property
     def width(self) -> int:
@@ -166,15 +177,12 @@ class PipelineTile(NamedTuple):
     def registers(self) -> int:
         """For a computing thread. Taking no more than it needs leaves room on the SM for the cast beside it."""
         working = self.piece // 2 if self.is_precise else self.step // 4 * self.unroll
-        return min(232, self.width // 2 + working + 56)
+        return min(232, self.width // 2 + working + (96 if self.encodes else 56))
 
     @property
     def mean_registers(self) -> int:
         """What each thread is launched with, before the loading warp group hands most of its own to the others."""
         return -(-(2 * self.registers + 40) // 24) * 8
-
-    def needed_for(self, tall_rows: int, wide_rows: int) -> int:
-        return -(-tall_rows // 128) * -(-wide_rows // self.width)
 
     def stages(self, stage_bytes: int, out_bytes: int, gpu: Gpu) -> int:
         return min(8, (gpu.shared_memory - out_bytes - _SPARE_SHARED_MEMORY) // stage_bytes)
@@ -206,12 +214,18 @@ _DECODING_TILES = {
 }
 
 
-def for_pipeline(x: Matrix, weight: Matrix, is_precise: bool, gpu: Gpu) -> PipelineTile:
+def for_pipeline(problem: Problem, gpu: Gpu) -> PipelineTile:
     """Wide tiles are the most efficient, but a last wave that fills few SMs takes as long as a full one."""
-    if x.axes is None:
-        costs, rows = _DECODING_TILES, (weight.rows, x.rows)
-    elif weight.k_axis.is_whole:
-        costs, rows = _PRECISE_TILES if is_precise else _FAST_TILES, (x.rows, weight.rows)
+    decodes = problem.x.axes is None
+    if decodes:
+        costs = _DECODING_TILES
     else:
-        costs, rows = _BLOCK_TILES, (x.rows, weight.rows)
-    return min(costs, key=lambda tile: -(-tile.needed_for(*rows) // gpu.processors) * costs[tile])
+        costs = _BLOCK_TILES if problem.weight.has_blocks else _PRECISE_TILES if problem.is_precise else _FAST_TILES
+
+    def cost(tile: PipelineTile) -> float:
+        tokens, features = (tile.width, 128) if decodes else (128, tile.width)
+        needed = _token_tiles(problem, tokens) * -(-problem.weight.rows // features)
+        return -(-needed // gpu.processors) * costs[tile]
+
+    best = min((tile for tile in costs if decodes or tile.piece >= problem.out_group), key=cost)
+    return best._replace(encodes=problem.out.axes is not None)

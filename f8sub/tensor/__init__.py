@@ -2,7 +2,7 @@
 
 import torch
 
-from . import copies, eager, gathers, pickling, products, strided, transformer_layers, views, writes  # noqa: F401
+from . import copies, eager, gathers, grouped, outputs, pickling, products, strided, transformer_layers, views, writes  # noqa: F401
 from .float8_tensor import Float8Tensor
 
 if torch.distributed.is_available():

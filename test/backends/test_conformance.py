@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from product_cases import CASES, LARGE_CASES
-from support import GPUS, relative_error
+from product_cases import CASES, E4M3, LARGE_CASES
+from support import GPUS, assert_exact, relative_error
 
-from f8sub import Float8Tensor, explain, hardware, numerics
+from f8sub import Float8MMConfig, Float8Tensor, MXFP8Config, explain, hardware, numerics
 from f8sub.tensor.products import recipe_for
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -90,3 +90,31 @@ def test_decoding_without_a_float8_type(name, kernel_device, monkeypatch, withou
     actual = F.linear(x, weight, bias)
     assert actual[:, 3].isnan().all()
     assert relative_error(actual[:, 4:], expected[:, 4:]) < ROUNDING[case.dtype]
+
+
+@pytest.mark.parametrize("name", ["mx-many-tokens", "mx-ragged-few", "mx-row-shard", "mx-floor-e5m2", "given-mx-codes"])
+def test_the_layout_of_blackwells_mx_scales(name, kernel_device, monkeypatch, without_plans):
+    if kernel_device.type == "cuda":
+        pytest.skip("only the interpreter can stand for another card")
+    operands, expected = CASES[name].build("cpu", "triton"), F.linear(*CASES[name].build("cpu", "reference"))
+    monkeypatch.setattr(hardware, "describe", lambda device: GPUS["B200"])
+    monkeypatch.setattr(hardware.Gpu, "has_dependent_launch", False)
+    assert "MX tensor cores" in explain(*operands).kernel
+    assert relative_error(F.linear(*operands), expected) < ROUNDING[expected.dtype]
+
+
+@pytest.mark.parametrize("tokens", [3, 2200])
+@pytest.mark.parametrize("activation", [None, MXFP8Config().activation], ids=["weight-only", "cast"])
+def test_kernels_read_every_mx_scale_byte(kernel_device, tokens, activation):
+    """Row b of the weight is 2^(b - 127) times the code that keeps it a normal number, in one of four blocks."""
+    is_gpu, byte = kernel_device.type == "cuda", torch.arange(256)
+    codes, scale = torch.zeros(256, 128), torch.full((256, 4), 127, dtype=torch.uint8)
+    codes[byte, byte % 4 * 32], scale[byte, byte % 4] = torch.where(byte < 128, 4, 0.25), byte.to(torch.uint8)
+    parts = codes.to(E4M3), scale.view(torch.float8_e8m0fnu)
+    settings = {"activation": activation, "mm_config": Float8MMConfig(backend=None if is_gpu else "triton")}
+    weight = Float8Tensor(*parts, (1, 32), torch.bfloat16, **settings).to(kernel_device)
+    out = F.linear(
+        torch.ones(tokens if is_gpu else min(tokens, 70), 128, dtype=torch.bfloat16, device=kernel_device), weight
+    )
+    expected = (codes.sum(1).double() * 2.0 ** (byte - 127.0).double()).bfloat16().masked_fill(byte == 255, math.nan)
+    assert_exact(out.cpu(), expected.expand_as(out))

@@ -3,6 +3,7 @@
 Usage: compile_for_target.py CARD BACKEND CASE...  Prints one JSON line for each kernel.
 """
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -11,16 +12,16 @@ import tempfile
 
 import torch
 import triton
-from product_cases import CASES, LARGE_CASES
+from product_cases import ALL_CASES
 from support import GPUS
 from triton.backends.compiler import GPUTarget
 
-from f8sub.backends.choose import BACKENDS
-from f8sub.backends.product import Operands, Product
+from f8sub.backends.choose import BACKENDS, watching
+from f8sub.backends.product import Product
+from f8sub.formats import FORMATS
 from f8sub.hardware import native_dtype
 from f8sub.kernels.launch import Launch
 from f8sub.specs import Prologue
-from f8sub.tensor.products import codes_and_scale, recipe_for
 
 
 class DescribedDriver:
@@ -50,14 +51,20 @@ def spilled_bytes(kernel):
 def product_of(name, gpu):
     """A case's name may end in +rms_norm or +silu_mul."""
     name, _, prologue = name.partition("+")
-    x, weight, bias = (CASES | LARGE_CASES)[name].build("cpu", None)
-    recipe = recipe_for(x, weight, x.dtype, Prologue(prologue, 1e-5) if prologue else None)
-    norm_weight = x[0].clone() if prologue == "rms_norm" else None
-    x, x_scale = codes_and_scale(torch.cat([x, x], 1) if prologue == "silu_mul" else x)
-    x = x if x_scale is None else x.view(native_dtype(x.dtype, gpu))
-    x_scale = weight.activation_scale if recipe.is_static else x_scale
-    codes = weight.qdata.view(native_dtype(weight.qdata.dtype, gpu))
-    return Product(recipe, Operands(x, x_scale, codes, weight.scale, bias, norm_weight), gpu)
+    case, seen = ALL_CASES[name], []
+    with watching(lambda *product: seen.append(product)):
+        case.call(*case.build("cpu", None))
+    ((recipe, operands, _),) = seen
+    x, weight = (t.view(native_dtype(t.dtype, gpu)) if t.dtype in FORMATS else t for t in (operands.x, operands.weight))
+    operands = operands._replace(
+        x=torch.cat([x, x], 1) if prologue == "silu_mul" else x,
+        weight=weight,
+        norm_weight=x[0].clone() if prologue == "rms_norm" else None,
+    )
+    output = recipe.output and dataclasses.replace(recipe.output, dtype=native_dtype(recipe.output.dtype, gpu))
+    return Product(
+        recipe._replace(prologue=Prologue(prologue, 1e-5) if prologue else None, output=output), operands, gpu
+    )
 
 
 def main(card, backend, *names):
@@ -66,9 +73,10 @@ def main(card, backend, *names):
 
     def compile_only(launch, *tensors):
         kernel = launch.compile(*tensors)
-        uses_mma = re.search(r"mma\.|v_mfma", kernel.asm["amdgcn" if gpu.is_amd else "ptx"]) is not None
+        code = kernel.asm["amdgcn" if gpu.is_amd else "ptx"]
+        uses_mma = re.search(r"mma\.|v_mfma", code) is not None
         facts = {"case": name, "kernel": kernel.name, "shared": kernel.metadata.shared, "uses_mma": uses_mma}
-        print(json.dumps(facts | {"spilled": spilled_bytes(kernel)}), flush=True)
+        print(json.dumps(facts | {"uses_mx": "block_scale" in code, "spilled": spilled_bytes(kernel)}), flush=True)
 
     Launch.run = compile_only
     for name in names:

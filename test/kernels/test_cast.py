@@ -28,7 +28,10 @@ def assert_casts_like_reference(x, axes, dtype=torch.float8_e4m3fn, rule=PLAIN_R
     expected_codes, expected_scales = numerics.quantize(x.cpu(), axes, dtype, rule, static)
     for _ in range(2):  # The second call skips Triton's JIT.
         codes, scales = (part.cpu() for part in plan.run(x, None, static if static is None else static.to(x.device)))
-        torch.testing.assert_close(scales[: len(expected_scales)], expected_scales, rtol=0, atol=0, equal_nan=True)
+        assert scales.dtype == expected_scales.dtype
+        torch.testing.assert_close(
+            scales[: len(expected_scales)].float(), expected_scales.float(), rtol=0, atol=0, equal_nan=True
+        )
         assert torch.equal(codes[: len(x)].view(torch.uint8), expected_codes.view(torch.uint8))
 
 
@@ -119,3 +122,15 @@ def test_from_hp_is_the_same_on_a_gpu(shape, granularity):
     on_cpu, on_gpu = Float8Tensor.from_hp(dense, granularity), Float8Tensor.from_hp(dense.cuda(), granularity)
     assert torch.equal(on_gpu.scale.cpu(), on_cpu.scale)
     assert torch.equal(on_gpu.qdata.cpu().view(torch.uint8), on_cpu.qdata.view(torch.uint8))
+
+
+@pytest.mark.parametrize("mx_rule", ["ceil", "floor"])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_mx_at_every_exponent(kernel_device, mx_rule, dtype):
+    x = (torch.randn(264, 72).clamp(-1.9, 1.9) * 2.0 ** torch.arange(-136.0, 128)[:, None]).bfloat16()
+    x[140, 0], x[141, 33], x[142], x[143, :32] = math.inf, math.nan, 0, 1.75
+    axes, rule, gpu = (Axis(1), Axis(32)), ScaleRule(mx_rule=mx_rule), hardware.describe(kernel_device)
+    assert_casts_like_reference(x.to(kernel_device), axes, dtype, rule)
+    decoded, _ = plan_cast(x.to(kernel_device), axes, dtype, gpu, rule, decodes=True).run(x.to(kernel_device))
+    expected = numerics.dequantize(*numerics.quantize(x, axes, dtype, rule), axes)
+    torch.testing.assert_close(decoded.cpu(), expected.bfloat16(), rtol=0, atol=0, equal_nan=True)

@@ -15,7 +15,7 @@ from support import GPUS
 
 HERE = Path(__file__).parent
 
-WEIGHT_ONLY = ["row-weight-only-few", "block-weight-only-many", "e5m2-weight-only"]
+WEIGHT_ONLY = ["row-weight-only-few", "block-weight-only-many", "e5m2-weight-only", "mx-weight-only-few"]
 PORTABLE = [
     "row-one-token+rms_norm",
     "block-few-tokens+silu_mul",
@@ -28,6 +28,9 @@ PORTABLE = [
     "static-one-token",
     "too-fine-for-64-tokens",
     "row-weight-only-few",
+    "mx-ragged-many",
+    "grouped-tensor-few",
+    "out-128-stochastic-row",
 ]
 HOPPER = [
     "row-folded",
@@ -43,14 +46,23 @@ HOPPER = [
     "block-weight-only-tiles",
     "block-decoding-tiles-of-192",
     "block-decoding-tiles-of-256",
+    "mx-folded",
+    "mx-aligned-tiles-of-256",
+    "given-mx-codes",
+    "routed-row",
+    "routed-block",
+    "routed-mx",
+    "out-16-row-3",
+    "out-32-mx-mx-600",
+    "out-128-stochastic-tensor-1000",
 ]
 TARGETS = {
     "sm_80": ("A100", "triton", WEIGHT_ONLY, {"matmul"}),
     **{
-        GPUS[card].arch: (card, "triton", PORTABLE, {"cast", "find_peaks", "matmul"})
+        GPUS[card].arch: (card, "triton", PORTABLE, {"cast", "find_peaks", "matmul", "route", "spread_expert_scales"})
         for card in ("L40S", "H100", "B200", "MI300")
     },
-    "sm_90-gluon": ("H100", "gluon", HOPPER, {"cast", "stream", "tiled", "decoding"}),
+    "sm_90-gluon": ("H100", "gluon", HOPPER, {"cast", "decode_mx", "route", "stream", "tiled", "decoding"}),
 }
 
 
@@ -73,5 +85,6 @@ def test_kernels_compile(release, card, backend, cases, kernels):
     assert {kernel["kernel"] for kernel in compiled} == kernels
     assert {kernel["case"] for kernel in compiled if kernel["uses_mma"]} == set(cases)
     assert [kernel for kernel in compiled if kernel["shared"] > GPUS[card].shared_memory] == []
+    assert [kernel["case"] for kernel in compiled if kernel["uses_mx"]] == ["mx-ragged-many"] * (card == "B200")
     if backend == "gluon":
         assert [kernel for kernel in compiled if kernel["spilled"]] == []

@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ...formats import FORMATS
 from ...hardware import Gpu
-from ..cast import _INFINITY_BITS, _magnitude_bits, _Rule, _scale_for
+from ...specs import ScaleRule
 from ..launch import Launch, await_inputs
+from ..scaling import Rule, in_code_units, kernel_rule, magnitude_bits, scale_for
 from . import tiles
 
 
@@ -34,7 +34,7 @@ def _encode(
     scales: tl.tensor,
     rows: tl.tuple,
     source: _Source,
-    rule: _Rule,
+    rule: Rule,
 ) -> None:
     batch, head, token, place, has_row = rows
     element = tl.arange(0, source.width)[None, :]
@@ -42,14 +42,10 @@ def _encode(
     states += batch * source.batch_stride + head * source.head_stride + token * source.token_stride
     values = tl.load(states + element * source.element_stride, inside, other=0.0).to(tl.float32)
     if static_scales is None:
-        scale = _scale_for(tl.max(_magnitude_bits(values), 1, keep_dims=True), rule)
+        scale = scale_for(tl.max(magnitude_bits(values), 1, keep_dims=True), rule)
     else:
         scale = tl.load(static_scales + head * source.static_scale_stride)
-    scaled = tl.clamp(values * tl.div_rn(1.0, scale), -rule.largest_code, rule.largest_code)
-    if static_scales is None:
-        scaled = tl.where(scale > 0, scaled, 0.0)
-    else:
-        scaled = tl.where((_magnitude_bits(values) < _INFINITY_BITS) & (scale > 0), scaled, float("nan"))
+    scaled = in_code_units(values, scale, rule, static_scales is not None)
     tl.store(codes + place * source.head_size + element, scaled.to(codes.dtype.element_ty), inside)
     tl.store(scales + place, scale, has_row)
 
@@ -71,7 +67,7 @@ def append(
     capacity: tl.tensor,
     key_source: _Source,
     value_source: _Source,
-    rule: _Rule,
+    rule: Rule,
     ROWS: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
@@ -111,6 +107,6 @@ def plan_append(
         capacity=codes.shape[2],
         key_source=source(states[0], static[0]),
         value_source=source(states[1], static[1]),
-        rule=_Rule(0.0, float("inf"), tl.constexpr(False), tl.constexpr(FORMATS[codes.dtype].largest)),
+        rule=kernel_rule(ScaleRule(), codes.dtype),
         ROWS=per_program,
     )

@@ -1,16 +1,15 @@
 """The weight-only product for many tokens. The weight is the tall operand, since only that may come from registers.
 
 Each warp group decodes its 64 rows of codes to x's dtype, once for all the tile's tokens. While one group decodes,
-the other has the tensor core.
+the other has the tensor core. MX takes this way too: its scales change too often along K for a float8 MMA to pay.
 """
 
-import torch
-
 from ...hardware import Gpu
+from ..epilogue import Encoding, float8_output
 from ..launch import Launch
-from ..operands import Matrix, ScaleRows
+from ..operands import Experts, Kernel, Problem, ScaleRows
 from ..tiles import STEP, PipelineTile
-from .common import as_dtype, decoded_codes, first_scales, mma_layout
+from .common import as_dtype, decoded_codes, first_scales, load_mx_word, mma_layout, mx_rows, scaled_by_mx
 from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
     GROUP_ROWS,
@@ -20,15 +19,19 @@ from .pipeline import (
     allocate_ring,
     await_stage,
     begin_computing,
+    count_tiles,
     end_computing,
+    extent_of,
     load,
+    locate,
     own_rows,
     pass_turn,
+    program_count,
+    shared_arguments,
     store_piece,
     take_turn,
-    tile_corner,
-    tile_count,
     tiling_for,
+    weight_view,
 )
 
 _BLOCK = gl.constexpr(STEP)
@@ -37,9 +40,12 @@ _BLOCK = gl.constexpr(STEP)
 @gluon.jit
 def _compute(
     scaling: gl.tuple,
+    mx: gl.tuple,
     bias: gl.tuple,
     out: tma.tensor_descriptor,
+    output: gl.tuple,
     out_buffer: gl.shared_memory_descriptor,
+    encoding: Encoding,
     ring: Ring,
     extent: Extent,
     tiling: Tiling,
@@ -48,16 +54,21 @@ def _compute(
 ) -> None:
     DTYPE: gl.constexpr = ring.wide.dtype
     MMA: gl.constexpr = mma_layout(tiling.piece, DTYPE)
-    features = extent.tall_rows
+    features = extent.features
     weight_scales, weight_grid, last_block = scaling
     begin_computing(GROUP)
     turn = 0
-    for tile in range(gl.program_id(0), tile_count(extent, tiling), gl.num_programs(0)):
-        first_feature, first_token = tile_corner(tile, extent, tiling)
-        first_feature += GROUP * GROUP_ROWS
+    counts = count_tiles(extent, tiling)
+    for index in range(gl.program_id(0), counts[0] * counts[1], gl.num_programs(0)):
+        tile = locate(index, counts, extent, tiling)
+        first_feature = tile.feature + GROUP * GROUP_ROWS
         feature = first_feature + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, MMA))[:, None]
-        scales = first_scales(weight_scales, weight_grid, first_feature if HAS_BLOCKS else feature, features)
-        scale = gl.load(scales)
+        if len(mx):
+            row = first_feature + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, gl.DotOperandLayout(0, MMA, 2)))
+        else:
+            row = first_feature if HAS_BLOCKS else feature
+        scales = first_scales(weight_scales + tile.scale_offset, weight_grid, row, features)
+        scale = load_mx_word(scales, 0, mx[0]) if len(mx) else gl.load(scales)
         if len(bias):
             feature_bias = gl.load(bias[0] + feature, feature < features)
         totals = ()
@@ -70,7 +81,9 @@ def _compute(
                 step = first_step + substep
                 stages += (await_stage(ring, turn + step, tiling),)
                 values = decoded_codes(own_rows(ring.tall, stages[-1], GROUP), MMA)
-                if HAS_BLOCKS:  # Rounded as `dequantize` rounds, which spares a second set of accumulators.
+                if len(mx):
+                    values, scale = scaled_by_mx(values, scale), load_mx_word(scales, step + 1, mx[0])
+                elif HAS_BLOCKS:  # Rounded as `dequantize` rounds, which spares a second set of accumulators.
                     values = values.to(gl.float32) * scale
                     next_block = gl.minimum((step + 1) // (_BLOCK // tiling.step), last_block)
                     scale = gl.load(scales + next_block * weight_grid.k_stride)
@@ -88,10 +101,13 @@ def _compute(
         turn += tiling.steps
 
         for piece in gl.static_range(tiling.pieces):
-            result = totals[piece] if HAS_BLOCKS else totals[piece] * scale
+            result = totals[piece] if HAS_BLOCKS or len(mx) else totals[piece] * scale
             if len(bias):
                 result += feature_bias
-            store_piece(out, out_buffer, result.permute((1, 0)), first_token + piece * tiling.piece, first_feature, 0)
+            token = tile.token + piece * tiling.piece
+            store_piece(
+                out, out_buffer, result.permute((1, 0)), token, first_feature, tile, extent, output, encoding, 0
+            )
     end_computing(GROUP)
 
 
@@ -103,10 +119,18 @@ def decoding(
     weight_scales: gl.tensor,
     bias: gl.tensor | None,
     out: tma.tensor_descriptor,
+    routes: gl.tensor | None,
+    out_scales: gl.tensor | None,
+    given_scale: gl.tensor | None,
+    seed: gl.tensor | None,
+    out_address: gl.tensor,
     tokens: gl.tensor,
     features: gl.tensor,
+    experts: Experts | None,
+    encoding: Encoding,
     weight_grid: ScaleRows,
     last_block: gl.tensor,
+    mx: gl.tuple,
     tiling: Tiling,
     HAS_BLOCKS: gl.constexpr,
     REGISTERS: gl.constexpr,
@@ -114,12 +138,13 @@ def decoding(
     ring = allocate_ring(weight, x, tiling)
     first_buffer = gl.allocate_shared_memory(out.dtype, [tiling.piece, GROUP_ROWS], out.layout)
     second_buffer = gl.allocate_shared_memory(out.dtype, [tiling.piece, GROUP_ROWS], out.layout)
-    extent = Extent(features, tokens)
+    extent = extent_of(tokens, features, routes, experts, out_address)
+    output = float8_output(out_scales, given_scale, seed)
     scales, biases = (weight_scales, weight_grid, last_block), () if bias is None else (bias,)
     gl.warp_specialize(
         [
-            (_compute, (scales, biases, out, first_buffer, ring, extent, tiling, HAS_BLOCKS, 0)),
-            (_compute, (scales, biases, out, second_buffer, ring, extent, tiling, HAS_BLOCKS, 1)),
+            (_compute, (scales, mx, biases, out, output, first_buffer, encoding, ring, extent, tiling, HAS_BLOCKS, 0)),
+            (_compute, (scales, mx, biases, out, output, second_buffer, encoding, ring, extent, tiling, HAS_BLOCKS, 1)),
             (load, (weight, x, (), ring, extent, tiling, False)),
         ],
         [4, 1],
@@ -127,25 +152,26 @@ def decoding(
     )
 
 
-def plan_decoding(x: Matrix, weight: Matrix, out_dtype: torch.dtype, tile: PipelineTile, gpu: Gpu) -> Launch:
-    """A launch that takes (x, None, weight, weight scales, contiguous bias, out)."""
+def plan_decoding(problem: Problem, tile: PipelineTile, gpu: Gpu) -> Kernel:
+    x, weight, out_dtype = problem.x, problem.weight, problem.out.dtype
     stages = tile.stages((128 + 2 * tile.width) * tile.step, 128 * tile.piece * out_dtype.itemsize, gpu)
-    return Launch(
+    launch = Launch(
         decoding,
-        min(gpu.processors, tile.needed_for(weight.rows, x.rows)),
+        program_count(problem, tile.width, 128, 1, gpu),
         gpu,
         warps=4,
         registers=tile.mean_registers,
         views={
             "x": TmaView(x.dtype, [x.rows, x.columns], list(x.strides), [tile.piece, tile.step]),
-            "weight": TmaView(weight.dtype, [weight.rows, x.columns], list(weight.strides), [128, tile.step]),
+            "weight": weight_view(problem, [128, tile.step]),
             "out": TmaView(out_dtype, [x.rows, weight.rows], [weight.rows, 1], [tile.piece, 64]),
         },
-        tokens=x.rows,
-        features=weight.rows,
-        weight_grid=weight.scale_rows,
+        **shared_arguments(problem),
+        mx=mx_rows(weight, x.columns, tile.step),
         last_block=(x.columns - 1) // STEP,
-        tiling=tiling_for(tile, x.columns, stages),
-        HAS_BLOCKS=not weight.k_axis.is_whole,
+        tiling=tiling_for(tile, x.columns, stages, tokens_are_tall=False),
+        HAS_BLOCKS=weight.has_blocks,
         REGISTERS=tile.registers,
     )
+    description = f"warp-specialized kernel, {tile.width}×128 tiles"
+    return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[5]), tile.width)

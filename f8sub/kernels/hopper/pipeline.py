@@ -3,14 +3,18 @@
 A tile is 128 rows of the *tall* operand, 64 for each warp group, by some *pieces* of the *wide* operand, which both
 groups read. Gluon's tensors have power-of-two sizes; a number of pieces gives the widths between, so that the
 tiles of a shape can fill all SMs. The loader runs ahead through a ring of stages, also from one tile into the next.
+In a grouped product, the tiles of tokens are the entries of `routing`'s table.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..operands import ScaleRows
+from ...hardware import Gpu
+from ..epilogue import Encoding, encoded, encoding_of
+from ..operands import Experts, Problem, ScaleRows
+from ..routing import most_routes, read_route, route_count
 from ..tiles import PipelineTile
 from .common import allocate_barriers, await_previous_kernel, first_scales
-from .gluon_api import fence_async_shared, gl, gluon, mbarrier, tma
+from .gluon_api import TmaView, fence_async_shared, gl, gluon, mbarrier, tma
 
 GROUP_ROWS = gl.constexpr(64)
 GROUPS = gl.constexpr(2)
@@ -24,6 +28,7 @@ class Tiling(NamedTuple):
     stages: gl.constexpr
     unroll: gl.constexpr  # Steps that a warp group starts before it waits; `steps` is a multiple of it.
     band: gl.constexpr  # Tall tiles that run side by side, and so share the wide operand in L2.
+    tokens_are_tall: gl.constexpr
 
 
 class Ring(NamedTuple):
@@ -45,14 +50,61 @@ class BlockScales(NamedTuple):
     last_step: gl.tensor
 
 
+class Routing(NamedTuple):
+    routes: gl.tensor
+    experts: Experts  # With `stride` in rows of the weight's descriptor.
+    out: gl.tensor
+
+
 class Extent(NamedTuple):
-    tall_rows: gl.tensor
-    wide_rows: gl.tensor
+    tokens: gl.tensor
+    features: gl.tensor
+    routing: gl.tuple  # Empty, or one Routing.
 
 
-def tiling_for(tile: PipelineTile, k: int, stages: int) -> Tiling:
-    constants = tile.step, tile.piece, tile.pieces, stages, tile.unroll, tile.band
+class Tile(NamedTuple):
+    token: gl.tensor  # The first.
+    feature: gl.tensor
+    weight_row: gl.tensor  # These two count the experts before.
+    scale_offset: gl.tensor
+    start: gl.tensor  # The tokens that it may write.
+    end: gl.tensor
+
+
+def tiling_for(tile: PipelineTile, k: int, stages: int, tokens_are_tall: bool) -> Tiling:
+    constants = tile.step, tile.piece, tile.pieces, stages, tile.unroll, tile.band, tokens_are_tall
     return Tiling(-(-k // (tile.step * tile.unroll)) * tile.unroll, *map(gl.constexpr, constants))
+
+
+def shared_arguments(problem: Problem) -> dict[str, Any]:
+    weight, experts = problem.weight, problem.experts
+    return {
+        "tokens": problem.x.rows,
+        "features": weight.rows,
+        "experts": experts and experts._replace(stride=experts.stride // weight.strides[0]),
+        "encoding": encoding_of(problem.out, problem.out_rule),
+        "weight_grid": weight.scale_rows,
+    }
+
+
+def weight_view(problem: Problem, box: list[int]) -> TmaView:
+    """All experts as one matrix. A tile that reaches into the next expert computes features that are not stored."""
+    weight, experts = problem.weight, problem.experts
+    before_last = (experts.number - 1) * experts.stride // weight.strides[0] if experts else 0
+    return TmaView(weight.dtype, [before_last + weight.rows, weight.columns], list(weight.strides), box)
+
+
+def program_count(problem: Problem, tokens: int, features: int, alignment: int, gpu: Gpu) -> int:
+    rows, experts = problem.x.rows, problem.experts
+    token_tiles = most_routes(rows, experts.number, tokens, alignment) if experts else -(-rows // tokens)
+    return min(gpu.processors, token_tiles * -(-problem.weight.rows // features))
+
+
+@gluon.jit
+def extent_of(
+    tokens: gl.tensor, features: gl.tensor, routes: gl.tensor | None, experts: Experts | None, out: gl.tensor
+) -> Extent:
+    return Extent(tokens, features, () if routes is None else (Routing(routes, experts, out),))
 
 
 @gluon.jit
@@ -66,18 +118,39 @@ def allocate_ring(tall: tma.tensor_descriptor, wide: tma.tensor_descriptor, tili
 
 
 @gluon.jit
-def tile_count(extent: Extent, tiling: Tiling) -> gl.tensor:
-    return gl.cdiv(extent.tall_rows, GROUPS * GROUP_ROWS) * gl.cdiv(extent.wide_rows, tiling.piece * tiling.pieces)
+def count_tiles(extent: Extent, tiling: Tiling) -> gl.tuple:
+    """Along the tall and the wide operand. With routing, only after the previous kernel has ended."""
+    TALL: gl.constexpr = GROUPS * GROUP_ROWS
+    WIDE: gl.constexpr = tiling.piece * tiling.pieces
+    token_tiles = gl.cdiv(extent.tokens, TALL if tiling.tokens_are_tall else WIDE)
+    if len(extent.routing):
+        token_tiles = route_count(extent.routing[0].routes)
+    if tiling.tokens_are_tall:
+        return token_tiles, gl.cdiv(extent.features, WIDE)
+    else:
+        return gl.cdiv(extent.features, TALL), token_tiles
 
 
 @gluon.jit
-def tile_corner(tile: gl.tensor, extent: Extent, tiling: Tiling) -> gl.tuple:
-    """A tile's first row in each operand."""
-    WIDTH: gl.constexpr = tiling.piece * tiling.pieces
-    band_tiles = tiling.band * gl.cdiv(extent.wide_rows, WIDTH)
-    band_start, place = tile // band_tiles * tiling.band, tile % band_tiles
-    height = gl.minimum(gl.cdiv(extent.tall_rows, GROUPS * GROUP_ROWS) - band_start, tiling.band)
-    return (band_start + place % height) * (GROUPS * GROUP_ROWS), place // height * WIDTH
+def locate(index: gl.tensor, counts: gl.tuple, extent: Extent, tiling: Tiling) -> Tile:
+    band_tiles = tiling.band * counts[1]
+    band_start, place = index // band_tiles * tiling.band, index % band_tiles
+    height = gl.minimum(counts[0] - band_start, tiling.band)
+    tall, wide = band_start + place % height, place // height
+    tall_row, wide_row = tall * (GROUPS * GROUP_ROWS), wide * (tiling.piece * tiling.pieces)
+    feature = wide_row if tiling.tokens_are_tall else tall_row
+    if len(extent.routing):
+        routes, experts, _ = extent.routing[0]
+        expert, token, start, end = read_route(routes, tall if tiling.tokens_are_tall else wide)
+        return Tile(token, feature, expert * experts.stride + feature, expert * experts.scale_stride, start, end)
+    else:
+        zero = gl.to_tensor(0)
+        return Tile(tall_row if tiling.tokens_are_tall else wide_row, feature, feature, zero, zero, extent.tokens)
+
+
+@gluon.jit
+def _corner(tile: Tile, tiling: Tiling) -> gl.tuple:
+    return (tile.token, tile.weight_row) if tiling.tokens_are_tall else (tile.weight_row, tile.token)
 
 
 @gluon.jit
@@ -90,12 +163,12 @@ def _fetch_wide(
 
 
 @gluon.jit
-def _wide_scales(scales: BlockScales, row: gl.tensor, step: gl.tensor, extent: Extent, tiling: Tiling) -> gl.tuple:
-    along_k = gl.minimum(step, scales.last_step) * scales.wide_grid.k_stride
+def _wide_scales(scales: BlockScales, tile: Tile, step: gl.tensor, extent: Extent, tiling: Tiling) -> gl.tuple:
+    along_k = tile.scale_offset + gl.minimum(step, scales.last_step) * scales.wide_grid.k_stride
     loaded = ()
     for piece in gl.static_range(tiling.pieces):
-        first_row = row + piece * tiling.piece + gl.arange(0, 1, gl.BlockedLayout([1], [32], [1], [0]))
-        loaded += (gl.load(first_scales(scales.wide, scales.wide_grid, first_row, extent.wide_rows) + along_k),)
+        first_row = tile.feature + piece * tiling.piece + gl.arange(0, 1, gl.BlockedLayout([1], [32], [1], [0]))
+        loaded += (gl.load(first_scales(scales.wide, scales.wide_grid, first_row, extent.features) + along_k),)
     return loaded
 
 
@@ -119,19 +192,22 @@ def load(
     started = 0
     if WIDE_IS_READY:
         started = gl.minimum(tiling.steps, tiling.stages)
+        first_tile = locate(gl.program_id(0), count_tiles(extent, tiling), extent, tiling)
         for step in range(started):
-            _fetch_wide(wide, ring, step, tile_corner(gl.program_id(0), extent, tiling)[1], step, tiling)
+            _fetch_wide(wide, ring, step, _corner(first_tile, tiling)[1], step, tiling)
     await_previous_kernel()
 
     turn = 0
-    for tile in range(gl.program_id(0), tile_count(extent, tiling), gl.num_programs(0)):
-        tall_row, wide_row = tile_corner(tile, extent, tiling)
+    counts = count_tiles(extent, tiling)
+    for index in range(gl.program_id(0), counts[0] * counts[1], gl.num_programs(0)):
+        tile = locate(index, counts, extent, tiling)
+        tall_row, wide_row = _corner(tile, tiling)
         for step in range(tiling.steps):
             stage = turn % tiling.stages
             arrived = ring.arrived.index(stage)
             if len(block_scales):
                 scales = block_scales[0]
-                wide_scales = _wide_scales(scales, wide_row, step, extent, tiling)
+                wide_scales = _wide_scales(scales, tile, step, extent, tiling)
             mbarrier.wait(ring.freed.index(stage), (turn // tiling.stages & 1) ^ 1)
             tma.async_copy_global_to_shared(tall, [tall_row, step * tiling.step], arrived, ring.tall.index(stage))
             if turn >= started:
@@ -195,11 +271,41 @@ def store_piece(
     values: gl.tensor,
     token: gl.tensor,
     feature: gl.tensor,
+    tile: Tile,
+    extent: Extent,
+    output: gl.tuple,
+    encoding: Encoding,
     IN_FLIGHT: gl.constexpr,
 ) -> None:
     """Write [tokens, features] through `buffer`, which the last IN_FLIGHT stores did not use."""
+    if len(output):
+        row = gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
+        column = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
+        values = encoded(
+            values, token + row, extent.tokens, feature, column, extent.features, output, encoding, out.dtype
+        )
     values = values.to(out.dtype)
-    tma.store_wait(IN_FLIGHT)
+    tma.store_wait(0 if len(extent.routing) else IN_FLIGHT)
     buffer.store(values)
     fence_async_shared()
-    tma.async_copy_shared_to_global(out, [token, feature], buffer)
+    if len(extent.routing) == 0 or (token >= tile.start) & (token + values.shape[0] <= tile.end):
+        tma.async_copy_shared_to_global(out, [token, feature], buffer)
+    elif token < tile.end:
+        _store_own_rows(buffer, token, feature, tile, extent)
+
+
+@gluon.jit
+def _store_own_rows(
+    buffer: gl.shared_memory_descriptor, token: gl.tensor, feature: gl.tensor, tile: Tile, extent: Extent
+) -> None:
+    """The copy engine would overwrite the rows of the neighbouring expert."""
+    ROWS: gl.constexpr = 32
+    PARTS: gl.constexpr = buffer.shape[0] // ROWS
+    ACROSS: gl.constexpr = buffer.shape[1] // 8
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
+    column = gl.multiple_of(feature, 64) + gl.arange(0, 8 * ACROSS, gl.SliceLayout(0, LAYOUT))[None, :]
+    for part in gl.static_range(PARTS):
+        own = token + part * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+        inside = (own >= tile.start) & (own < tile.end) & (column < extent.features)
+        places = extent.routing[0].out + own.to(gl.int64) * extent.features + column
+        gl.store(places, buffer.slice(part * ROWS, ROWS).load(LAYOUT), inside)

@@ -10,16 +10,27 @@ sum of the FOLD accumulator entries in which the two operands' parts of K match.
 tensor cores that have nothing else to do. Unlike split-K, this needs no workspace and no atomics.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
 
 from ...hardware import Gpu
+from ..epilogue import Encoding, encoded, encoding_of, float8_output
 from ..launch import Launch
-from ..operands import Matrix, ScaleRows
+from ..operands import Kernel, Matrix, Problem, ScaleRows
 from ..tiles import STEP, StreamTile
-from .common import allocate_barriers, as_dtype, await_previous_kernel, decoded_codes, first_scales, mma_layout
+from .common import (
+    MxRows,
+    allocate_barriers,
+    as_dtype,
+    await_previous_kernel,
+    decoded_codes,
+    first_scales,
+    load_mx_word,
+    mma_layout,
+    mx_rows,
+    scaled_by_mx,
+)
 from .gluon_api import TmaView, barrier, gl, gluon, mbarrier, rows_of, tma, warpgroup_mma, warpgroup_mma_wait
 
 _STEP = gl.constexpr(STEP)
@@ -81,6 +92,17 @@ def _table_places(shape: _Shape) -> gl.tuple:
 
 
 @gluon.jit
+def _mx_words(rows: gl.tensor, turn: gl.tensor, mx: MxRows, shape: _Shape) -> gl.tuple:
+    """Requested a turn ahead. That hides L2's latency but not DRAM's, so L2 is told of the bytes to come."""
+    ahead = rows + gl.minimum(turn * shape.unroll * mx.per_step + 64, mx.last_block)
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [ahead], gl.int32, is_pure=False, pack=1)
+    words = ()
+    for substep in gl.static_range(shape.unroll):
+        words += (load_mx_word(rows, turn * shape.unroll + substep, mx),)
+    return words
+
+
+@gluon.jit
 def _unfolded(total: gl.tensor, FOLD: gl.constexpr) -> gl.tensor:
     if FOLD > 1:
         row = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))[:, None]
@@ -98,11 +120,17 @@ def stream(
     weight_scales: gl.tensor,
     bias: gl.tensor | None,
     out: gl.tensor,
+    no_routes: None,
+    out_scales: gl.tensor | None,
+    given_scale: gl.tensor | None,
+    seed: gl.tensor | None,
     weight_address: gl.tensor,
     tokens: gl.tensor,
     features: gl.tensor,
     x_grid: ScaleRows,
     weight_grid: ScaleRows,
+    mx: gl.tuple,
+    encoding: Encoding,
     warming: _Warming,
     shape: _Shape,
     FOLLOWS_CAST: gl.constexpr,
@@ -113,7 +141,7 @@ def stream(
     STAGE_BYTES: gl.constexpr = shape.unroll * _STEP * (shape.height + shape.columns * x.dtype.primitive_bitwidth // 8)
     MMA: gl.constexpr = mma_layout(shape.columns, x.dtype, gl.num_warps())
     ACROSS: gl.constexpr = min(FEATURES, 32)
-    OUTPUT: gl.constexpr = gl.BlockedLayout([1, 1], [ACROSS, 32 // ACROSS], [1, gl.num_warps()], [0, 1])
+    OUTPUT: gl.constexpr = gl.BlockedLayout([1, 1], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0])
 
     token_tiles = gl.cdiv(tokens, TOKENS)
     first_token, first_feature = gl.program_id(0) % token_tiles * TOKENS, gl.program_id(0) // token_tiles * FEATURES
@@ -138,14 +166,20 @@ def stream(
         table_token, table_block = _table_places(shape)
         tile_scales = first_scales(weight_scales, weight_grid, first_feature, features)
         table = gl.load(tile_scales + table_block * weight_grid.k_stride)
+    if len(mx):
+        row = gl.arange(0, shape.height, gl.SliceLayout(1, gl.DotOperandLayout(0, MMA, 2)))
+        mx_scales = first_scales(weight_scales, weight_grid, first_feature + row // shape.fold, features)
+        mx_scales += row % shape.fold * (mx[0].last_block + 1)
+        mx_words = _mx_words(mx_scales, 0, mx[0], shape)
     if FOLLOWS_CAST:
         _warm_cache(weight_address, weight_row, features * shape.fold, warming, shape)
         await_previous_kernel()
         for turn in range(gl.minimum(turns, shape.stages)):
             _fetch(x, x_ring, x_row, turn, arrived, shape)
 
-    feature = first_feature + gl.arange(0, FEATURES, gl.SliceLayout(1, OUTPUT))[:, None]
-    token = first_token + gl.arange(0, TOKENS, gl.SliceLayout(0, OUTPUT))[None, :]
+    token = first_token + gl.arange(0, TOKENS, gl.SliceLayout(1, OUTPUT))[:, None]
+    column = gl.arange(0, FEATURES, gl.SliceLayout(0, OUTPUT))[None, :]
+    feature = first_feature + column
     feature_scale, token_scale, feature_bias = 1.0, 1.0, 0.0
     if bias is not None:
         feature_bias = gl.load(bias + feature, feature < features)
@@ -156,7 +190,7 @@ def stream(
             )
         UNSWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         step_scales = rows_of(gl.allocate_shared_memory(gl.float32, table.shape, UNSWIZZLED, table))
-    else:
+    elif not len(mx):
         feature_scale = gl.load(first_scales(weight_scales, weight_grid, feature, features))
         if x_scales is not None:
             token_scale = gl.load(first_scales(x_scales, x_grid, token, tokens))
@@ -165,12 +199,15 @@ def stream(
     total = zeros
     for turn in range(turns):
         stage = turn % shape.stages
+        if len(mx):
+            words, mx_words = mx_words, _mx_words(mx_scales, turn + 1, mx[0], shape)
         mbarrier.wait(arrived.index(stage), turn // shape.stages & 1)
         pending = ()
         for substep in gl.static_range(shape.unroll):
             slot = stage * shape.unroll + substep
             if x_scales is None:
-                tall = as_dtype(decoded_codes(weight_ring.index(slot), MMA), x.dtype)
+                values = decoded_codes(weight_ring.index(slot), MMA)
+                tall = as_dtype(scaled_by_mx(values, words[substep]) if len(mx) else values, x.dtype)
             else:
                 tall = weight_ring.index(slot)
             pending += (warpgroup_mma(tall, x_ring.index(slot).permute((1, 0)), zeros, use_acc=False, is_async=True),)
@@ -185,17 +222,23 @@ def stream(
             _fetch(weight, weight_ring, weight_row, turn + shape.stages, arrived, shape)
             _fetch(x, x_ring, x_row, turn + shape.stages, arrived, shape)
 
-    result = gl.convert_layout(_unfolded(total, shape.fold), OUTPUT) * feature_scale * token_scale + feature_bias
+    result = gl.convert_layout(_unfolded(total, shape.fold).permute((1, 0)), OUTPUT)
+    result = result * feature_scale * token_scale + feature_bias
+    if out_scales is not None:
+        output = float8_output(out_scales, given_scale, seed)
+        codes = encoded(result, token, tokens, first_feature, column, features, output, encoding, out.dtype.element_ty)
+        result = gl.convert_layout(codes, OUTPUT)
     inside = (token < tokens) & (feature < features)
     gl.store(out + token.to(gl.int64) * features + feature, result.to(out.dtype.element_ty), inside)
 
 
-def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool, gpu: Gpu) -> Callable[..., None]:
-    """A launch that takes (x, x scales or None, weight, weight scales, contiguous bias, out)."""
+def plan_stream(problem: Problem, tile: StreamTile, gpu: Gpu) -> Kernel:
+    x, weight, follows_cast = problem.x, problem.weight, problem.follows_cast
+    description = f"streaming kernel, {tile.tokens}×{tile.height // tile.fold} tiles"
     tile = tile._replace(tokens=max(tile.tokens, 8 // tile.fold))  # The narrowest MMA.
     depth = weight.columns // tile.fold
     steps = triton.cdiv(depth, STEP)
-    scale_steps = 0 if weight.k_axis.is_whole else triton.next_power_of_2(max(steps, tile.unroll))
+    scale_steps = triton.next_power_of_2(max(steps, tile.unroll)) if weight.has_blocks else 0
     in_ring = min(tile.stages * tile.unroll * STEP, depth) if follows_cast else 0
     warmed_half = min(tile.warmed, depth - in_ring) // 32 * 16
 
@@ -216,8 +259,10 @@ def plan_stream(x: Matrix, weight: Matrix, tile: StreamTile, follows_cast: bool,
         features=weight.rows,
         x_grid=x.scale_rows,
         weight_grid=weight.scale_rows,
+        mx=mx_rows(weight, depth, STEP),
+        encoding=encoding_of(problem.out, problem.out_rule),
         warming=_Warming(2 * gpu.processors if warmed_half else 0, row_stride(weight), in_ring, warmed_half),
         shape=_Shape(steps, *map(gl.constexpr, constants)),
         FOLLOWS_CAST=follows_cast,
     )
-    return lambda *tensors: launch.run(*tensors, tensors[2])
+    return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[2]), tile.tokens)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import torch
 
 from ...hardware import Gpu
+from ..epilogue import Encoding, float8_output
 from ..launch import Launch, View
-from ..operands import Matrix, ScaleRows
+from ..operands import Experts, Kernel, Problem, ScaleRows
 from ..tiles import STEP, PipelineTile
 from .common import first_scales, mma_layout
 from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
@@ -25,15 +26,19 @@ from .pipeline import (
     allocate_ring,
     await_stage,
     begin_computing,
+    count_tiles,
     end_computing,
+    extent_of,
     load,
+    locate,
     own_rows,
     pass_turn,
+    program_count,
+    shared_arguments,
     store_piece,
     take_turn,
-    tile_corner,
-    tile_count,
     tiling_for,
+    weight_view,
 )
 
 
@@ -44,6 +49,7 @@ class _Epilogue(NamedTuple):
     weight_grid: ScaleRows
     bias: gl.tuple  # Empty, or one pointer: None cannot be passed to another warp group.
     out: tma.tensor_descriptor
+    output: gl.tuple
 
 
 @gluon.jit
@@ -117,6 +123,7 @@ def _sum_precisely(
 
 @gluon.jit
 def _compute(
+    encoding: Encoding,
     ring: Ring,
     block_scales: gl.tuple,
     epilogue: _Epilogue,
@@ -129,13 +136,14 @@ def _compute(
     MMA: gl.constexpr = mma_layout(tiling.piece, ring.tall.dtype)
     ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     BUFFERS: gl.constexpr = out_buffers.shape[0]
-    tokens, features = extent
-    x_scales, x_grid, weight_scales, weight_grid, bias, out = epilogue
+    tokens, features, _ = extent
+    x_scales, x_grid, weight_scales, weight_grid, bias, out, output = epilogue
     begin_computing(GROUP)
     turn = 0
-    for tile in range(gl.program_id(0), tile_count(extent, tiling), gl.num_programs(0)):
-        first_token, first_feature = tile_corner(tile, extent, tiling)
-        first_token += GROUP * GROUP_ROWS
+    counts = count_tiles(extent, tiling)
+    for index in range(gl.program_id(0), counts[0] * counts[1], gl.num_programs(0)):
+        tile = locate(index, counts, extent, tiling)
+        first_token, first_feature = tile.token + GROUP * GROUP_ROWS, tile.feature
 
         # What the epilogue needs is requested now, one value a thread, and spread over the threads only then.
         totals, scales, biases = (), (), ()
@@ -143,7 +151,7 @@ def _compute(
             totals += (gl.zeros((GROUP_ROWS, tiling.piece), gl.float32, MMA),)
             feature = first_feature + piece * tiling.piece + gl.arange(0, tiling.piece, ONE_EACH)
             if not len(block_scales):
-                scales += (gl.load(first_scales(weight_scales, weight_grid, feature, features)),)
+                scales += (gl.load(first_scales(weight_scales + tile.scale_offset, weight_grid, feature, features)),)
             if len(bias):
                 biases += (gl.load(bias[0] + feature, feature < features),)
         if len(scales):
@@ -164,7 +172,9 @@ def _compute(
             if len(bias):
                 result += gl.convert_layout(biases[piece], gl.SliceLayout(0, MMA))[None, :]
             buffer, start = out_buffers.index(piece % BUFFERS), first_feature + piece * tiling.piece
-            store_piece(out, buffer, result, first_token, start, BUFFERS - 1 if piece else 0)
+            store_piece(
+                out, buffer, result, first_token, start, tile, extent, output, encoding, BUFFERS - 1 if piece else 0
+            )
     end_computing(GROUP)
 
 
@@ -176,8 +186,15 @@ def tiled(
     weight_scales: gl.tensor,
     bias: gl.tensor | None,
     out: tma.tensor_descriptor,
+    routes: gl.tensor | None,
+    out_scales: gl.tensor | None,
+    given_scale: gl.tensor | None,
+    seed: gl.tensor | None,
+    out_address: gl.tensor,
     tokens: gl.tensor,
     features: gl.tensor,
+    experts: Experts | None,
+    encoding: Encoding,
     x_grid: ScaleRows,
     x_step_stride: gl.tensor,
     last_step: gl.tensor,
@@ -200,12 +217,13 @@ def tiled(
         blocks = (BlockScales(x_scales, x_step_stride, x_ring, weight_scales, weight_grid, weight_ring, last_step),)
     first_buffers = gl.allocate_shared_memory(out.dtype, [OUT_BUFFERS, GROUP_ROWS, tiling.piece], out.layout)
     second_buffers = gl.allocate_shared_memory(out.dtype, [OUT_BUFFERS, GROUP_ROWS, tiling.piece], out.layout)
-    extent = Extent(tokens, features)
-    epilogue = _Epilogue(x_scales, x_grid, weight_scales, weight_grid, () if bias is None else (bias,), out)
+    extent = extent_of(tokens, features, routes, experts, out_address)
+    biases, output = () if bias is None else (bias,), float8_output(out_scales, given_scale, seed)
+    epilogue = _Epilogue(x_scales, x_grid, weight_scales, weight_grid, biases, out, output)
     gl.warp_specialize(
         [
-            (_compute, (ring, blocks, epilogue, first_buffers, extent, tiling, IS_PRECISE, 0)),
-            (_compute, (ring, blocks, epilogue, second_buffers, extent, tiling, IS_PRECISE, 1)),
+            (_compute, (encoding, ring, blocks, epilogue, first_buffers, extent, tiling, IS_PRECISE, 0)),
+            (_compute, (encoding, ring, blocks, epilogue, second_buffers, extent, tiling, IS_PRECISE, 1)),
             (load, (x, weight, blocks, ring, extent, tiling, FOLLOWS_CAST)),
         ],
         [4, 1],
@@ -213,15 +231,13 @@ def tiled(
     )
 
 
-def plan_tiled(
-    x: Matrix, weight: Matrix, out_dtype: torch.dtype, tile: PipelineTile, follows_cast: bool, gpu: Gpu
-) -> Launch:
-    """A launch that takes (x, x scales, weight, weight scales, contiguous bias, out)."""
-    has_blocks = not weight.k_axis.is_whole
+def plan_tiled(problem: Problem, tile: PipelineTile, gpu: Gpu) -> Kernel:
+    x, weight, out_dtype, has_blocks = problem.x, problem.weight, problem.out.dtype, problem.weight.has_blocks
+    alignment = 4 if has_blocks else 1  # The copy engine starts x's scales on a 16-byte boundary.
     last_step = (weight.columns - 1) // STEP
     views: dict[str, View] = {
         "x": TmaView(x.dtype, [x.rows, x.columns], list(x.strides), [128, STEP]),
-        "weight": TmaView(weight.dtype, [weight.rows, weight.columns], list(weight.strides), [tile.piece, STEP]),
+        "weight": weight_view(problem, [tile.piece, STEP]),
         "out": TmaView(out_dtype, [x.rows, weight.rows], [weight.rows, 1], [64, tile.piece]),
     }
     if has_blocks:
@@ -229,23 +245,23 @@ def plan_tiled(
     out_buffers = 2 if tile.piece < 128 and tile.pieces > 1 else 1
     stage_bytes = (128 + tile.width) * STEP + (128 * 4 if has_blocks else 0)
     stages = tile.stages(stage_bytes, out_buffers * 128 * tile.piece * out_dtype.itemsize, gpu)
-    return Launch(
+    launch = Launch(
         tiled,
-        min(gpu.processors, tile.needed_for(x.rows, weight.rows)),
+        program_count(problem, 128, tile.width, alignment, gpu),
         gpu,
         warps=4,
         registers=tile.mean_registers,
         views=views,
-        tokens=x.rows,
-        features=weight.rows,
+        **shared_arguments(problem),
         x_grid=x.scale_rows._replace(k_stride=0),
         x_step_stride=x.scale_strides[1],
         last_step=last_step,
-        weight_grid=weight.scale_rows,
-        tiling=tiling_for(tile, weight.columns, stages),
+        tiling=tiling_for(tile, weight.columns, stages, tokens_are_tall=True),
         IS_PRECISE=tile.is_precise,
         HAS_BLOCKS=has_blocks,
         OUT_BUFFERS=out_buffers,
         REGISTERS=tile.registers,
-        FOLLOWS_CAST=follows_cast,
+        FOLLOWS_CAST=problem.follows_cast and problem.experts is None,
     )
+    description = f"warp-specialized kernel, 128×{tile.width} tiles"
+    return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[5]), 128, alignment)
