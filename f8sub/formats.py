@@ -62,7 +62,18 @@ def movable(scale: torch.Tensor) -> torch.Tensor:
 
 def stored(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Undo `movable`."""
-    return scale.view(dtype) if scale.dtype == torch.uint8 else scale.to(dtype)
+    if scale.dtype == dtype:
+        return scale
+    return scale.view(dtype) if scale.dtype == torch.uint8 else _to_e8m0(scale)
+
+
+@torch.library.custom_op("f8sub::to_e8m0", mutates_args=())
+def _to_e8m0(powers: torch.Tensor) -> torch.Tensor:
+    """An op of our own gets its input in the traced layout, so Inductor has no E8M0 result to lay out again."""
+    return powers.to(E8M0)
+
+
+_to_e8m0.register_fake(lambda powers: torch.empty_like(powers, dtype=E8M0))
 
 
 def fits_twin(codes: torch.Tensor, scale: torch.Tensor | None = None) -> bool:

@@ -6,8 +6,8 @@ import random
 import torch
 from support import assert_exact, uneven
 
-from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor
-from f8sub.formats import FORMATS
+from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor, numerics
+from f8sub.formats import FORMATS, SMALLEST_SCALE
 
 
 def aliases(first, second):
@@ -19,13 +19,16 @@ def rough(shape, device="cpu"):
     return uneven(*shape, block=1, device=device)
 
 
-def small_tensor(rng):
+def small_tensor(rng, mx_rule=None):
     """Small blocks put an edge everywhere."""
     shape = [rng.choice([1, 2, 3, 4, 6, 8, 12, 13, 16, 24]) for _ in range(rng.choice([1, 2, 2, 3]))]
     blocks = PerBlock([rng.choice([1, 2, 3, 4, 4, 8]) for _ in shape])
     granularity = rng.choice([PerTensor(), PerRow(), PerRow(0), blocks, blocks, blocks])
     float8_dtype, dtype = rng.choice(list(FORMATS)), rng.choice([torch.float32, torch.bfloat16])
-    return Float8Tensor.from_hp(rough(shape).to(dtype), granularity, float8_dtype=float8_dtype)
+    values = rough(shape)
+    if mx_rule is not None and rng.random() < 0.3:  # Byte 0, with codes under it or without.
+        values[: len(values) // 2] *= rng.choice([0, 1e-38])
+    return Float8Tensor.from_hp(values.to(dtype), granularity, float8_dtype=float8_dtype, mx_rule=mx_rule)
 
 
 class Chain:
@@ -58,7 +61,8 @@ class Chain:
         assert_exact(result, expected)
         assert result.scale.shape == result._grid.scale_shape(result.shape)
         assert (result.stride(), result.storage_offset()) == (result.qdata.stride(), result.qdata.storage_offset())
-        assert result.activation == self.tensor.activation
+        assert (result.activation, result.mx_rule) == (self.tensor.activation, self.tensor.mx_rule)
+        assert result.scale.dtype == self.tensor.scale.dtype
         if result.numel() == 0:
             return
         is_view = aliases(positions, self.positions)
@@ -173,11 +177,11 @@ class Chain:
             blocks = PerBlock([self.rng.choice([1, 2, 3, 4]) for _ in shape])
             granularity = self.rng.choice([PerTensor(), blocks]) if shape else PerTensor()
             dense = rough(shape, tensor.device).to(tensor.dtype)
-            source = Float8Tensor.from_hp(dense, granularity, float8_dtype=tensor.qdata.dtype)
+            source = Float8Tensor.from_hp(dense, granularity, float8_dtype=tensor.qdata.dtype, mx_rule=tensor.mx_rule)
         else:
             source = tensor.clone()
             source.qdata.copy_(torch.randn(shape).mul(50).clamp(-200, 200))
-            source.scale.mul_(1 if kind == "same scales" else 1.5)
+            source.scale.copy_(source.scale.float() * (1 if kind == "same scales" else 2 if tensor.mx_rule else 1.5))
 
         cells, before = _cell_numbers(self.root).flatten(), _elements(self.root)
         is_outside = torch.ones_like(cells, dtype=torch.bool).index_fill_(0, self.positions.flatten(), False)
@@ -186,7 +190,8 @@ class Chain:
         must_succeed = kind == "same scales" or (fits and self.knows_sharing and not shares)
         if kind == "in range":  # Unless it is too small for a shared scale, which takes a subnormal code.
             codes = tensor.qdata.float().abs() * 0.7
-            must_succeed |= not ((codes > 0) & (codes < torch.finfo(tensor.qdata.dtype).smallest_normal)).any()
+            is_small = (codes < torch.finfo(tensor.qdata.dtype).smallest_normal) | _has_byte_0(tensor)
+            must_succeed |= not ((codes > 0) & is_small).any()
         try:
             tensor.add_(source) if kind == "delta" else tensor.copy_(source)
         except ValueError as refusal:
@@ -208,10 +213,10 @@ MATRIX_MOVES = [*[Chain.slice] * 4, Chain.step, Chain.chunk, Chain.permute, Chai
 MATRIX_MOVES += [Chain.cat, Chain.write]
 
 
-def small_chain(seed, length=10):
+def small_chain(seed, length=10, mx_rule=None):
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    return Chain(small_tensor(rng), rng).run(ALL_MOVES, length)
+    return Chain(small_tensor(rng, mx_rule), rng).run(ALL_MOVES, length)
 
 
 def matrix_chain(weight, seed, length=4):
@@ -220,8 +225,11 @@ def matrix_chain(weight, seed, length=4):
 
 
 def _element_scales(tensor, scale):
-    ones = torch.ones(tensor.shape, device=tensor.device).to(tensor.qdata.dtype)
-    return tensor._like(ones, scale, tensor._grid).dequantize(torch.float32)
+    return numerics.spread(scale.float(), tensor.shape, tensor._grid.axes).expand(tensor.shape)
+
+
+def _has_byte_0(tensor):
+    return (_element_scales(tensor, tensor.scale) < SMALLEST_SCALE) & (tensor.mx_rule is not None)
 
 
 def _cell_numbers(tensor):
@@ -230,8 +238,9 @@ def _cell_numbers(tensor):
 
 
 def _elements(tensor):
-    """A row of (code, scale) for each element."""
-    return torch.stack([tensor.qdata.float().flatten(), _element_scales(tensor, tensor.scale).flatten()], 1)
+    """A row of (code, scale) for each element. A write may set the scale of zeros, if it is unset."""
+    codes, scales = tensor.qdata.float(), _element_scales(tensor, tensor.scale)
+    return torch.stack([codes.flatten(), scales.where((codes != 0) | (tensor.mx_rule is None), 0).flatten()], 1)
 
 
 def _assert_rounded(tensor, values):
@@ -239,6 +248,9 @@ def _assert_rounded(tensor, values):
     info, scales = torch.finfo(tensor.qdata.dtype), _element_scales(tensor, tensor.scale)
     relative_step = 2**-3 if info.max < 1000 else 2**-2
     half_step = torch.maximum(values.abs(), scales * info.smallest_normal) * relative_step / 2
-    assert ((tensor.dequantize(torch.float32) - values).abs() <= half_step * (1 + 1e-5)).all()
-    if not tensor._grid.shares and values.any():
-        assert tensor.qdata.float().abs().max() == info.max
+    if tensor.mx_rule == "floor":
+        values = values.clamp(-scales * info.max, scales * info.max)
+    is_rounded = (tensor.dequantize(torch.float32) - values).abs() <= half_step * (1 + 1e-5)
+    assert (is_rounded | (_has_byte_0(tensor) & (values.abs() < 1e-33))).all()
+    if not tensor._grid.shares and values.any() and not _has_byte_0(tensor).all():
+        assert tensor.qdata.float().abs().max() >= info.max / (2 if tensor.mx_rule else 1)

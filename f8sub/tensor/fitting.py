@@ -2,7 +2,7 @@
 
 A target may *share* a cell with elements outside it. Such a cell's scale can be set while it is still zero (unset),
 and never changed. E8M0 has no zero, so there a cell is unset if it has byte 0 and all its codes, in the target and
-outside it, are zero. Scales are float32 in this module, and the write narrows them.
+outside it, are zero. This module computes on float32 scales, which hold every E8M0 one.
 """
 
 import json
@@ -30,17 +30,17 @@ def fit(target: Float8Tensor, source: torch.Tensor) -> Parts:
     """`source`, dense or float8 and of the target's shape, on the target's grid. The result may alias `source`."""
     elements, scale, grid = source, None, target._grid
     if isinstance(source, Float8Tensor):
-        elements, scale, grid = source.qdata, source.scale.float(), source._grid
-    held, dtype, rule = _held_scales(target), target.qdata.dtype, target.mx_rule
+        elements, scale, grid = source.qdata, source.scale, source._grid
+    dtype, rule = target.qdata.dtype, target.mx_rule
     if has_values(target.scale):
-        return _fit(held, target._grid, dtype, elements, scale, grid, rule)
-    return _fit_op(held, json.dumps(target._grid), dtype, elements, scale, json.dumps(grid), rule)
+        return _fit(_held_scales(target), target._grid, dtype, elements, scale, grid, rule)
+    return _fit_op(target.scale, json.dumps(target._grid), dtype, elements, scale, json.dumps(grid), rule)
 
 
 def _held_scales(target: Float8Tensor) -> torch.Tensor:
     """Zero where they are unset. A view that has lost sight of the codes outside it takes byte 0 for set."""
     held = target.scale.float()
-    if target._whole is None or not has_values(target.scale):
+    if target._whole is None or not (is_byte_0 := held < formats.SMALLEST_SCALE).any():
         return held
     codes, scale, grid = target._whole
     is_used = numerics.cell_amax(codes.view(torch.uint8) & 0x7F, grid.axes) != 0
@@ -49,7 +49,7 @@ def _held_scales(target: Float8Tensor) -> torch.Tensor:
         places.as_strided(part.shape, part.stride(), part.storage_offset()) for part in (scale, target.scale)
     )
     is_place_used = torch.zeros_like(places, dtype=torch.bool).index_put_((theirs,), is_used)
-    return held.masked_fill_((held < formats.SMALLEST_SCALE) & ~is_place_used[ours], 0)
+    return held.masked_fill_(is_byte_0 & ~is_place_used[ours], 0)
 
 
 @torch.library.custom_op("f8sub::fit", mutates_args=())
@@ -64,9 +64,9 @@ def _fit_op(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Opaque to compilers, so that a compiled write rounds as an eager one does, and is checked when it runs."""
     grids = [Grid.from_plain(*json.loads(text)) for text in (grid, source_grid)]
-    parts = _fit(held, grids[0], dtype, source, source_scale, grids[1], cast(MxRule | None, mx_rule))
+    parts = _fit(held.float(), grids[0], dtype, source, source_scale, grids[1], cast(MxRule | None, mx_rule))
     codes, scale = (part.to(held.device, memory_format=torch.contiguous_format, copy=True) for part in parts)
-    return codes, scale
+    return codes, scale.to(held.dtype)
 
 
 @_fit_op.register_fake
@@ -86,7 +86,7 @@ def _fit(
     """`held`, `grid`, `dtype` and `mx_rule` are the target's."""
     if source_scale is None:
         return _fit_values(held, grid, dtype, ScaleRule(mx_rule=mx_rule), source)
-    codes, source_scale = _in_format(source, source_scale, dtype)
+    codes, source_scale = _in_format(source, source_scale.float(), dtype)
     scale = _regridded_exactly(source_scale, codes.shape, source_grid, grid)
     if mx_rule is not None:
         is_power = _same(scale.to(formats.E8M0).float(), scale) | (scale == 0)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_map
@@ -310,6 +312,12 @@ class Float8Tensor(torch.Tensor):
         storage = super().untyped_storage()
         storage.data_ptr = _refuse_pointer  # type: ignore[method-assign]  # safetensors asks the storage.
         return storage
+
+
+# Where Dynamo gives up on a function, such as transformers' loop over experts, it goes on to compile each function
+# that this one calls. Those of an eager op are not written to be traced.
+for _entry in Float8Tensor.__torch_function__, Float8Tensor.__torch_dispatch__:
+    set_code_exec_strategy(_entry.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def fresh(

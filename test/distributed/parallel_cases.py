@@ -73,11 +73,11 @@ def assert_identical(actual, expected):
     """The same codes and scales on the same grid."""
     assert isinstance(actual, Float8Tensor), type(actual)
     assert_exact(actual, expected)
-    assert actual.activation == expected.activation
+    assert (actual.activation, actual.mx_rule) == (expected.activation, expected.mx_rule)
     assert torch.equal(actual.qdata.view(torch.uint8), expected.qdata.view(torch.uint8))
     if expected.numel():
         assert (actual.block_size, actual.block_offset) == (expected.block_size, expected.block_offset), repr(actual)
-        assert_exact(actual.scale, expected.scale)
+        assert_exact(actual.scale.float(), expected.scale.float())
 
 
 def assert_is_shard_of(weight, whole):

@@ -16,6 +16,13 @@ def test_chains_of_views_and_writes_are_exact(first_seed):
             small_chain(seed)
 
 
+@pytest.mark.parametrize("mx_rule", ["ceil", "floor"])
+def test_chains_with_mx_scales_are_exact(mx_rule):
+    for seed in range(150):
+        with torch.inference_mode(seed % 4 == 0):
+            small_chain(seed, mx_rule=mx_rule)
+
+
 @pytest.mark.parametrize("seed", range(48))
 def test_the_weight_that_a_chain_leaves_feeds_linear(seed, device):
     torch.manual_seed(seed)

@@ -94,7 +94,7 @@ def test_no_symbol_outlives_its_trace():
 
     weight = compiled(function, dynamic=True)(uneven(200, 300))
     fields = [*weight.block_size, *weight.block_offset, *vars(weight.activation).values()]
-    assert {type(field) for field in fields} == {int, float, bool, torch.dtype}
+    assert {type(field) for field in fields} == {int, float, bool, torch.dtype, type(None)}
     assert (weight.block_size, weight.activation) == ((64, 32), activation)
 
 
