@@ -14,7 +14,7 @@ from .attention_states import observing_attention
 from .backends import static
 from .fusion.modules import FusedLinear
 from .grid import WHOLE, Axis
-from .layers import check_model, device_of, local_part
+from .layers import check_model, device_of, expert_slots, local_part
 from .quantizer import Float8Quantizer, cell_range, fit_range
 from .report import grouped_names
 from .scheme import ATTENTION_PARTS
@@ -22,7 +22,7 @@ from .tensor import Float8Tensor
 
 
 class _Statistic:
-    """Magnitudes: the largest within each batch, combined over the batches."""
+    """Magnitudes: the largest within each batch, combined over the batches. Negative where none was seen."""
 
     def __init__(self, name: str, freeze: Callable[[torch.Tensor], None]) -> None:
         self.name, self.freeze = name, freeze
@@ -36,8 +36,11 @@ class _Statistic:
         latest, self._in_batch = self._in_batch, None
         if self.total is None or latest is None:
             self.total = latest if self.total is None else self.total
-        else:
-            self.total = torch.maximum(self.total, latest) if rate is None else self.total.lerp(latest, rate)
+        elif rate is None:
+            self.total = torch.maximum(self.total, latest)
+        else:  # An expert's average moves only in the batches that reach it.
+            is_unseen = torch.minimum(self.total, latest) < 0
+            self.total = torch.where(is_unseen, torch.maximum(self.total, latest), self.total.lerp(latest, rate))
 
 
 def calibrate_(
@@ -106,7 +109,7 @@ def _check(statistics: list[_Statistic], batches: int) -> None:
     faults: dict[str, Callable[[Any], Any]] = {
         f"No batch reached {{}}. Add batches that do, {way_out}": lambda total: total is None,
         "{} met NaN or infinity. Repair the model or the batches": lambda total: not total.isfinite().all(),
-        f"{{}} met only zeros. Add other batches, {way_out}": lambda total: not total.any(),
+        f"{{}} met only zeros. Add other batches, {way_out}": lambda total: not (total > 0).any(),
     }
     for message, has_fault in faults.items():
         if names := [statistic.name for statistic in statistics if has_fault(statistic.total)]:
@@ -114,8 +117,8 @@ def _check(statistics: list[_Statistic], batches: int) -> None:
 
 
 def _without_zeros(amax: torch.Tensor) -> torch.Tensor:
-    """A group that was always zero would saturate at once, so it takes the others' range."""
-    return torch.where(amax == 0, amax.max(), amax)
+    """A group that was always zero would saturate at once, so it takes the others' range, as does an idle expert."""
+    return torch.where(amax <= 0, amax.max(), amax)
 
 
 def _watch_weights(model: nn.Module, stack: ExitStack) -> list[_Statistic]:
@@ -136,10 +139,16 @@ def _watch_weights(model: nn.Module, stack: ExitStack) -> list[_Statistic]:
 
     def observe(x: torch.Tensor, scale: torch.Tensor, groups: Axis) -> None:
         if len(x) and (statistic := watched.get(storage := scale.untyped_storage())):
-            amax = scale.new_zeros(storage.nbytes() // scale.itemsize)  # The product may have had a view of the weight.
+            # The product may have had a view of the weight, such as one expert.
+            amax = scale.new_full([storage.nbytes() // scale.itemsize], -1)
             _placed_like(scale, amax).copy_(numerics.cell_amax(x, (Axis(WHOLE), groups))[0])
             statistic.add(amax)
 
+    for slot in expert_slots(model):  # batched_mm multiplies by copies of the experts, whose scales are not watched.
+        config: Any = getattr(slot.module, "config", None)
+        if getattr(config, "_experts_implementation", None) == "batched_mm":
+            stack.callback(setattr, config, "_experts_implementation_internal", "batched_mm")
+            config._experts_implementation_internal = "eager"
     stack.callback(static.observer.reset, static.observer.set(observe))
     return list(watched.values())
 

@@ -23,6 +23,13 @@ _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_pro
 _ROUTER_CLASS = re.compile("Router|(Gating|Mo[eE]Gate)$")  # Not a GatingMLP, or a MoeGatedDeltaNet.
 _ROUTER = "mixture-of-experts router"
 
+EXPERT_WEIGHTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj", "weight")
+# Whether they are [experts, K, N], for those of transformers' classes that do not say so in `is_transposed`.
+_IS_TRANSPOSED = {
+    **dict.fromkeys(("AriaGroupedExpertsGemm", "Llama4TextExperts"), True),
+    **dict.fromkeys(("InklingSharedExperts", "JetMoeParallelExperts", "LongcatFlashExperts", "Step3p7Experts"), False),
+}
+
 
 class Slot(NamedTuple):
     """Where a weight lives. It does not hold the weight, which can therefore be freed once it is replaced."""
@@ -49,12 +56,23 @@ class Slot(NamedTuple):
     @property
     def widths(self) -> tuple[int, int]:
         """Of the layer's input and output."""
-        rows, columns = self.shape
+        rows, columns = self.shape[-2:]
         return (rows, columns) if self.is_transposed or self.is_embedding else (columns, rows)
 
     @property
     def is_transposed(self) -> bool:
-        return _is_conv1d(self.module)
+        return _is_conv1d(self.module) or bool(_are_experts_transposed(self.module))
+
+    @property
+    def is_experts(self) -> bool:
+        """Whether the weight is a stack of matrices, one for each expert."""
+        return _are_experts_transposed(self.module) is not None
+
+    @property
+    def sections(self) -> int:
+        """How many layers lie end to end along an expert's output."""
+        is_joined = self.attribute == "gate_up_proj" and getattr(self.module, "is_concatenated", True)
+        return 2 if is_joined and self.widths[1] % 2 == 0 else 1
 
     @property
     def is_embedding(self) -> bool:
@@ -108,13 +126,36 @@ def _is_conv1d(module: nn.Module) -> bool:
     return hasattr(module, "nf") and any(base.__name__ == "Conv1D" for base in type(module).__mro__)
 
 
+def _are_experts_transposed(module: nn.Module) -> bool | None:
+    """None unless it holds experts and their layout is known. A shape cannot tell which dimension is K."""
+    if not _expert_weights(module):
+        return None
+    said = getattr(module, "is_transposed", None)
+    known = (_IS_TRANSPOSED[base.__name__] for base in type(module).__mro__ if base.__name__ in _IS_TRANSPOSED)
+    return said if isinstance(said, bool) else next(known, None)
+
+
+def _expert_weights(module: nn.Module) -> list[str]:
+    held = {name: module._parameters.get(name) for name in EXPERT_WEIGHTS}
+    return [name for name, p in held.items() if p is not None and not nn.parameter.is_lazy(p) and p.dim() == 3]
+
+
 def slots_of(module: nn.Module, name: str) -> list[Slot]:
     """The weights of this module, not of its children, that f8sub can quantize."""
     if isinstance(module, nn.MultiheadAttention):
         return [Slot(name, module, weight) for weight in _ATTENTION_WEIGHTS if getattr(module, weight) is not None]
     if isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module):
         return [Slot(name, module, "weight")]
-    return []
+    return expert_slots_of(module, name)
+
+
+def expert_slots_of(module: nn.Module, name: str) -> list[Slot]:
+    is_known = _are_experts_transposed(module) is not None
+    return [Slot(name, module, weight) for weight in _expert_weights(module)] if is_known else []
+
+
+def expert_slots(model: nn.Module) -> list[Slot]:
+    return [slot for name, module in model.named_modules() for slot in expert_slots_of(module, name)]
 
 
 def local_part(tensor: Any) -> torch.Tensor:
@@ -143,8 +184,10 @@ def why_impossible(slot: Slot) -> str | None:
     weight = local_part(slot.weight)
     if type(weight) not in (torch.Tensor, nn.Parameter):
         return f"its weight is a {type(weight).__name__}"
-    if weight.dtype not in DENSE_DTYPES or weight.dim() != 2 or weight.layout != torch.strided:
+    if weight.dtype not in DENSE_DTYPES or weight.dim() != 2 + slot.is_experts or weight.layout != torch.strided:
         return "its weight is not a dense floating-point matrix"
+    if slot.is_experts and weight is not slot.weight:
+        return "its experts are sharded; quantize before sharding"
     if getattr(slot.module, "max_norm", None) is not None:
         return "max_norm rewrites its weight on every call"
     return None
@@ -175,11 +218,11 @@ class Defaults:
         return _ROUTER if self._is_router(slot.module_name) else None
 
     def uncovered_weights(self, module: nn.Module, name: str) -> dict[str, str]:
-        """Routers and experts that are bare parameters: a user would wonder why the model hardly shrank."""
+        """Routers and unknown experts that are bare parameters: a user would wonder why the model hardly shrank."""
         if self._is_router(name):
             reason = _ROUTER
         elif "expert" in (name + type(module).__name__).lower():
-            reason = "experts that are bare parameters are not covered"
+            reason = "experts whose layout f8sub does not know"
         else:
             return {}
         return {

@@ -5,8 +5,7 @@ like `output_quantizer` or `k_quantizer`.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from torch import nn
 from . import numerics, simulated
 from .attention.scales import update_hook_
 from .backends.product import why_x_stays_dense
-from .formats import E8M0, MX_BLOCK
 from .grid import WHOLE, Axis, Grid
 from .layers import Slot, device_of, head_counts, local_part
 from .quantizer import Float8Quantizer
@@ -31,7 +29,7 @@ from .scheme import (
     spec_of_blocks,
     stored_shape,
 )
-from .specs import Float8MMConfig, checked_mm_config
+from .specs import Float8MMConfig, MxRule, checked_mm_config
 from .tensor.float8_tensor import Float8Tensor, fresh, native_codes
 
 Parts = Mapping[str, Part]
@@ -43,7 +41,7 @@ def float8_weight(codes: torch.Tensor, part: Part, dtype: torch.dtype, is_transp
     scale = part.scale.to(codes.device).reshape(grid.scale_shape(codes.shape))  # type: ignore[union-attr]
     if is_transposed:
         codes, scale = codes.view(torch.uint8).t().contiguous().t().view(codes.dtype), scale.t().contiguous().t()
-    return fresh(*native_codes(codes, scale), grid, dtype, None, Float8MMConfig())
+    return fresh(*native_codes(codes, scale), grid, dtype, None, Float8MMConfig(), mx_rule=part.spec.mx_rule)
 
 
 def can_cast(k_axis: Axis, spec: Float8Spec) -> bool:
@@ -56,9 +54,11 @@ def with_input(weight: Float8Tensor, part: Part | None, mm_config: Float8MMConfi
     k_dim, activation, scale = weight._grid.k_dim, None, None
     if part is not None and k_dim is not None and can_cast(weight._grid.axes[k_dim], part.spec):
         activation, scale = activation_of(part.spec), None if part.scale is None else part.scale.to(weight.device)
-    return fresh(
-        weight.qdata, weight.scale, weight._grid, weight.dtype, activation, checked_mm_config(mm_config), scale
-    )
+        if weight.dim() == 3 and activation.is_static and scale is None:  # Each expert meets tokens of its own.
+            cells = Axis(activation.k_block).cells(weight.shape[k_dim])
+            scale = torch.zeros(len(weight), cells, dtype=torch.float32, device=weight.device)
+    settings = weight.dtype, activation, checked_mm_config(mm_config), scale
+    return fresh(weight.qdata, weight.scale, weight._grid, *settings, mx_rule=weight.mx_rule)
 
 
 def code_weight_(slot: Slot, part: Part, codes: torch.Tensor | None = None) -> None:
@@ -111,30 +111,34 @@ def quantizers_of(module: nn.Module) -> dict[str, Float8Quantizer]:
 
 
 def parts_of(module: Any) -> dict[str, Part]:
-    """All that is quantized in this module itself. A scale that awaits calibration is zero."""
+    """All that is quantized in this module itself, but for experts. A scale that awaits calibration is zero."""
     parts = {name: Part(q.spec, q.scale, q.zero_point, q.g_idx) for name, q in quantizers_of(module).items()}
     weight = module._parameters.get("weight")
-    if not isinstance(weight, Float8Tensor):
+    if not isinstance(weight, Float8Tensor) or weight.dim() != 2:
         return parts
-    blocks, scale = _from_first_element(weight.scale, weight._grid, weight.shape)
-    spec = spec_of_blocks(blocks, weight.shape, weight.qdata.dtype)
-    if scale.dtype == E8M0 and spec.group_size == MX_BLOCK:  # The rule that chose them cannot be told, and is spent.
-        spec = replace(spec, mx_rule="ceil")
-    scale = scale if spec.mx_rule else scale.float()
-    parts["weight"] = Part(spec, scale.reshape(stored_shape(spec, "weight", weight.shape)))
-    if weight.activation is None or isinstance(module, nn.Embedding):
-        return parts
+    blocks, scale = from_first_element(weight.scale, weight._grid, weight.shape)
+    parts["weight"] = weight_part(weight.qdata, scale, blocks, weight.mx_rule)
+    return parts if isinstance(module, nn.Embedding) else parts | input_of(weight)
+
+
+def weight_part(codes: torch.Tensor, scale: torch.Tensor, blocks: Sequence[int], mx_rule: MxRule | None) -> Part:
+    spec = spec_of_blocks(blocks, codes.shape, codes.dtype, mx_rule)
+    return Part(spec, (scale if spec.mx_rule else scale.float()).reshape(stored_shape(spec, "weight", codes.shape)))
+
+
+def input_of(weight: Float8Tensor) -> dict[str, Part]:
+    """The input that a product with this matrix quantizes, if it does."""
     activation, static, k_dim = weight.activation, weight._static, weight._grid.k_dim
-    if k_dim is None or why_x_stays_dense(weight._grid.axes[k_dim], activation):
-        return parts
+    if activation is None or k_dim is None or why_x_stays_dense(weight._grid.axes[k_dim], activation):
+        return {}
     if static is None:
-        return parts | {"input": Part(spec_of_activation(activation))}
-    (block,), scale = _from_first_element(static.scale, static.grid, [weight.shape[k_dim]])
+        return {"input": Part(spec_of_activation(activation))}
+    (block,), scale = from_first_element(static.scale, static.grid, [weight.shape[k_dim]])
     spec = Float8Spec("group" if block else "tensor", group_size=block or None, dtype=activation.dtype)
-    return parts | {"input": Part(spec, scale)}
+    return {"input": Part(spec, scale)}
 
 
-def _from_first_element(scale: torch.Tensor, grid: Grid, shape: Any) -> tuple[list[int], torch.Tensor]:
+def from_first_element(scale: torch.Tensor, grid: Grid, shape: Any) -> tuple[list[int], torch.Tensor]:
     """The same scales in blocks without an offset or a step, which a shard may have and a scheme cannot."""
     blocks = [WHOLE if a.is_whole else math.gcd(a.block, a.offset) if a.step == 1 else 1 for a in grid.axes]
     return blocks, numerics.regrid(scale, shape, grid.axes, [Axis(block) for block in blocks])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import hardware, layers, parts, selection, sharded, simulated
+from . import experts, hardware, layers, parts, selection, sharded, simulated
 from .backends import ops
 from .config import CONFIGS, Config, check_config
 from .formats import FORMATS
@@ -23,7 +23,7 @@ from .tensor import Float8Tensor
 
 
 def quantize_(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) -> QuantizeReport:
-    """Quantize, in place, the weights of a model's nn.Linear, Conv1D and nn.MultiheadAttention layers.
+    """Quantize, in place, the weights of a model's nn.Linear, Conv1D and nn.MultiheadAttention layers, and experts.
 
     Output heads, tied weights, mixture-of-experts routers and embeddings are left dense. If `filter_fn(module,
     name)` or the config's `targets` are given, they alone decide. Every layer is checked before the first is changed.
@@ -161,7 +161,10 @@ def _quantized(slot: Slot, config: Config) -> torch.Tensor:
     specs = config._specs
     if sharded.is_dtensor(weight):
         return sharded.quantized(weight, config, slot.is_transposed)
-    if not isinstance(weight, Float8Tensor):
+    if slot.is_experts and not slot.is_quantized:
+        stack = experts.turned(slot, weight.detach())
+        weight = experts.quantized(slot, specs["weight"], stack.__getitem__, stack.device)
+    elif not isinstance(weight, Float8Tensor):
         spec, values = specs["weight"], weight.detach().t() if slot.is_transposed else weight.detach()
         codes, scale = ops.quantize(values, [axis.block for axis in axes_of(spec, "weight")], spec.dtype, spec.mx_rule)
         weight = parts.float8_weight(codes, Part(spec, scale), weight.dtype)
@@ -173,7 +176,8 @@ def _quantized(slot: Slot, config: Config) -> torch.Tensor:
 
 
 def _dequantized(weight: torch.Tensor) -> torch.Tensor:
-    dense = local_part(weight).dequantize().contiguous()
+    local: Any = local_part(weight)
+    dense = experts.dequantized(local) if local.dim() == 3 else local.dequantize().contiguous()
     return sharded.with_local(weight, dense) if sharded.is_dtensor(weight) else dense
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from . import layers
 from .config import Config, Float8DynamicConfig, Float8SchemeConfig, Float8WeightOnlyConfig, MXFP8Config
 from .layers import FilterFn, Slot
-from .parts import quantizers_of
+from .parts import needs_quantizers, quantizers_of
 from .quantizer import Float8Quantizer
 from .report import grouped_names
 from .scheme import Float8Spec, check_spec
@@ -33,15 +33,17 @@ def select(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) 
     targeted = None if config.targets is None else _matching(model, config.targets)
     defaults = layers.Defaults(model)
 
-    def why_left(slot: Slot, is_filtered_out: bool) -> str | None:
+    def why_left(slot: Slot, refusal: str | None) -> str | None:
         if (reason := layers.why_impossible(slot)) and not (slot.is_quantized and applies_again(config, slot)):
             return reason
-        if slot.module in ignored:
+        if slot.module in ignored or _names_stack(config.ignore or (), slot):
             return "ignored"
-        if targeted is not None and slot.module not in targeted:
+        if targeted is not None and slot.module not in targeted and not _names_stack(config.targets, slot):
             return "not a target"
-        if is_filtered_out:
-            return "refused by filter_fn"
+        if refusal:
+            return refusal
+        if slot.is_experts and needs_quantizers(slot, config._specs):
+            return "experts take only schemes that a Float8Tensor holds"
         return defaults.why_left(slot) if filter_fn is None and targeted is None and not slot.is_quantized else None
 
     slots: list[Slot] = []
@@ -49,9 +51,9 @@ def select(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) 
     for name, module in modules.items():
         if not (own := layers.slots_of(module, name)):
             skipped |= defaults.uncovered_weights(module, name)
-        is_filtered_out = bool(own) and filter_fn is not None and not filter_fn(module, name)
+        refusal = _refusal_of(filter_fn, own[0]) if own and filter_fn is not None else None
         for slot in own:
-            if reason := why_left(slot, is_filtered_out):
+            if reason := why_left(slot, refusal):
                 skipped[slot.name] = reason
             else:
                 slots.append(slot)
@@ -59,6 +61,7 @@ def select(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) 
     # A pattern that also matches a module's children is meant for them.
     matched = (_matching(model, [pattern]) for pattern in config.targets or ())
     innermost = {module for found in matched for module in found if found.isdisjoint(module.children())} - ignored
+    innermost -= {child for slot in layers.expert_slots(model) for child in slot.module.children()}  # Activations.
     others = {name: m for name, m in modules.items() if m in innermost and not layers.slots_of(m, name)}
     attention = {name: others.pop(name) for name in list(others) if layers.is_attention(others[name])}
     spec = _attention_spec(config, attention)
@@ -68,6 +71,20 @@ def select(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) 
         if spec is not None and not spec.dynamic and not layers.uses_attention_table(module):
             raise ValueError(f"{name} does not use transformers' attention interface, so q, k and v cannot be observed")
     return Selection(slots, attention, spec, skipped | _left_with_a_warning(others, config))
+
+
+def _names_stack(patterns: Sequence[str], slot: Slot) -> bool:
+    """One module holds all the projections of its experts, so a pattern may also name one of those."""
+    return slot.is_experts and matches(patterns, Identity([slot.name], ()))
+
+
+def _refusal_of(filter_fn: FilterFn, slot: Slot) -> str | None:
+    try:
+        return None if filter_fn(slot.module, slot.module_name) else "refused by filter_fn"
+    except AttributeError as error:  # A filter that was written for layers with a `weight`.
+        if not slot.is_experts or type(slot.module).__name__ not in str(error):
+            raise
+        return f"filter_fn cannot judge experts: {error}"
 
 
 def _attention_of_preset(
@@ -88,7 +105,8 @@ def warn_of_unused_patterns(model: nn.Module, config: Config) -> None:
 
 
 def unused_patterns(model: nn.Module, patterns: Iterable[str]) -> list[str]:
-    return [pattern for pattern in patterns if not _matching(model, [pattern])]
+    stacks = layers.expert_slots(model)
+    return [p for p in patterns if not _matching(model, [p]) and not any(_names_stack([p], slot) for slot in stacks)]
 
 
 def _matching(model: nn.Module, patterns: Sequence[str]) -> set[nn.Module]:

@@ -8,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 from huggingface_hub import errors
+from support import uneven
 
 from f8sub import Float8Tensor
 
@@ -20,6 +21,32 @@ _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 1, "pad_
 def decoder(model_type="llama", **options):
     config = transformers.AutoConfig.for_model(model_type, **_SIZES | _TOKENS | {"num_hidden_layers": 2} | options)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+_DEEPSEEK = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
+MIXTURES = {
+    **{name: {"num_local_experts": 4} for name in ("mixtral", "phimoe", "gpt_oss", "granitemoe", "llama4_text")},
+    **{name: {"num_experts": 4} for name in ("qwen3_moe", "olmoe")},
+    "qwen2_moe": {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "deepseek_v3": _DEEPSEEK | {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32},
+    "glm4_moe": _DEEPSEEK,
+    "jetmoe": {"num_local_experts": 4, "kv_channels": 32},
+}
+
+
+def mixture(model_type, **options):
+    """One layer with four experts of uneven size. With 192 rows, a block of 128 would hold both gate and up."""
+    sizes = {"num_hidden_layers": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 192, "intermediate_size": 192}
+    model = decoder(model_type, **sizes | MIXTURES[model_type] | options)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 3 or name.endswith("proj_bias"):
+            sizes = 2 ** torch.linspace(-1, 1, 4).view(-1, *[1] * (parameter.dim() - 1))
+            parameter.data.copy_(uneven(*parameter.shape[1:], block=32) * torch.randn(parameter.shape) * sizes / 200)
+    return model
+
+
+def expert_names(model):
+    return {name.removesuffix(".weight") for name, parameter in model.named_parameters() if parameter.dim() == 3}
 
 
 def gpt2():

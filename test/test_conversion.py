@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from checkpoint.folders import UP, assert_same_tensors, contents
-from models import ARCHITECTURES, byte_tokenizer, decoder
+from models import ARCHITECTURES, byte_tokenizer, decoder, token_ids
 from support import GRANULARITIES, assert_exact
 
 from f8sub import (
@@ -13,6 +13,7 @@ from f8sub import (
     Float8Spec,
     Float8StaticConfig,
     Float8WeightOnlyConfig,
+    MXFP8Config,
     calibrate_,
     load_pretrained,
     open_checkpoint,
@@ -65,6 +66,16 @@ def test_streaming_other_architectures(run, name, tmp_path, monkeypatch):
     monkeypatch.setattr(values, "_ELEMENTS_AT_ONCE", 10_000)
     ARCHITECTURES[name]().save_pretrained(tmp_path / "dense")
     assert_streams_as_in_memory(run, tmp_path / "dense", Float8DynamicConfig(GRANULARITIES["row"]))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_streaming_mx(run, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(values, "_ELEMENTS_AT_ONCE", 10_000)
+    ARCHITECTURES[name]().save_pretrained(tmp_path / "dense")
+    streamed = assert_streams_as_in_memory(run, tmp_path / "dense", MXFP8Config(), "--granularity", "mxfp8")
+    assert "group_size=32, mx_rule='ceil')" in run("inspect", streamed)[1]
+    ids = token_ids(6)
+    assert_exact(load_pretrained(streamed)(ids).logits, load_pretrained(tmp_path / "dense", MXFP8Config())(ids).logits)
 
 
 def test_streaming_holds_only_a_piece_and_inspecting_reads_nothing(run, source, monkeypatch):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from models import decoder, float8_names, token_ids
+from models import decoder, float8_names, mixture, token_ids
 from support import assert_exact, each_granularity, relative_error
 
 from f8sub import (
@@ -12,6 +12,7 @@ from f8sub import (
     Float8SchemeConfig,
     Float8Spec,
     Float8StaticConfig,
+    PerRow,
     calibrate_,
     dequantize_,
     load_pretrained,
@@ -97,3 +98,17 @@ def test_quantizers_come_and_go_under_accelerates_hooks(is_removed):
     hooked.forward = hooked._old_forward = lambda x: x
     with pytest.raises(ValueError, match="plain nn.Linear"):
         quantize_(hooked, config)
+
+
+def test_lora_trains_and_merges_on_experts():
+    peft = pytest.importorskip("peft")
+    model, ids, name = mixture("qwen3_moe"), token_ids(24), "model.layers.0.mlp.experts.down_proj"
+    quantize_(model, Float8DynamicConfig(PerRow()))
+    before, base = model(ids, labels=ids).loss, model.get_parameter(name).dequantize()
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
+    optimizer = torch.optim.Adam([p for p in adapted.parameters() if p.requires_grad], lr=1e-2)
+    adapted(ids, labels=ids).loss.backward()
+    optimizer.step()
+    merged = adapted.merge_and_unload()
+    assert name in float8_names(merged) and not torch.equal(merged.get_parameter(name).dequantize(), base)
+    assert merged(ids, labels=ids).loss < before

@@ -89,7 +89,7 @@ def test_mx_reaches_the_weight_and_is_read_back(quantize, options):
     assert_exact(model[0].weight, expected)
     assert (model[0].weight.scale.dtype, model[0].weight.activation) == (torch.float8_e8m0fnu, config.activation)
     found = parts.parts_of(model[0])
-    assert found["weight"].spec.mx_rule and (found.get("input") and found["input"].spec) == config._specs.get("input")
+    assert {name: part.spec for name, part in found.items()} == config._specs
 
     report = quantize_(model, config)
     assert set(report.skipped.values()) == {"already quantized"}

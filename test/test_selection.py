@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import decoder, float8_names, token_ids
+from models import decoder, expert_names, float8_names, mixture, token_ids
 from support import assert_exact, relative_error
 from torch import nn
 from torch.nn.utils import parametrizations, prune
@@ -127,35 +127,26 @@ def test_what_cannot_be_quantized_is_reported_whatever_the_filter_says(make, rea
     assert reason in skipped_by(module_of("body", odd=make()), lambda module, name: True)["odd"]
 
 
-_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
-_DEEPSEEK = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0}
-MIXTURES = {
-    "mixtral": ({"num_local_experts": 4}, ["mlp.gate"]),
-    "qwen2_moe": ({"num_experts": 4, "shared_expert_intermediate_size": 32}, ["mlp.gate", "mlp.shared_expert_gate"]),
-    "qwen3_moe": ({"num_experts": 4}, ["mlp.gate"]),
-    "olmoe": ({"num_experts": 4}, ["mlp.gate"]),
-    "deepseek_v3": (_DEEPSEEK | {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32}, ["mlp.gate"]),
-    "glm4_moe": (_DEEPSEEK, ["mlp.gate"]),
-    "phimoe": ({"num_local_experts": 4}, ["mlp.router"]),
-    "gpt_oss": ({"num_local_experts": 4}, ["mlp.router"]),
-    "granitemoe": ({"num_local_experts": 4}, ["block_sparse_moe.router"]),
-    "llama4_text": ({"num_local_experts": 4}, ["feed_forward.router"]),
+ROUTERS = {
+    **dict.fromkeys(("mixtral", "qwen3_moe", "olmoe", "deepseek_v3", "glm4_moe"), ("mlp.gate",)),
+    **dict.fromkeys(("phimoe", "gpt_oss"), ("mlp.router",)),
+    "qwen2_moe": ("mlp.gate", "mlp.shared_expert_gate"),
+    "granitemoe": ("block_sparse_moe.router",),
+    "llama4_text": ("feed_forward.router",),
+    "jetmoe": ("mlp.router.layer", "self_attention.experts.router.layer"),
 }
 
 
-@pytest.mark.parametrize("model_type", MIXTURES)
-def test_real_routers_are_left_alone(model_type):
-    options, routers = MIXTURES[model_type]
-    model, ids = decoder(model_type, num_hidden_layers=1, **_EXPERTS | options), token_ids(64)
+@pytest.mark.parametrize(("model_type", "routers"), ROUTERS.items(), ids=ROUTERS)
+def test_real_routers_are_left_alone_and_experts_are_not(model_type, routers):
+    model, ids = mixture(model_type), token_ids(64)
     expected = model(ids).logits
     skipped = skipped_by(model)
 
     routers = {f"model.layers.0.{name}" for name in routers}
     assert {name for name, reason in skipped.items() if reason == ROUTER} == routers
     linears = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    assert float8_names(model) == linears - routers - {"lm_head"}
-    experts = [name for name, parameter in model.named_parameters() if parameter.dim() == 3]
-    assert experts and all("not covered" in skipped[name] for name in experts)
+    assert expert_names(model) and float8_names(model) == (linears - routers - {"lm_head"}) | expert_names(model)
     # The median, because a token on the edge between two experts may change sides.
     errors = (model(ids).logits - expected).norm(dim=-1) / expected.norm(dim=-1)
     assert errors.median() < 0.1

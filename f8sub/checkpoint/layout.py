@@ -1,5 +1,6 @@
 """Which tensors of a checkpoint form which quantized layer, from the headers alone. It knows every tool's spellings."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -45,6 +46,11 @@ class StoredPart(NamedTuple):
     global_scale: Stored | None = None
     zero_point: Stored | None = None
     g_idx: Stored | None = None
+    is_swizzled: bool = False  # The scale is padded, and in cuBLAS's order.
+
+    @property
+    def tensors(self) -> list[Stored]:
+        return [stored for stored in (self.scale, self.global_scale, self.zero_point, self.g_idx) if stored]
 
 
 class StoredModule(NamedTuple):
@@ -81,7 +87,7 @@ def find_modules(
             weight.fail(f"is {what}, but the config ({dialect.name}) gives it no such scheme")
         if specs:
             del left[f"{name}.weight"]
-            modules[name] = _claim_layer(left, layer, specs)
+            modules[name] = _claim_layer(left, layer, specs, is_float8 and dialect.is_swizzled(layer))
     modules |= _claim_attention(left, weights, dialect, identify)
     return modules, _unclaimed(left, modules)
 
@@ -97,7 +103,7 @@ def _first(tensors: dict[str, Stored], module: str, leaves: Sequence[str]) -> St
     return next((tensors[name] for leaf in leaves if (name := f"{module}.{leaf}") in tensors), None)
 
 
-def _claim_layer(left: dict[str, Stored], layer: Layer, specs: Specs) -> StoredModule:
+def _claim_layer(left: dict[str, Stored], layer: Layer, specs: Specs, is_swizzled: bool) -> StoredModule:
     weight, is_embedding = layer.weight, "Embedding" in layer.identity.classes
     if weight.dtype not in (*FORMATS, *DENSE_DTYPES):
         weight.fail(f"is {dtype_name(weight.dtype)}, where its scheme means float8")
@@ -108,13 +114,19 @@ def _claim_layer(left: dict[str, Stored], layer: Layer, specs: Specs) -> StoredM
     parts = {}
     for part, spec in specs.items():
         if part != "input" or not is_embedding:
-            parts[part] = _claim_part(left, layer.name, part, spec, shapes[part], weight)
+            parts[part] = _claim_part(left, layer.name, part, spec, shapes[part], weight, is_swizzled)
             left.pop(getattr(parts[part].scale, "name", ""), None)
     return StoredModule(weight, parts, "Conv1D" in layer.identity.classes)
 
 
 def _claim_part(
-    left: dict[str, Stored], module: str, part: str, spec: Float8Spec, shape: Sequence[int], beside: Stored
+    left: dict[str, Stored],
+    module: str,
+    part: str,
+    spec: Float8Spec,
+    shape: Sequence[int],
+    beside: Stored,
+    is_swizzled: bool = False,
 ) -> StoredPart:
     """It takes all but the scale out of `left`: k and v may share theirs."""
 
@@ -133,7 +145,8 @@ def _claim_part(
     required(zero_point, not spec.symmetric, "zero_point")
     required(g_idx, spec.actorder, "g_idx")
     expected = stored_shape(spec, part, shape)
-    for stored, wanted in (scale, expected), (zero_point, expected), (global_scale, (1,)), (g_idx, (shape[1],)):
+    in_file = (math.ceil(expected[0] / 128) * 32, math.ceil(expected[1] / 4) * 16) if is_swizzled else expected
+    for stored, wanted in (scale, in_file), (zero_point, expected), (global_scale, (1,)), (g_idx, (shape[1],)):
         if stored is not None and stored.shape not in _spellings(wanted):
             stored.fail(f"has shape {list(stored.shape)}, but {spec!r} needs {list(wanted)} here")
     for stored in scale, global_scale:
@@ -141,7 +154,7 @@ def _claim_part(
             stored.fail(f"is {dtype_name(stored.dtype)}, and a scale must be a float or an E8M0 exponent")
     if g_idx is not None and (spec.group_size is None or g_idx.dtype not in (torch.int32, torch.int64)):
         g_idx.fail(f"must be integers, for a weight in groups; it is {dtype_name(g_idx.dtype)}, for {spec!r}")
-    return StoredPart(spec, expected, scale, global_scale, zero_point, g_idx)
+    return StoredPart(spec, expected, scale, global_scale, zero_point, g_idx, is_swizzled)
 
 
 def _spellings(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -196,7 +209,7 @@ def _unclaimed(left: dict[str, Stored], modules: dict[str, StoredModule]) -> dic
         if owner in modules and modules[owner].weight is not None and leaf != "bias":
             stored.fail("belongs to a quantized layer, but has no place in its scheme")
         if stored.dtype in FORMATS and not leaf.endswith("_zero_point"):
-            is_stacked = len(stored.shape) > 2
-            stored.fail(f"is float8, but {'stacked experts are not supported yet' if is_stacked else 'not a weight'}")
+            stacked = "f8sub reads float8 experts only as one tensor for each"
+            stored.fail(f"is float8, but {stacked if len(stored.shape) > 2 else 'not a weight'}")
         dense[name] = stored
     return dense

@@ -13,7 +13,7 @@ def summary(folder: Folder) -> Iterator[str]:
     tensors = folder.tensors.values()
     total, files = sum(stored.nbytes for stored in tensors), {stored.file for stored in tensors}
     codes = sum(weight.nbytes for weight, *_ in modules.values() if weight is not None and weight.dtype in FORMATS)
-    scales = {stored for _, parts, _ in modules.values() for part in parts.values() for stored in part[2:] if stored}
+    scales = {stored for _, parts, _ in modules.values() for part in parts.values() for stored in part.tensors}
     scale_bytes = sum(stored.nbytes for stored in scales)
     yield f"format   {folder.dialect.name}"
     yield f"model    {folder.config.get('model_type', str, 'unknown')}, {dtype_name(folder.dtype)}"

@@ -2,32 +2,38 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
 from .. import numerics
-from ..formats import FORMATS
+from ..formats import E8M0, FORMATS
 from ..grid import Axis, Grid
 from ..quantizer import Float8Quantizer, cell_range, fit_range
-from ..scheme import Float8Spec, Part, axes_of, stored_shape
+from ..scheme import Float8Spec, Part, axes_of, rule_of, stored_shape
+from ..specs import MxRule, ScaleRule
 from .layout import StoredModule, StoredPart
+from .matrices import Matrix
 from .tensor_files import Stored
 
 _ELEMENTS_AT_ONCE = 1 << 22
-_NOT_FINITE = "holds NaN or infinity; repair it, or leave the layer out with ignore"
+
+
+def check_finite(weight: Matrix, values: torch.Tensor) -> torch.Tensor:
+    """`values` are the weight's, or its extremes."""
+    if not values.isfinite().all():
+        weight.fail("holds NaN or infinity; repair it, or leave the layer out with ignore")
+    return values
 
 
 def read_parts(module: StoredModule) -> dict[str, Part]:
     parts = {name: _read_part(name, stored) for name, stored in module.parts.items()}
     if module.weight is not None and "weight" in parts and parts["weight"].scale is None:
         spec = replace(parts["weight"].spec, dynamic=False)  # A weight does not change.
-        extremes = cell_range(module.weight.read(), spec, "weight")
-        if not all(extreme.isfinite().all() for extreme in extremes):
-            module.weight.fail(_NOT_FINITE)
+        below, above = (check_finite(module.weight, t) for t in cell_range(module.weight.read(), spec, "weight"))
         shape = stored_shape(spec, "weight", module.weight.shape)
-        parts["weight"] = Part(spec, *(t if t is None else t.reshape(shape) for t in fit_range(*extremes, spec)))
+        parts["weight"] = Part(spec, *(t if t is None else t.reshape(shape) for t in fit_range(below, above, spec)))
     return parts
 
 
@@ -35,6 +41,9 @@ def read_codes(weight: Stored, part: Part) -> torch.Tensor:
     """A dense weight is encoded under the part's scales, which an uncompressed checkpoint stores beside it."""
     if weight.dtype in FORMATS:
         return weight.read()
+    if part.spec.mx_rule is not None and part.scale is not None:
+        spec, values = part.spec, check_finite(weight, weight.read())
+        return numerics.encode(values, part.scale, axes_of(spec, "weight"), spec.dtype, rule_of(spec))
     quantizer = Float8Quantizer("weight", part, weight.shape, torch.device("cpu"))
     return quantizer.encode(weight.read(), quantizer.scale, quantizer.zero_point)
 
@@ -43,11 +52,16 @@ def _read_part(name: str, stored: StoredPart) -> Part:
     spec = stored.spec
     if stored.scale is None:
         return Part(spec)
-    scale = _read_scale(stored.scale, may_be_zero=name == "weight").reshape(stored.shape)
+    scale = _read_scale(stored.scale, may_be_zero=name == "weight")
+    scale = _unswizzled(scale, *stored.shape) if stored.is_swizzled else scale.reshape(stored.shape)
     if stored.global_scale is not None:
         scale = scale / _read_scale(stored.global_scale, may_be_zero=False).reshape(())
         if not scale.isfinite().all():
             stored.global_scale.fail("is so small that the scales overflow")
+    if spec.mx_rule is not None:
+        scale, given = scale.to(E8M0), scale
+        if not torch.equal(scale.float(), given):
+            stored.scale.fail("holds a scale that is no power of two, which an MX scale must be")
     zero_point = None if stored.zero_point is None else stored.zero_point.read().float().reshape(stored.shape)
     if stored.zero_point is not None and zero_point is not None and not zero_point.isfinite().all():
         stored.zero_point.fail("holds NaN or infinity")
@@ -58,13 +72,19 @@ def _read_part(name: str, stored: StoredPart) -> Part:
 
 def _read_scale(stored: Stored, may_be_zero: bool) -> torch.Tensor:
     raw = stored.read()
-    scale = (raw.view(torch.float8_e8m0fnu) if raw.dtype == torch.uint8 else raw).float()
+    scale = (raw.view(E8M0) if raw.dtype == torch.uint8 else raw).float()
     is_valid = scale.isfinite() & (scale >= 0 if may_be_zero else scale > 0)
     if not is_valid.all():
         bad = scale[~is_valid][0].item()
         fault = "non-finite" if not math.isfinite(bad) else "negative" if bad else "zero"
         stored.fail(f"holds a {fault} scale, {bad}; the checkpoint is damaged or was never calibrated")
     return scale
+
+
+def _unswizzled(scale: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """From cuBLAS's order: tiles of 128 × 4, within which rows that are 32 apart are neighbours."""
+    tiles = scale.view(-1, math.ceil(columns / 4), 32, 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).flatten(3).flatten(0, 2)[:rows, :columns].contiguous()
 
 
 def _read_order(stored: Stored, group_size: int, groups: int) -> torch.Tensor | None:
@@ -77,7 +97,7 @@ def _read_order(stored: Stored, group_size: int, groups: int) -> torch.Tensor | 
     return g_idx.int()
 
 
-def row_pieces(stored: Stored) -> Iterator[tuple[int, torch.Tensor]]:
+def row_pieces(stored: Matrix) -> Iterator[tuple[int, torch.Tensor]]:
     """Each piece, with its first row."""
     if not stored.shape:
         yield 0, stored.read()
@@ -88,33 +108,42 @@ def row_pieces(stored: Stored) -> Iterator[tuple[int, torch.Tensor]]:
 
 
 class QuantizedWeight:
-    """The codes and scales that `quantize_` would give a stored weight. It is read twice, and never held whole."""
+    """The codes and scales that `quantize_` would give a stored weight. It is read twice, and never held whole.
 
-    def __init__(self, weight: Stored, spec: Float8Spec) -> None:
+    Args:
+        weight: Dense.
+        spec: As it is to be stored.
+        mx_rule: For its scales, even where `spec` cannot say so and they are stored as floats.
+        sharing: All the weights that share one scale, if others do.
+    """
+
+    def __init__(
+        self, weight: Matrix, spec: Float8Spec, mx_rule: MxRule | None, sharing: Sequence[Matrix] = ()
+    ) -> None:
         self.weight, self.spec, self._axes = weight, spec, axes_of(spec, "weight")
+        self._rule, self._sharing = ScaleRule(mx_rule=mx_rule), sharing or [weight]
 
-    def _pieces(self) -> Iterator[tuple[torch.Tensor, tuple[Axis, Axis], slice]]:
+    def _pieces(self, weight: Matrix) -> Iterator[tuple[torch.Tensor, tuple[Axis, Axis], slice]]:
         rows, columns = self._axes
-        for start, values in row_pieces(self.weight):
-            axis, cells = rows.cut(self.weight.shape[0], start, len(values), 1)
+        for start, values in row_pieces(weight):
+            axis, cells = rows.cut(weight.shape[0], start, len(values), 1)
             yield values, (axis, columns), cells
 
     @functools.cached_property
-    def scale(self) -> torch.Tensor:
+    def _scale(self) -> torch.Tensor:
         amax = torch.zeros(Grid(self._axes).scale_shape(self.weight.shape), dtype=torch.float32, device="cpu")
-        for values, axes, cells in self._pieces():
-            amax[cells] = torch.maximum(amax[cells], numerics.cell_amax(values, axes))
-        if not amax.isfinite().all():
-            self.weight.fail(_NOT_FINITE)
-        return numerics.scale_for(amax, self.spec.dtype).reshape(stored_shape(self.spec, "weight", self.weight.shape))
+        for weight in self._sharing:
+            for values, axes, cells in self._pieces(weight):
+                amax[cells] = torch.maximum(amax[cells], numerics.cell_amax(values, axes))
+            check_finite(weight, amax)
+        return numerics.scale_for(amax, self.spec.dtype, self._rule)
 
     def codes(self) -> Iterator[torch.Tensor]:
-        scale = self.scale.reshape(Grid(self._axes).scale_shape(self.weight.shape))
-        for values, axes, cells in self._pieces():
-            yield numerics.encode(values, scale[cells], axes, self.spec.dtype)
+        for values, axes, cells in self._pieces(self.weight):
+            yield numerics.encode(values, self._scale[cells], axes, self.spec.dtype, self._rule)
 
     def take_scale(self) -> torch.Tensor:
-        """`scale`, which is then forgotten: a large model's add up."""
-        scale = self.scale
-        del self.scale
-        return scale
+        """The scales, which are then forgotten: a large model's add up."""
+        scale = self._scale
+        del self._scale
+        return scale if self.spec.mx_rule else scale.float()

@@ -14,7 +14,7 @@ from ..report import grouped_names
 from ..scheme import ATTENTION_PARTS, Float8Spec, rule_of
 from ..specs import ScaleRule
 from .dialects import CONFIG_KEYS
-from .dialects.compressed_tensors import PART_KEYS, args_of
+from .dialects.compressed_tensors import MX_DTYPES, PART_KEYS, args_of
 from .documents import CheckpointError
 from .folders import CONFIG_FILE, PathOrId
 from .staging import staged
@@ -69,7 +69,7 @@ def write_folder(
 def _quantization_config(modules: Sequence[Described]) -> dict[str, Any]:
     for module in modules:
         for part, spec in module.specs.items():
-            if spec.dtype != torch.float8_e4m3fn:
+            if spec.dtype not in (MX_DTYPES if spec.mx_rule else [torch.float8_e4m3fn]):
                 raise CheckpointError(
                     f"The {part} of {module.name} is {spec.dtype}, and compressed-tensors holds only "
                     "torch.float8_e4m3fn. Quantize to that, or use torch.save(model.state_dict(), path)."
@@ -107,6 +107,7 @@ def _specs_of_group(module: Described) -> Mapping[str, Float8Spec]:
 
 def _group(targets: list[str], specs: Mapping[str, Float8Spec]) -> dict[str, Any]:
     storage = "float-quantized" if "input" in specs else "naive-quantized"
+    storage = "mxfp8-quantized" if "weight" in specs and specs["weight"].mx_rule else storage
     args = {key: args_of(specs[part]) if part in specs else None for part, key in PART_KEYS.items()}
     return {"targets": targets, **args, "format": storage if "weight" in specs else "dense"}
 
@@ -144,6 +145,8 @@ def _warn_of_other_readers(modules: Sequence[Described]) -> None:
 def _trouble(module: Described, part: str, spec: Float8Spec) -> str | None:
     if module.trouble:
         return module.trouble
+    if spec.dtype != torch.float8_e4m3fn:
+        return "knows only e4m3, and gives wrong results for e5m2"
     if spec.actorder:
         return "0.21 and later refuse activation ordering"
     width = module.shape[0 if part == "output" and module.kind == "Linear" else 1] if module.shape else 0
@@ -151,4 +154,7 @@ def _trouble(module: Described, part: str, spec: Float8Spec) -> str | None:
         return "cannot run blocks or groups with ragged K, where PerRow would do"
     if spec.group_size and not spec.dynamic and part != "weight":
         return "cannot run static groups of activations"
-    return "computes its scales without amax_lower, amax_upper and rounds_up" if rule_of(spec) != ScaleRule() else None
+    if spec.mx_rule == "floor" and spec.dynamic:
+        return "rounds the MX scales of activations up, whatever mx_rule says"
+    has_own_rule = rule_of(spec) != ScaleRule(mx_rule=spec.mx_rule)
+    return "computes its scales without amax_lower, amax_upper and rounds_up" if has_own_rule else None

@@ -71,11 +71,15 @@ def run(job: Job, progress: Progress) -> QuantizeReport:
 
 def _ignored(patterns: list[str], blueprint: Blueprint) -> list[str]:
     """A pattern may also use the names in the files, which `inspect` prints."""
-    in_files = [name.removesuffix(".weight") for name in blueprint.folder.tensors if name.endswith(".weight")]
+    in_files = [
+        name.removesuffix(".weight")
+        for name, stored in blueprint.folder.tensors.items()
+        if name.endswith(".weight") or len(stored.shape) == 3
+    ]
     ignored = []
     for pattern in patterns:
-        matched = (blueprint.module_name(name) for name in in_files if matches([pattern], Identity([name], ())))
-        found = [name for name in matched if name is not None]
+        matched = {blueprint.layer_name(name) for name in in_files if matches([pattern], Identity([name], ()))}
+        found = sorted(name for name in matched if name is not None)
         found += [] if selection.unused_patterns(blueprint.model, [pattern]) else [pattern]
         if not found:
             raise UsageError(f"--ignore {pattern!r} matches no module; `f8sub inspect SRC` lists the layers")

@@ -5,6 +5,7 @@ import functools
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from ..from_torchao import quietly
 from ..layers import Slot, is_attention
 from ..scheme import Float8Spec, axes_of, spec_of_blocks
 from ..targets import Identity
+from .expert_names import stacks_of
 
 # The first two can name a kernel on the hub, which transformers would download and run.
 _NOT_FROM_A_FILE = ("attn_implementation", "experts_implementation", *CONFIG_KEYS)
@@ -63,6 +65,7 @@ class Blueprint:
         self.modules: dict[str, nn.Module] = dict(self.model.named_modules(remove_duplicate=False))
         self.state: dict[str, torch.Tensor] = self.model.state_dict(keep_vars=True)
         self._known = self.state | {f"{name}.k_scale": m for name, m in self.modules.items() if is_attention(m)}
+        self.stacks = stacks_of(self.model)
         self.key_of = functools.cache(self._key_of)  # Each name is asked for several times, and meets every regex.
 
     def _key_of(self, name: str) -> tuple[str | None, bool]:
@@ -75,6 +78,13 @@ class Blueprint:
                 return key, converter is not None
         return None, False
 
+    def converter_of(self, name: str) -> Any:
+        """The rule that merges, splits or turns a file's tensor, if one does."""
+        from transformers.core_model_loading import rename_source_key
+
+        renamings, converters = self._rules if self.key_of(name)[1] else _NO_RULES
+        return next((rule for rule in converters if rename_source_key(name, renamings, [rule])[1]), None)
+
     def own_name(self, name: str) -> str:
         """The model's name for a tensor, unless it has none for just that tensor."""
         key, is_converted = self.key_of(name)
@@ -85,13 +95,18 @@ class Blueprint:
         keys = (self.key_of(f"{name}.{leaf}") for leaf in ("weight", "k_scale"))
         return next((key.rpartition(".")[0] for key, is_converted in keys if key and not is_converted), None)
 
+    def layer_name(self, name: str) -> str | None:
+        """As `module_name`, but experts, one or all, give the name of their stack."""
+        keys = (self.key_of(tensor)[0] for tensor in (f"{name}.weight", name))
+        return next((self.stacks[key].slot.name for key in keys if key in self.stacks), None) or self.module_name(name)
+
     def identify(self, name: str) -> Identity | None:
         own = self.module_name(name)
         return None if own is None else Identity.of(self.modules[own], own, name)
 
-    def check_tensors(self, tensors: dict[str, Stored]) -> None:
+    def check_tensors(self, tensors: dict[str, Stored], already_found: Iterable[str] = ()) -> None:
         """That each has its shape, and that nothing would be left to a random start."""
-        found, converted = set(), defaultdict(list)
+        found, converted = set(already_found), defaultdict(list)
         for name, stored in tensors.items():
             key, is_converted = self.key_of(name)
             if key not in self.state:
@@ -126,15 +141,16 @@ class Blueprint:
 
     def weights_of(self, slots: list[Slot], tensors: dict[str, Stored]) -> dict[str, Stored]:
         """By the layer's name in the model, those weights that a file holds just as the layer does."""
-        wanted = {f"{slot.module_name}.weight" for slot in slots if slot.attribute == "weight" and slot.is_called}
+        layers = (slot for slot in slots if slot.attribute == "weight" and slot.is_called and not slot.is_experts)
+        wanted = {f"{slot.module_name}.weight" for slot in layers}
         by_key = {self.own_name(name): stored for name, stored in tensors.items() if not self.key_of(name)[1]}
         return {key.removesuffix(".weight"): stored for key, stored in by_key.items() if key in wanted}
 
 
 def as_stored(spec: Float8Spec, slot: Slot) -> Float8Spec:
-    """A Conv1D weight is [K, N] in a file, so its blocks are turned as well."""
+    """A Conv1D weight is [K, N] in a file, so its blocks are turned as well, and are then no MX blocks."""
     blocks = [axis.block for axis in axes_of(spec, "weight")]
-    return spec_of_blocks(blocks[:: -1 if slot.is_transposed else 1], slot.weight.shape, spec.dtype)
+    return spec_of_blocks(blocks[:: -1 if slot.is_transposed else 1], slot.weight.shape, spec.dtype, spec.mx_rule)
 
 
 def refuse_missing(folder: Path, keys: list[str]) -> None:
@@ -144,7 +160,9 @@ def refuse_missing(folder: Path, keys: list[str]) -> None:
 
 
 def _config_and_class(transformers: Any, folder: Folder, trust_remote_code: bool) -> tuple[Any, Any]:
-    settings, model_type = _cleaned(folder.config.fields), folder.config.get("model_type", str)
+    # transformers spells infinity, which Mamba's configs hold, as an object.
+    settings = transformers.PreTrainedConfig._decode_special_floats(_cleaned(folder.config.fields))
+    model_type = folder.config.get("model_type", str)
     remote = folder.config.section("auto_map")
     architecture = next(iter(folder.config.get("architectures", list, [])), "")
     if remote.fields and trust_remote_code:

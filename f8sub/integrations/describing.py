@@ -6,28 +6,46 @@ from typing import Any
 from .. import layers
 from ..checkpoint.writer import Described
 from ..scheme import Float8Spec
+from .expert_names import Stack
 
 
 def describe(
-    model: Any, specs: Mapping[str, Mapping[str, Float8Spec]], dense_shapes: Mapping[str, Sequence[int]]
+    model: Any,
+    specs: Mapping[str, Mapping[str, Float8Spec]],
+    dense_shapes: Mapping[str, Sequence[int]],
+    experts: Mapping[str, Stack],
 ) -> list[Described]:
-    """`specs` are by module, and `dense_shapes` by the names of the other tensors in the files."""
+    """`specs` are by module, and `dense_shapes` by the names of the other tensors in the files.
+
+    `experts` has the stack of each layer that is a part of one. Such a layer is in `specs` too, by its name there.
+    """
     described = {}
     for name, module in model.named_modules():
         if layers.is_attention(module):
             trouble = _trouble_with_attention(module, model.config)
             described[name] = Described(name, type(module).__name__, specs.get(name, {}), trouble=trouble)
         for slot in layers.slots_of(module, name):
-            if slot.attribute == "weight":
+            if slot.attribute == "weight" and not slot.is_experts:
                 kind = "Embedding" if slot.is_embedding else "Conv1D" if slot.is_transposed else "Linear"
                 trouble = "gives wrong results for Conv1D layers" if slot.is_transposed else None
                 described[name] = Described(name, kind, specs.get(name, {}), slot.shape, trouble)
-    # To a server, routers and experts are linear layers too, and it must be told that they are dense.
+    for name, stack in experts.items():
+        described[name] = Described(
+            name, "Linear", specs[name], stack.layer_shape, _trouble_with_experts(stack, specs[name]["weight"])
+        )
+    # To a server, routers and dense experts are linear layers too, and it must be told to leave them.
     for key, shape in sorted(dense_shapes.items()):
         name = key.removesuffix(".weight")
         if name != key and len(shape) == 2 and "embed" not in name:
             described.setdefault(name, Described(name, "Linear", {}, shape))
     return list(described.values())
+
+
+def _trouble_with_experts(stack: Stack, weight: Float8Spec) -> str | None:
+    """transformers dequantizes experts by a plain multiplication, on their way into a stack."""
+    if stack.converter is None:
+        return "in transformers cannot load this model's experts one by one"
+    return None if weight.strategy in ("tensor", "channel") else "in transformers cannot load experts in blocks"
 
 
 def _trouble_with_attention(attention: Any, config: Any) -> str | None:

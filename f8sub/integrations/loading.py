@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,9 @@ from ..save_guard import update_guards_
 from ..scheme import Float8Spec, is_plain
 from ..specs import Float8MMConfig, checked_mm_config, is_emulated
 from .blueprint import Blueprint, as_stored, import_transformers, refuse_missing
+from .expert_loading import DenseExperts, Float8Experts, dense_experts, take_float8_experts
+
+Stacks = dict[str, Float8Experts | DenseExperts]  # By their keys in the state dict.
 
 
 def load_pretrained(
@@ -60,16 +64,24 @@ def load_pretrained(
     dtype = dtype or folder.dtype
     blueprint = Blueprint(folder, dtype, trust_remote_code)
     stored, dense = folder.modules(blueprint.identify)
-    blueprint.check_tensors(dense | {f"{name}.weight": m.weight for name, m in stored.items() if m.weight})
+    float8_experts = take_float8_experts(stored, dense, blueprint)
+    weights = {f"{name}.weight": m.weight for name, m in stored.items() if m.weight}
+    blueprint.check_tensors(dense | weights, already_found=float8_experts)
     modules = _placed(stored, blueprint)
 
-    chosen = None
-    if config is not None and not modules:
+    chosen, stacks = None, Stacks(float8_experts)
+    if config is not None and not modules and not stacks:
         chosen = selection.select(blueprint.model, config)
         modules = _to_quantize(chosen, config, blueprint, dense)
-    _check_device(device, modules, mm_config if config is None else checked_mm_config(config.mm_config))
-    model = _with_dense_tensors(blueprint, dtype, dense, modules)
+        for key, found in dense_experts(chosen.slots, dense, blueprint, config).items():
+            stacks[key] = found
+            for name in found.tensors:
+                del dense[name]
+    schemes = [m.parts.keys() for m in modules.values()] + [found.part_names for found in stacks.values()]
+    _check_device(device, schemes, mm_config if config is None else checked_mm_config(config.mm_config))
+    model = _with_dense_tensors(blueprint, dtype, dense, modules, stacks)
     _fill_(model, modules, device, mm_config)
+    _fill_experts_(model, stacks, device, mm_config)
     model.to(device)
     if config is not None and chosen is not None:
         selection.warn_of_unused_patterns(model, config)
@@ -93,9 +105,7 @@ def _placed(stored: dict[str, StoredModule], blueprint: Blueprint) -> dict[str, 
     modules, unused = {}, []
     for name, module in stored.items():
         if module.weight is not None and blueprint.key_of(f"{name}.weight")[1]:
-            module.weight.fail(
-                "is merged or split by transformers, as experts are; for float8, that is not supported yet"
-            )
+            module.weight.fail("is merged or split by transformers, which f8sub does only for plain stacks of experts")
         if (own := blueprint.module_name(name)) is not None:
             _check_fit(module, blueprint.modules[own])
             modules[own] = module
@@ -108,7 +118,8 @@ def _placed(stored: dict[str, StoredModule], blueprint: Blueprint) -> dict[str, 
 
 
 def _check_fit(stored: StoredModule, module: nn.Module) -> None:
-    if stored.weight is not None and not any(slot.attribute == "weight" for slot in layers.slots_of(module, "")):
+    is_layer = any(slot.attribute == "weight" and not slot.is_experts for slot in layers.slots_of(module, ""))
+    if stored.weight is not None and not is_layer:
         stored.weight.fail(f"is quantized, but belongs to a {type(module).__name__}, not to a linear layer")
     for part, heads in layers.head_counts(module).items():
         spec, shape, scale, *_ = stored.parts.get(part, StoredPart(Float8Spec()))
@@ -125,16 +136,17 @@ def _to_quantize(
         return {}
     holders = _holders(blueprint.model)
     slots = {slot.module_name: slot for slot in chosen.slots if len(holders[id(slot.weight)]) == 1}
-    weights = blueprint.weights_of(list(slots.values()), dense)
+    weights = blueprint.weights_of([s for s in slots.values() if not (spec.mx_rule and s.is_transposed)], dense)
     return {
         name: StoredModule(weight, {"weight": StoredPart(as_stored(spec, slots[name]))})
         for name, weight in weights.items()
     }
 
 
-def _check_device(device: torch.device, modules: dict[str, StoredModule], mm_config: Float8MMConfig) -> None:
-    gpu, needs_hardware = hardware.describe(device), modules and not is_emulated(mm_config)
-    only_decodes = not any(module.parts.keys() >= {"weight", "input"} for module in modules.values())
+def _check_device(device: torch.device, schemes: list[Collection[str]], mm_config: Float8MMConfig) -> None:
+    """`schemes` names the quantized parts of each module."""
+    gpu, needs_hardware = hardware.describe(device), schemes and not is_emulated(mm_config)
+    only_decodes = not any("weight" in names and "input" in names for names in schemes)
     if gpu and needs_hardware and (refusal := hardware.float8_refusal(gpu, only_decodes=only_decodes)):
         raise ValueError(refusal)
 
@@ -149,10 +161,15 @@ class _Unread(NamedTuple):
 
 
 def _with_dense_tensors(
-    blueprint: Blueprint, dtype: torch.dtype, dense: dict[str, Stored], modules: dict[str, StoredModule]
+    blueprint: Blueprint, dtype: torch.dtype, dense: dict[str, Stored], modules: dict[str, StoredModule], stacks: Stacks
 ) -> Any:
     """In place of each weight that is to be float8, the model has one NaN, expanded."""
     state: dict[str, Any] = {name: _Unread(stored) for name, stored in dense.items()}
+
+    def stand_in(shape: Sequence[int]) -> torch.Tensor:
+        return torch.full((), math.nan, dtype=dtype, device="cpu").expand(shape)
+
+    state |= {key: stand_in(found.stack.slot.shape) for key, found in stacks.items()}
     ties = blueprint.model.all_tied_weights_keys
     for name, module in modules.items():
         if module.weight is None:
@@ -162,7 +179,7 @@ def _with_dense_tensors(
         if "weight" not in module.parts:
             state[key] = _Unread(module.weight)
         elif other_end is None or not _are_equal(module, other_end):  # Else transformers restores the tie.
-            state[key] = torch.full((), math.nan, dtype=dtype, device="cpu").expand(module.weight.shape)
+            state[key] = stand_in(module.weight.shape)
 
     options, file = {}, blueprint.folder.path / GENERATION_FILE
     if file.exists():
@@ -175,6 +192,9 @@ def _with_dense_tensors(
         None, config=blueprint.config, state_dict=state, dtype=dtype, output_loading_info=True, **options
     )
     refuse_missing(blueprint.folder.path, list(report["missing_keys"]))
+    # transformers saves by the rules that it used, and has not seen these experts one by one.
+    unused = {repr(found.stack.converter): found.stack.converter for found in stacks.values() if found.stack.converter}
+    model._weight_conversions += [rule for text, rule in unused.items() if text not in repr(model._weight_conversions)]
     return model
 
 
@@ -193,6 +213,15 @@ def _holders(model: nn.Module) -> dict[int, list[Slot]]:
         for attribute, parameter in module._parameters.items():
             holders[id(parameter)].append(Slot(name, module, attribute))
     return holders
+
+
+def _fill_experts_(model: nn.Module, stacks: Stacks, device: torch.device, mm_config: Float8MMConfig) -> None:
+    holders = _holders(model)
+    ties = {key: holders[id(model.get_parameter(key))] for key in stacks}
+    for key, found in stacks.items():
+        parameter = nn.Parameter(found.read(ties[key][0], device, mm_config), requires_grad=False)
+        for end in ties[key]:
+            setattr(end.module, end.attribute, parameter)
 
 
 def _fill_(model: nn.Module, modules: dict[str, StoredModule], device: torch.device, mm_config: Float8MMConfig) -> None:

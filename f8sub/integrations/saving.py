@@ -11,20 +11,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import layers, parts
+from .. import experts, layers, parts
 from ..checkpoint import folders
 from ..checkpoint.documents import CheckpointError
 from ..checkpoint.folders import PathOrId
 from ..checkpoint.staging import checked_destination
 from ..checkpoint.tensor_files import Pending
 from ..checkpoint.writer import write_folder
-from ..formats import FORMATS, fits_twin, to_twin
+from ..formats import E8M0, FORMATS, fits_twin, to_twin
 from ..quantizer import Float8Quantizer
 from ..scheme import Part
 from ..sharded import is_dtensor
 from ..tensor import Float8Tensor
 from .blueprint import import_transformers
 from .describing import describe
+from .expert_names import Stack, stacks_of
 
 SHARD_SIZE = "5GB"
 
@@ -49,9 +50,14 @@ def save_pretrained(
     model = _checked_model(model)
     checked_destination(path, overwrite)
     quantized = {name: _checked_parts(name, found) for name, m in model.named_modules() if (found := parts.parts_of(m))}
-    groups = [list(_tensors_of(model.get_submodule(name), name, found)) for name, found in quantized.items()]
-    has_all_ties = _has_all_ties(model)
+    groups = [list(_tensors_of(name, _codes_of(model, name, found), found)) for name, found in quantized.items()]
+    has_all_ties, keeps_names = _has_all_ties(model), _keeps_names(model, quantized)
     dense = _dense_tensors(model, quantized, has_all_ties)
+    dense = _under_original_names(model, dense) if keeps_names else dense
+    stacks = {}
+    for stack, name, codes, found in _expert_layers(model, keeps_names):
+        stacks[name], quantized[name] = stack, _checked_parts(name, found)
+        groups.append(list(_tensors_of(name, codes, found)))
     groups += [[Pending.of(name, tensor)] for name, tensor in dense.items()]
     specs = {name: {key: part.spec for key, part in found.items()} for name, found in quantized.items()}
 
@@ -67,7 +73,7 @@ def save_pretrained(
     write_folder(
         path,
         _config_of(model, has_all_ties),
-        describe(model, specs, {name: tensor.shape for name, tensor in dense.items()}),
+        describe(model, specs, {name: tensor.shape for name, tensor in dense.items()}, stacks),
         sorted(filter(None, groups), key=lambda group: group[0].name),
         copies=_companions_of(model, has_tokenizer=tokenizer is not None),
         add_files=add_files,
@@ -84,16 +90,19 @@ def _checked_model(model: Any) -> Any:
             "merge its adapter first, or save that alone" if is_adapted else "use torch.save(model.state_dict(), path)"
         )
         raise TypeError(f"save_pretrained takes a plain transformers model, not this {type(model).__name__}; {advice}")
+    stacks = {id(slot.weight) for slot in layers.expert_slots(model)}
     for name, parameter in model.named_parameters():
         if parameter.is_meta or is_dtensor(parameter):
             raise ValueError(f"{name} is offloaded, sharded or not loaded; save the model while it is whole")
-        if isinstance(parameter, Float8Tensor) and (not name.endswith(".weight") or parameter.dim() != 2):
+        has_place = id(parameter) in stacks or (name.endswith(".weight") and parameter.dim() == 2)
+        if isinstance(parameter, Float8Tensor) and not has_place:
             raise ValueError(f"compressed-tensors cannot hold {name} as float8; leave its layer out with ignore")
     return model
 
 
 def _checked_parts(name: str, found: dict[str, Part]) -> dict[str, Part]:
-    for key, (spec, scale, *_) in found.items():
+    for key, (spec, stored, *_) in found.items():
+        scale = None if stored is None else stored.float()
         if scale is not None and (key != "weight" or spec.actorder) and not scale.any():
             raise ValueError(f"The {key} of {name} is not calibrated; run f8sub.calibrate_(model, batches) first")
         if scale is not None and not (scale.isfinite() & (scale >= 0)).all():
@@ -101,11 +110,31 @@ def _checked_parts(name: str, found: dict[str, Part]) -> dict[str, Part]:
     return found
 
 
-def _tensors_of(module: Any, name: str, found: dict[str, Part]) -> Iterator[Pending]:
-    if "weight" in found:
+def _codes_of(model: nn.Module, name: str, found: dict[str, Part]) -> torch.Tensor | None:
+    module: Any = model.get_submodule(name)
+    if "weight" not in found:
+        return None
+    return (module.codes if "weight" in parts.quantizers_of(module) else module.weight).qdata
+
+
+def _expert_layers(model: Any, keeps_names: bool) -> Iterator[tuple[Stack, str, torch.Tensor, dict[str, Part]]]:
+    """Each section of each float8 expert: its stack, its name in the files, its codes and its parts."""
+    for stack in (stack for stack in stacks_of(model).values() if stack.slot.is_quantized):
+        prefix = stack.slot.module_name
+        if keeps_names:
+            ending = f"{stack.names('')[0][0]}.weight"
+            (original,) = _under_original_names(model, {prefix + ending: torch.empty(0, 0, device="meta")})
+            prefix = original.removesuffix(ending) if original.endswith(ending) else prefix
+        for names, sections in zip(stack.names(prefix), experts.layers_of(stack.slot, len(stack.leaves)), strict=True):
+            yield from ((stack, name, *section) for name, section in zip(names, sections, strict=True))
+
+
+def _tensors_of(name: str, codes: torch.Tensor | None, found: dict[str, Part]) -> Iterator[Pending]:
+    if codes is not None:
         part = found["weight"]
-        codes = (module.codes if "weight" in parts.quantizers_of(module) else module.weight).qdata
-        if FORMATS[codes.dtype].is_fnuz and part.spec.symmetric and fits_twin(codes):  # As an MI300 holds them.
+        if (
+            FORMATS[codes.dtype].is_fnuz and part.spec.symmetric and fits_twin(codes, part.scale)
+        ):  # As an MI300 holds them.
             codes, twin_scale = to_twin(codes, part.scale)  # type: ignore[arg-type]
             found["weight"] = part._replace(spec=replace(part.spec, dtype=codes.dtype), scale=twin_scale)
         yield Pending.of(f"{name}.weight", codes)
@@ -114,7 +143,7 @@ def _tensors_of(module: Any, name: str, found: dict[str, Part]) -> Iterator[Pend
             zero_point = zero_point.to(spec.dtype)
         for leaf, tensor in ("scale", scale), ("zero_point", zero_point), ("g_idx", g_idx):
             if tensor is not None:
-                yield Pending.of(f"{name}.{key}_{leaf}", tensor)
+                yield Pending.of(f"{name}.{key}_{leaf}", tensor.view(torch.uint8) if tensor.dtype == E8M0 else tensor)
 
 
 def _has_all_ties(model: Any) -> bool:
@@ -124,12 +153,6 @@ def _has_all_ties(model: Any) -> bool:
 
 
 def _dense_tensors(model: Any, quantized: Mapping[str, object], has_all_ties: bool) -> dict[str, torch.Tensor]:
-    """Under the names of the model's original files, unless a quantized module has another name there.
-
-    transformers does not convert the dtype of a scale that it renames, and then cannot run float32 ones.
-    """
-    from transformers.core_model_loading import revert_weight_conversion
-
     left_out = {*(model._keys_to_ignore_on_save or ()), *(model.all_tied_weights_keys if has_all_ties else ())}
     modules, dense = dict(model.named_modules(remove_duplicate=False)), {}
     for key, tensor in model.state_dict().items():
@@ -137,10 +160,23 @@ def _dense_tensors(model: Any, quantized: Mapping[str, object], has_all_ties: bo
         is_ours = isinstance(modules.get(owner), Float8Quantizer) or (owner in quantized and leaf == "pending")
         if not is_ours and not isinstance(tensor, Float8Tensor) and key not in left_out:
             dense[key] = tensor
-    slots = [slot for name in quantized for slot in layers.slots_of(modules[name], name)]
+    return dense
+
+
+def _keeps_names(model: Any, quantized: Mapping[str, object]) -> bool:
+    """Whether tensors get the names of the model's original files: not if a quantized module has another one there.
+
+    transformers does not convert the dtype of a scale that it renames, and then cannot run float32 ones.
+    """
+    slots = [slot for name in quantized for slot in layers.slots_of(model.get_submodule(name), name)]
     markers = {f"{slot.module_name}.weight": torch.empty(slot.shape, device="meta") for slot in slots}
-    keeps_names = revert_weight_conversion(model, dict(markers)).keys() == markers.keys()
-    return revert_weight_conversion(model, dense) if keeps_names else dense
+    return _under_original_names(model, markers).keys() == markers.keys()
+
+
+def _under_original_names(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, dict(tensors))
 
 
 def _config_of(model: Any, has_all_ties: bool) -> dict[str, Any]:

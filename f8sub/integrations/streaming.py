@@ -12,9 +12,10 @@ from ..checkpoint.tensor_files import Pending, Stored, write_json
 from ..checkpoint.values import QuantizedWeight, row_pieces
 from ..checkpoint.writer import write_folder
 from ..config import Config
-from ..scheme import Float8Spec, stored_shape
+from ..scheme import stored_shape
 from .blueprint import Blueprint, as_stored
 from .describing import describe
+from .expert_loading import dense_experts
 
 
 def convert(
@@ -25,14 +26,27 @@ def convert(
     _, tensors = folder.modules(blueprint.identify)
     blueprint.check_tensors(tensors)
     weights = blueprint.weights_of(chosen.slots, tensors)
-    slots = [slot for slot in chosen.slots if slot.name in weights]
-    if not slots:
+    stacks = dense_experts(chosen.slots, tensors, blueprint, config).values()
+    names = weights.keys() | {found.stack.slot.name for found in stacks}
+    if not names:
         raise CheckpointError(f"{folder.path} has no layer left to quantize")
-    if any(stored.name != f"{name}.weight" for name, stored in weights.items()):  # See `saving._dense_tensors`.
-        tensors = {blueprint.own_name(name): stored for name, stored in tensors.items()}
-    specs = {slot.name: config._specs | {"weight": as_stored(config._specs["weight"], slot)} for slot in slots}
-    weight_specs = {f"{name}.weight": layer["weight"] for name, layer in specs.items()}
-    dense_shapes = {name: stored.shape for name, stored in tensors.items() if name not in weight_specs}
+    stacked = {name for found in stacks for name in found.tensors}
+    keeps_names = all(stored.name == f"{name}.weight" for name, stored in weights.items())  # As in `saving`.
+    tensors = {n if keeps_names else blueprint.own_name(n): t for n, t in tensors.items() if n not in stacked}
+
+    spec, quantized, experts = config._specs["weight"], {}, {}
+    for slot in (slot for slot in chosen.slots if slot.name in weights):
+        quantized[slot.name] = QuantizedWeight(tensors.pop(f"{slot.name}.weight"), as_stored(spec, slot), spec.mx_rule)
+    for stack, layers, prefix, *_ in stacks:
+        for own_names, matrices in zip(
+            stack.names(prefix if keeps_names else stack.slot.module_name), layers, strict=True
+        ):
+            sharing = matrices if spec.strategy == "tensor" else ()  # An expert has one scale for gate and up.
+            for name, matrix in zip(own_names, matrices, strict=True):
+                quantized[name], experts[name] = QuantizedWeight(matrix, spec, spec.mx_rule, sharing), stack
+    specs = {name: config._specs | {"weight": weight.spec} for name, weight in quantized.items()}
+    groups = [_copied(name, stored) for name, stored in tensors.items()]
+    groups += [_quantized(name, weight) for name, weight in quantized.items()]
     patterns = [*folders.COMPANION_FILES, *(folders.CODE_FILES if with_code else ())]
 
     def add_files(stage: Path) -> None:
@@ -42,22 +56,27 @@ def convert(
     write_folder(
         path,
         folder.config.fields,
-        describe(blueprint.model, specs, dense_shapes),
-        [_streamed(name, tensors[name], weight_specs.get(name)) for name in sorted(tensors)],
+        describe(blueprint.model, specs, {name: stored.shape for name, stored in tensors.items()}, experts),
+        sorted(groups, key=lambda group: group[0].name),
         copies=folders.files_matching(folder.path, patterns),
         add_files=add_files,
         overwrite=overwrite,
         max_shard_size=max_shard_size,
     )
-    left = {slot.name: "no tensor in the files is just its weight" for slot in chosen.slots if slot.name not in weights}
-    return chosen._replace(slots=slots, skipped=chosen.skipped | left)
+    left = {slot.name: "no tensor in the files is just its weight" for slot in chosen.slots if slot.name not in names}
+    return chosen._replace(slots=[slot for slot in chosen.slots if slot.name in names], skipped=chosen.skipped | left)
 
 
-def _streamed(name: str, stored: Stored, spec: Float8Spec | None) -> list[Pending]:
-    if spec is None:
-        return [Pending(name, stored.dtype, stored.shape, lambda: (piece for _, piece in row_pieces(stored)))]
-    weight, scale_shape = QuantizedWeight(stored, spec), stored_shape(spec, "weight", stored.shape)
+def _copied(name: str, stored: Stored) -> list[Pending]:
+    return [Pending(name, stored.dtype, stored.shape, lambda: (piece for _, piece in row_pieces(stored)))]
+
+
+def _quantized(name: str, weight: QuantizedWeight) -> list[Pending]:
+    spec, shape = weight.spec, weight.weight.shape
+    scale_dtype = torch.float32 if spec.mx_rule is None else torch.uint8
     return [
-        Pending(name, spec.dtype, stored.shape, weight.codes),
-        Pending(f"{name}_scale", torch.float32, scale_shape, lambda: [weight.take_scale()]),
+        Pending(f"{name}.weight", spec.dtype, shape, weight.codes),
+        Pending(
+            f"{name}.weight_scale", scale_dtype, stored_shape(spec, "weight", shape), lambda: [weight.take_scale()]
+        ),
     ]

@@ -91,7 +91,8 @@ SCHEMES = {
     "rotated": (compressed(args("channel"), transform_config={"config_groups": {"u": {}}}), "no transform"),
     "packed": (compressed(args("channel"), format="pack-quantized"), "format 'pack-quantized'"),
     "static tokens": (compressed(args("channel"), args("token")), "cannot be static"),
-    "mx": (compressed(args(group_size=32, scale_dtype="torch.uint8")), "MX checkpoints"),
+    "mxfp4": (compressed(args(group_size=32, scale_dtype="torch.uint8", num_bits=4)), "float4 is not supported"),
+    "mx in other blocks": ({"quant_method": "mxfp8", "weight_block_size": [32, 32]}, "mxfp8 has blocks of"),
     "bad regex": (compressed(args("channel"), ignore=["re:("]), "not a valid regex"),
     "weights on attention": (
         compressed(None, config_groups={"FP8_DYNAMIC": ["Linear", "LlamaAttention"]}),
@@ -113,6 +114,15 @@ SCHEMES = {
 def test_an_unsupported_scheme(scheme, cause, read, tmp_path):
     with pytest.raises(ValueError, match=f"config.json, quantization_config.*{cause}"):
         read(Fixture.float8(scheme, CHANNEL).write(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [(lambda s: s * 1.5, "no power of two"), (lambda s: torch.full(s.shape, 255, dtype=torch.uint8), "non-finite")],
+)
+def test_a_bad_mx_scale(stored, cause, tmp_path):
+    with pytest.raises(ValueError, match=f"weight_scale holds a.*{cause}"):
+        load_pretrained(Fixture.float8({"quant_method": "mxfp8"}, (1, 32), stored=stored).write(tmp_path))
 
 
 def test_float8_weights_without_a_config(tmp_path):

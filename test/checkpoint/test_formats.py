@@ -24,7 +24,7 @@ from checkpoint.folders import (
     spread,
     tensors_in,
 )
-from models import float8_names, llava, token_ids
+from models import decoder, float8_names, llava, token_ids
 from support import assert_exact, relative_error, uneven
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -47,6 +47,7 @@ pytestmark = [pytest.mark.usefixtures("without_gradients"), pytest.mark.filterwa
 
 SCALE, E8M0 = torch.tensor(2**-6), torch.float8_e8m0fnu
 DYNAMIC, POWERS = Float8Spec(dynamic=True), replace(GROUPS, rounds_up=True)
+MX, MX_INPUT = (1, 32), replace(GROUPS, group_size=32, mx_rule="ceil")
 PER_TOKEN, PER_GROUP = args("token", dynamic=True), args("group", dynamic=True, group_size=128)
 
 
@@ -84,6 +85,25 @@ def torchao(granularity, activations=None, **bounds):
         weight = Theirs.from_hp(fixture.tensors[name], granularity=granularity, act_quant_kwargs=cast)
         fixture.tensors[name] = weight
         fixture.weights[name[:-7]] = weight.qdata.float() * spread(weight.scale, weight.shape, weight.block_size)
+    fixture.tensors, fixture.metadata = flatten_tensor_state_dict(fixture.tensors)
+    fixture.config["quantization_config"] = {"quant_method": "torchao"}
+    return fixture
+
+
+def as_bytes(scale):
+    return scale.to(E8M0).view(torch.uint8)
+
+
+def torchao_mx(mode=None, dtype=torch.float8_e4m3fn, is_swizzled=False):
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor, QuantizeTensorToMXKwargs, ScaleCalculationMode
+    from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
+
+    fixture = Fixture.dense()
+    cast = mode and QuantizeTensorToMXKwargs(dtype, scaling_mode=ScaleCalculationMode[mode])
+    for name in [name for name in fixture.tensors if name.endswith("_proj.weight")]:
+        values = uneven(*fixture.tensors[name].shape, dtype=torch.bfloat16, block=8) / 32
+        fixture.tensors[name] = MXTensor.to_mx(values, dtype, act_quant_kwargs=cast, is_swizzled_scales=is_swizzled)
+        fixture.weights[name[:-7]] = MXTensor.to_mx(values, dtype).dequantize(torch.float32)
     fixture.tensors, fixture.metadata = flatten_tensor_state_dict(fixture.tensors)
     fixture.config["quantization_config"] = {"quant_method": "torchao"}
     return fixture
@@ -141,7 +161,7 @@ FORMATS = {
     "deepseek": (lambda: blocks(fmt="e4m3"), GROUPS),
     "qwen in bf16": (lambda: blocks(stored=torch.Tensor.bfloat16), GROUPS),
     "ue8m0": (lambda: blocks(stored=lambda s: s.to(E8M0), scale_fmt="ue8m0"), POWERS),
-    "ue8m0 as bytes": (lambda: blocks("scale", lambda s: s.to(E8M0).view(torch.uint8), scale_fmt="ue8m0"), POWERS),
+    "ue8m0 as bytes": (lambda: blocks("scale", as_bytes, scale_fmt="ue8m0"), POWERS),
     "ue8m0 as floats": (lambda: blocks(scale_fmt="ue8m0"), POWERS),
     "blocks of 32": (
         lambda: Fixture.float8(fp8(weight_block_size=[32, 32]), (32, 32), "weight_scale_inv"),
@@ -183,6 +203,23 @@ FORMATS = {
         replace(TOKEN, amax_lower=0.5, amax_upper=9.0),
     ),
     "torchao blocks": (lambda: torchao(PerBlock([128, 128]), PerBlock([1, 128])), GROUPS),
+    "ct mx": (
+        lambda: Fixture.float8(compressed(None, config_groups={"MXFP8": ["Linear"]}), MX, stored=as_bytes),
+        MX_INPUT,
+    ),
+    "ct mx weight-only": (
+        lambda: Fixture.float8(compressed(args(group_size=32, scale_dtype="torch.uint8")), MX, stored=as_bytes),
+        None,
+    ),
+    "mxfp8": (lambda: Fixture.float8({"quant_method": "mxfp8"}, MX, "weight_scale_inv", as_bytes), MX_INPUT),
+    "mx as floats": (lambda: Fixture.float8(fp8(weight_block_size=[1, 32], scale_fmt="ue8m0"), MX), MX_INPUT),
+    "modelopt mx": (lambda: modelopt("MXFP8", MX, as_bytes), MX_INPUT),
+    "torchao mx weight-only": (torchao_mx, None),
+    "torchao mx swizzled": (lambda: torchao_mx("RCEIL", is_swizzled=True), MX_INPUT),
+    "torchao mx e5m2": (
+        lambda: torchao_mx("FLOOR", torch.float8_e5m2),
+        replace(MX_INPUT, mx_rule="floor", dtype=torch.float8_e5m2),
+    ),
 }
 
 
@@ -397,6 +434,12 @@ def test_loading_onto_a_device(device, tmp_path):
     assert_exact(open_checkpoint(tmp_path / "ours").read(f"{UP}.weight"), model.get_submodule(UP).weight.cpu())
 
 
+def test_infinity_in_a_config(tmp_path):
+    decoder("mamba2", num_hidden_layers=1, num_heads=6, n_groups=1, state_size=8).save_pretrained(tmp_path)
+    assert "__float__" in (tmp_path / "config.json").read_text()
+    assert load_pretrained(tmp_path).config.time_step_limit[1] == float("inf")
+
+
 def test_a_layer_that_the_model_lacks_is_left(tmp_path):
     fixture = blocks()
     fixture.tensors |= {k.replace(".1.", ".2."): v.clone() for k, v in fixture.tensors.items() if "layers.1." in k}
@@ -413,10 +456,7 @@ REAL = [pytest.param(path.parent, id=path.parent.name) for path in sorted(OTHERS
 )
 def test_what_the_real_tools_wrote(folder):
     settings, stored = json.loads((folder / "config.json").read_text())["quantization_config"], tensors_in(folder)
-    if "mxfp8" in settings.get("format", ""):
-        with pytest.raises(ValueError, match="MX checkpoints"):
-            load_pretrained(folder)
-        return
+    mx_rule = "ceil" if "mxfp8" in settings.get("format", "") else None
     model, ids, logits = load_pretrained(folder), stored.pop("input_ids"), stored.pop("logits")
     loaded = {}
     for name, module in model.named_modules():
@@ -427,7 +467,10 @@ def test_what_the_real_tools_wrote(folder):
             groups = [g["input_activations"] for g in settings.get("config_groups", {}).values() if g["weights"]]
             cast = groups[0] if groups else PER_GROUP if "weight_block_size" in settings else None
             expected = cast and Float8Spec(
-                cast.get("strategy", "tensor"), dynamic=cast["dynamic"], group_size=cast.get("group_size")
+                cast.get("strategy", "tensor"),
+                dynamic=cast["dynamic"],
+                group_size=cast.get("group_size"),
+                mx_rule=mx_rule,
             )
             assert (found.get("input") and found["input"].spec) == expected
     loaded = dict(model.named_parameters()) | loaded
@@ -441,6 +484,7 @@ def test_what_the_real_tools_wrote(folder):
         ):
             name = name.replace(old, new)
         if not name.endswith("zero_point"):
+            tensor = tensor.view(E8M0) if tensor.dtype == torch.uint8 else tensor
             assert_exact(loaded.pop(name).data.float().flatten(), tensor.float().flatten())
     assert not loaded
     assert (

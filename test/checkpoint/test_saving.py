@@ -13,7 +13,7 @@ import torch
 import transformers
 from checkpoint.folders import UP, Fixture, assert_same_tensors, contents, tensors_in
 from fresh_python import ROOT, run_python
-from models import ARCHITECTURES, byte_tokenizer, decoder, float8_names, llava, token_ids
+from models import ARCHITECTURES, byte_tokenizer, decoder, expert_names, float8_names, llava, mixture, token_ids
 from support import GRANULARITIES, assert_exact, each_granularity, relative_error
 
 from f8sub import (
@@ -22,8 +22,10 @@ from f8sub import (
     Float8Spec,
     Float8StaticConfig,
     Float8WeightOnlyConfig,
+    MXFP8Config,
     PerBlock,
     PerRow,
+    PerTensor,
     calibrate_,
     dequantize_,
     fuse_,
@@ -58,7 +60,7 @@ def test_architectures_save_load_and_quantize_while_loading(build, tmp_path):
     keeps_names = tensors_in(tmp_path / "dense").keys() <= tensors_in(tmp_path / "float8").keys()
     assert keeps_names or model.config.model_type == "llava"
     checkpoint = open_checkpoint(tmp_path / "float8")
-    for name in float8_names(model):
+    for name in float8_names(model) - expert_names(model):
         read, weight = checkpoint.read(f"{name}.weight"), model.get_submodule(name).weight
         assert_exact(read, weight)
         assert (read.activation, read._grid.k_dim) == (weight.activation, weight._grid.k_dim)
@@ -132,6 +134,14 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
             warnings.simplefilter("error")
             save_pretrained(model, tmp_path / name, max_shard_size="500kB")
         expected[name] = model(ids).logits
+    for name, model in {
+        "mixtral": quantized(mixture("mixtral"), Float8WeightOnlyConfig()),  # It leaves the inputs of experts dense.
+        "qwen3_moe": quantized(mixture("qwen3_moe"), Float8WeightOnlyConfig(PerTensor())),
+        "mx weights": quantized(decoder().bfloat16(), MXFP8Config(weight_only=True)),  # It decodes MX to bfloat16.
+        "mx": quantized(decoder().bfloat16(), MXFP8Config()),
+    }.items():
+        save_pretrained(model, tmp_path / name)
+        expected[name] = model(ids).logits
     model = quantized(llava().bfloat16(), ROWS)  # transformers renames its layers, and scales are not in its dtype.
     save_pretrained(model, tmp_path / "llava")
     expected["llava"] = model(ids).logits
@@ -154,8 +164,32 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
         name: relative_error(theirs, expected[name]) for name, theirs in torch.load(tmp_path / "logits.pt").items()
     }
     assert errors.pop("heads") < 0.08  # It also rounds q, k and v.
-    assert errors.pop("llava") < 0.08  # It computes its scales in bfloat16.
+    assert max(errors.pop("llava"), errors.pop("mx")) < 0.08  # It computes its scales in bfloat16.
     assert max(errors.values()) < 0.02, errors  # It divides where we multiply, which tips a rare rounding.
+
+
+@pytest.mark.parametrize(
+    ("options", "trouble"),
+    [
+        ({}, None),
+        ({"weight_only": True, "mx_rule": "floor"}, None),
+        ({"mx_rule": "floor"}, "rounds the MX scales of activations up"),
+        ({"activation_dtype": torch.float8_e5m2}, "knows only e4m3"),
+        ({"weight_dtype": torch.float8_e5m2}, "knows only e4m3"),
+    ],
+)
+def test_mx_keeps_its_rule_and_formats(options, trouble, tmp_path, recwarn):
+    model, ids = quantized(decoder(num_hidden_layers=1), MXFP8Config(**options)), token_ids(6)
+    model.get_submodule(UP).weight[:2] = torch.zeros(2, 192)  # Their scale is byte 0, which is not zero.
+    save_pretrained(model, tmp_path)
+    assert [trouble in str(warning.message) for warning in recwarn] == [True] * bool(trouble)
+    assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["format"] == "mxfp8-quantized"
+    assert tensors_in(tmp_path)[f"{UP}.weight_scale"].dtype == torch.uint8
+    reloaded = load_pretrained(tmp_path)
+    assert_exact(reloaded(ids).logits, model(ids).logits)
+    assert reloaded.get_submodule(UP).weight.mx_rule == options.get("mx_rule", "ceil")
+    shard = open_checkpoint(tmp_path).read(f"{UP}.weight", dim=1, rank=1, world_size=4)
+    assert_exact(shard, model.get_submodule(UP).weight[:, 48:96])
 
 
 def test_parting_one_tie_keeps_the_others(tmp_path):

@@ -17,6 +17,7 @@ _BY_METHOD: dict[str, type[Dialect]] = {
     "compressed-tensors": CompressedTensors,
     "compressed_tensors": CompressedTensors,
     "fp8": Fp8,
+    "mxfp8": Fp8,
     "fbgemm_fp8": Fbgemm,
     "modelopt": ModelOpt,
     "torchao": Torchao,

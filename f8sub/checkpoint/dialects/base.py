@@ -1,7 +1,9 @@
 """What a dialect is asked, and the answers for a checkpoint that is not quantized."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ...formats import MX_BLOCK
 from ...scheme import Float8Spec
 from ...targets import Identity
 from ..documents import Section
@@ -10,7 +12,8 @@ from ..tensor_files import Stored
 Specs = dict[str, Float8Spec]  # By part.
 
 TENSOR, CHANNEL, TOKEN = Float8Spec("tensor"), Float8Spec("channel"), Float8Spec("token", dynamic=True)
-NO_MX = "MX checkpoints are not supported yet"
+MX_WEIGHT = Float8Spec("group", group_size=MX_BLOCK, mx_rule="ceil")
+MX: Specs = {"weight": MX_WEIGHT, "input": replace(MX_WEIGHT, dynamic=True)}
 
 
 class Layer(NamedTuple):
@@ -38,6 +41,10 @@ class Dialect:
 
     def dense_layer(self, layer: Layer) -> Specs:
         return {}
+
+    def is_swizzled(self, layer: Layer) -> bool:
+        """Whether a float8 layer's scales are laid out for cuBLAS."""
+        return False
 
     def attention(self, module: Identity) -> Specs:
         return {}

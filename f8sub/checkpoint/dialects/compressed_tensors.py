@@ -4,15 +4,19 @@ import re
 import warnings
 from typing import Any
 
+import torch
+
+from ...formats import MX_BLOCK, dtype_name
 from ...scheme import ATTENTION_PARTS, Float8Spec, check_spec, rule_of
 from ...specs import ScaleRule
 from ...targets import Identity, best_match, checked_patterns, matches
 from ..documents import Section, shortened
-from .base import CHANNEL, NO_MX, TENSOR, TOKEN, Dialect, Layer, Specs
+from .base import CHANNEL, MX, MX_WEIGHT, TENSOR, TOKEN, Dialect, Layer, Specs
 
+MX_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 PART_KEYS = {"weight": "weights", "input": "input_activations", "output": "output_activations"}
 
-_FORMATS = ("float-quantized", "naive-quantized", "mixed-precision", "dense")
+_FORMATS = ("float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision", "dense")
 _PRESETS: dict[str, Specs] = {
     "UNQUANTIZED": {},
     "FP8": {"weight": TENSOR, "input": TENSOR},
@@ -21,7 +25,10 @@ _PRESETS: dict[str, Specs] = {
         "weight": Float8Spec("block", block_structure=(128, 128)),
         "input": Float8Spec("group", dynamic=True, group_size=128),
     },
+    "MXFP8": MX,
+    "MXFP8A16": {"weight": MX_WEIGHT},
 }
+_MX_DTYPES = {dtype_name(dtype): dtype for dtype in MX_DTYPES}
 
 
 class CompressedTensors(Dialect):
@@ -36,8 +43,7 @@ class CompressedTensors(Dialect):
         self.by_target: dict[str, Specs] = {}
         for name, group in groups.fields.items():
             if isinstance(group, list) and name.upper() not in _PRESETS:
-                cause = NO_MX if name.upper().startswith("MXFP8") else f"f8sub reads {', '.join(_PRESETS)}"
-                groups.fail(f"the preset {shortened(name)} is not supported; {cause}")
+                groups.fail(f"the preset {shortened(name)} is not supported; f8sub reads {', '.join(_PRESETS)}")
             is_preset = isinstance(group, list)
             targets = _patterns(groups, name) if is_preset else _patterns(groups.section(name), "targets")
             self.by_target |= dict.fromkeys(
@@ -106,8 +112,7 @@ def _is_idle(machinery: dict[str, Any]) -> bool:
 
 def _check_format(section: Section) -> None:
     if (name := section.get("format", str, "dense")) not in (*_FORMATS, "fakequant"):
-        cause = NO_MX if name.startswith("mxfp8") else f"f8sub reads {', '.join(_FORMATS)}"
-        section.fail(f"the format {shortened(name)} is not supported; {cause}")
+        section.fail(f"the format {shortened(name)} is not supported; f8sub reads {', '.join(_FORMATS)}")
 
 
 def _patterns(section: Section, key: str) -> tuple[str, ...]:
@@ -131,8 +136,6 @@ def _spec(args: Section, part: str) -> Float8Spec:
     if (kind, bits) != ("float", 8):
         args.fail(f"{kind}{bits} is not supported; f8sub reads 8-bit floats")
     group_size, block = args.get("group_size", int, 0), args.get("block_structure", (list, str), None)
-    if group_size == 32 and args.get("scale_dtype", str, "").endswith(("uint8", "e8m0fnu")):
-        args.fail(NO_MX)
     if isinstance(block, str) and (sizes := re.fullmatch(r"(\d{1,9})x(\d{1,9})", block)):
         block = [int(size) for size in sizes.groups()]
     strategy = args.get("strategy", str, "group" if group_size > 0 else "channel" if group_size == -1 else "tensor")
@@ -144,9 +147,13 @@ def _spec(args: Section, part: str) -> Float8Spec:
         "symmetric": args.get("symmetric", bool, True),
         "actorder": args.get("actorder", (bool, str), False) in (True, "group", "dynamic"),
     }
+    if group_size == MX_BLOCK and args.get("scale_dtype", str, "").endswith(("uint8", "e8m0fnu")):
+        if (dtype := rule.get("mx_dtype", str, "float8_e4m3fn")) not in _MX_DTYPES:
+            rule.fail(f"mx_dtype must be {' or '.join(_MX_DTYPES)}; got {shortened(dtype)}")
+        options |= {"mx_rule": "ceil", "dtype": _MX_DTYPES[dtype]}
     try:
         spec = Float8Spec(
-            strategy.lower(), **options, **{k: v for k, v in rule.fields.items() if k in ScaleRule._fields}
+            strategy.lower(), **options | {k: v for k, v in rule.fields.items() if k in ScaleRule._fields}
         )
     except ValueError as error:
         args.fail(str(error))
@@ -162,7 +169,10 @@ def _check(section: Section, spec: Float8Spec, part: str) -> None:
 
 
 def args_of(spec: Float8Spec) -> dict[str, Any]:
-    """The inverse of `_spec`. A global scale would be 1, so tensor_group is written as group."""
+    """The inverse of `_spec`. A global scale would be 1, so tensor_group is written as group.
+
+    What compressed-tensors has no words for goes into `observer_kwargs`, which it keeps unread.
+    """
     rule = {name: value for name, value in rule_of(spec)._asdict().items() if value != ScaleRule._field_defaults[name]}
     args = {
         "num_bits": 8,
@@ -173,4 +183,10 @@ def args_of(spec: Float8Spec) -> dict[str, Any]:
         "group_size": spec.group_size,
         "block_structure": spec.block_structure and list(spec.block_structure),
     }
+    if spec.mx_rule is not None:
+        args["scale_dtype"] = "torch.uint8"
+        if spec.mx_rule == "ceil":
+            del rule["mx_rule"]
+        if spec.dtype != MX_DTYPES[0]:
+            rule["mx_dtype"] = dtype_name(spec.dtype)
     return args | ({"actorder": "group"} if spec.actorder else {}) | ({"observer_kwargs": rule} if rule else {})

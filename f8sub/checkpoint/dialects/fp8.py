@@ -1,11 +1,12 @@
-"""`quant_method: fp8`, as DeepSeek, Qwen, transformers and AutoFP8 write it; and fbgemm_fp8."""
+"""`quant_method: fp8`, as DeepSeek, Qwen, transformers and AutoFP8 write it; mxfp8; and fbgemm_fp8."""
 
 import math
 from dataclasses import replace
 
+from ...formats import MX_BLOCK
 from ...targets import Identity
 from ..documents import shortened
-from .base import CHANNEL, NO_MX, TENSOR, TOKEN, Dialect, Layer, Specs
+from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Layer, Specs
 
 
 class Fp8(Dialect):
@@ -26,12 +27,16 @@ class Fp8(Dialect):
         self.rounds_up = settings.get("scale_fmt", str, "").lower() == "ue8m0"
         self.needs_attention_scales = bool(settings.get("kv_cache_scheme", (str, dict), None))
         self.block = settings.get("weight_block_size", list, None)
-        if self.block == [1, 32] and self.rounds_up:
-            settings.fail(NO_MX)
+        is_named_mx = settings.get("quant_method", str, "").lower() == "mxfp8"
+        if is_named_mx and self.block not in (None, [1, MX_BLOCK]):
+            settings.fail(f"mxfp8 has blocks of [1, {MX_BLOCK}]; got weight_block_size {shortened(self.block)}")
+        self.is_mx = is_named_mx or (self.block == [1, MX_BLOCK] and self.rounds_up)
         if self.block is not None:
             self.spec("block", block_structure=self.block)
 
     def float8_layer(self, layer: Layer) -> Specs:
+        if self.is_mx:
+            return MX | {"input": TENSOR} if self.is_static else MX
         block, scale = self.block, layer.scale
         is_one_scale = scale is None or math.prod(scale.shape) == 1
         # Without the key, transformers' spelling of the scale means its default blocks, and AutoFP8's means none.

@@ -3,12 +3,13 @@
 from ...scheme import Float8Spec
 from ...targets import Identity
 from ..documents import Section, shortened
-from .base import CHANNEL, NO_MX, TENSOR, TOKEN, Dialect, Layer, Specs
+from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Layer, Specs
 
 _ALGORITHMS: dict[str, Specs] = {
     "FP8": {"weight": TENSOR, "input": TENSOR},
     "FP8_PER_CHANNEL_PER_TOKEN": {"weight": CHANNEL, "input": TOKEN},
     "FP8_PB_WO": {"weight": Float8Spec("block", block_structure=(128, 128))},
+    "MXFP8": MX,
 }
 
 
@@ -35,6 +36,6 @@ class ModelOpt(Dialect):
 def _specs(section: Section) -> Specs:
     algorithm = section.get("quant_algo", str, "").upper()
     if algorithm and algorithm not in _ALGORITHMS:
-        cause = NO_MX if algorithm == "MXFP8" else f"f8sub reads {', '.join(_ALGORITHMS)} and MIXED_PRECISION"
+        cause = f"f8sub reads {', '.join(_ALGORITHMS)} and MIXED_PRECISION"
         section.fail(f"quant_algo {shortened(algorithm)} is not supported; {cause}")
     return _ALGORITHMS.get(algorithm, {})

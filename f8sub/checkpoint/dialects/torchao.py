@@ -1,16 +1,19 @@
 """torchao's safetensors, whose headers describe each tensor. Its own loader would build its own tensors."""
 
 import math
+from dataclasses import replace
 
 import torch
 
-from ...formats import FORMATS, dtype_name
+from ...formats import FORMATS, MX_BLOCK, dtype_name
 from ...grid import WHOLE
 from ...scheme import Float8Spec, spec_of_blocks
+from ...specs import MxRule
 from ..documents import Section, parse_json, shortened
-from .base import NO_MX, Dialect, Layer, Specs
+from .base import MX, MX_WEIGHT, Dialect, Layer, Specs
 
 _FLOAT8_DTYPES = {dtype_name(dtype): dtype for dtype in FORMATS}
+_MX_RULES: dict[str, MxRule] = {"RCEIL": "ceil", "FLOOR": "floor"}
 
 
 class Torchao(Dialect):
@@ -21,22 +24,31 @@ class Torchao(Dialect):
         for name, text in self.metadata.items():
             if isinstance(text, str) and text.startswith("{"):
                 tensor = parse_json(text, f"{self.settings.where}, the safetensors metadata of {name}")
-                if (kind := tensor.get("_type", str, "Tensor")) == "Float8Tensor":
+                if (kind := tensor.get("_type", str, "Tensor")) in ("Float8Tensor", "MXTensor"):
                     self.described[name] = tensor.section("_data")
                 elif kind != "Tensor":
-                    tensor.fail(NO_MX if kind == "MXTensor" else f"it is a {shortened(kind)}, not a Float8Tensor")
+                    tensor.fail(f"it is a {shortened(kind)}, not a Float8Tensor or an MXTensor")
+                if kind == "MXTensor":
+                    _mx_dtype(self.described[name])
 
     def float8_layer(self, layer: Layer) -> Specs:
-        for name in layer.identity.names:
-            if f"{name}.weight" in self.described:
-                return self._specs(self.described[f"{name}.weight"], layer)
+        return self._answer(layer)[0]
+
+    def is_swizzled(self, layer: Layer) -> bool:
+        return self._answer(layer)[1]
+
+    def _answer(self, layer: Layer) -> tuple[Specs, bool]:
+        own = [self.described[f"{n}.weight"] for n in layer.identity.names if f"{n}.weight" in self.described]
         # transformers renames some tensors, but not their entries. If all that could be its entry agree, one will do.
-        answers = [self._specs(data, layer) for data in self.described.values() if _gives_its_scales(data, layer)]
+        entries = own[:1] or [data for data in self.described.values() if _gives_its_scales(data, layer)]
+        answers = [(self._specs(data, layer), data.get("is_swizzled_scales", bool, False)) for data in entries]
         if not answers or answers.count(answers[0]) < len(answers):
             layer.weight.fail("has no entry in the file's metadata")
         return answers[0]
 
     def _specs(self, data: Section, layer: Layer) -> Specs:
+        if _is_mx(data):
+            return _mx_specs(data)
         block = self.spec("block", block_structure=data.get("block_size", list)).block_structure or ()
         is_whole = [size == length for size, length in zip(block, layer.weight.shape, strict=True)]
         blocks = [WHOLE if whole and is_whole[1] else size for size, whole in zip(block, is_whole, strict=True)]
@@ -66,8 +78,32 @@ class Torchao(Dialect):
         )
 
 
+def _is_mx(data: Section) -> bool:
+    return "elem_dtype" in data.fields
+
+
+def _mx_dtype(data: Section) -> torch.dtype:
+    name, block = data.fields.get("elem_dtype"), data.get("block_size", int)
+    name = data.section("elem_dtype").get("_data", str) if isinstance(name, dict) else str(name)
+    if name not in _FLOAT8_DTYPES or block != MX_BLOCK:
+        data.fail(f"MX in {shortened(name)} with blocks of {block} is not supported; f8sub reads float8 in {MX_BLOCK}s")
+    return _FLOAT8_DTYPES[name]
+
+
+def _mx_specs(data: Section) -> Specs:
+    if not data.section("act_quant_kwargs").fields:
+        return {"weight": MX_WEIGHT}
+    cast = data.section("act_quant_kwargs").section("_data")
+    if (mode := cast.section("scaling_mode").get("_data", str)) not in _MX_RULES:
+        cast.fail(f"the scaling_mode {shortened(mode)} is not supported; f8sub reads {' and '.join(_MX_RULES)}")
+    return MX | {"input": replace(MX["input"], dtype=_mx_dtype(cast), mx_rule=_MX_RULES[mode])}
+
+
 def _gives_its_scales(data: Section, layer: Layer) -> bool:
     """torchao has no ragged blocks."""
+    is_mx = layer.scale is not None and layer.scale.dtype.itemsize == 1
+    if is_mx or _is_mx(data):
+        return is_mx and _is_mx(data)
     cells = () if layer.scale is None else layer.scale.shape
     block = [size // max(count, 1) for size, count in zip(layer.weight.shape, cells, strict=False)]
     return data.get("block_size", list) == block
