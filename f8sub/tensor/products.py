@@ -112,6 +112,9 @@ def _addmm(
     alpha: float = 1,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    is_update = op is aten.baddbmm.default and not any(isinstance(t, Float8Tensor) for t in (left, right))
+    if is_update:  # How PEFT applies a LoRA adapter to experts.
+        return op(addend.dequantize(), left, right, beta=beta, alpha=alpha)  # type: ignore[attr-defined]
     _check_roles(op, left, right, addend)
     ndim = 2 if op.overloadpacket is aten.addmm else 3
     if alpha == beta == 1 and isinstance(right, Float8Tensor) and addend.shape == right.shape[-1:]:

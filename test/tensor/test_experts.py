@@ -150,3 +150,8 @@ def test_every_way_to_pick_experts_casts_as_one_linear_does(device, kind, backen
             run = torch.compile(function, backend=backend, fullgraph=function is batched) if backend else function
             for result in run(*arguments):
                 assert relative_error(result, expected[: len(result)]) < 1e-3
+
+
+def test_an_adapter_is_added_to_the_dequantized_experts():
+    weight, up, down = WEIGHTS["mx"](), uneven(4, 24, 2), uneven(4, 2, 200)
+    assert_exact(torch.baddbmm(weight, up, down, alpha=0.5), torch.baddbmm(weight.dequantize(), up, down, alpha=0.5))
