@@ -18,6 +18,7 @@ from f8sub import (
     PerRow,
     calibrate_,
     fuse_,
+    linear,
     quantize_,
     verify,
 )
@@ -332,6 +333,114 @@ def test_codes_as_input_batches_autocast_and_gradients():
         with torch.enable_grad():
             model[0](x.requires_grad_()).sum().backward()
     assert {layer.name: layer.tokens for layer in report.layers} == {"0": 16, "2": 10}
+
+
+def stack_of_experts(granularity, device="cpu", is_transposed=False):
+    """Four experts of 96×128, and the original in the layout that the module has."""
+    dense, module = uneven(4, 96, 128, block=1, dtype=torch.bfloat16, device=device), nn.Module()
+    weight = quantized(dense, granularity)
+    module.up = nn.Parameter(weight.mT if is_transposed else weight, requires_grad=False)
+    return module, {"up": dense.mT.contiguous() if is_transposed else dense}
+
+
+def grouped(experts, ends):
+    x = torch.randn(30, 128).to(experts.device, experts.dtype)
+    return torch._grouped_mm(x, experts, torch.tensor(ends, dtype=torch.int32, device=x.device))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_one_expert_with_one_token_and_a_wrong_scale(device, is_transposed):
+    module, original = stack_of_experts(PerRow(), device, is_transposed)
+    experts = module.up if is_transposed else module.up.mT
+    for factor, lowest, highest in (1, 0.02, 0.12), (2, 0.9, 1.2):
+        module.up.scale[2] *= factor
+        with verify(tolerance=0.01), verify(module, against="bf16", original=original) as report:
+            grouped(experts, [12, 12, 13, 27])
+        assert [(layer.name, layer.tokens, layer.weight) for layer in report.layers] == [("up", 27, "original")]
+        assert lowest < report.layers[0].error < highest
+
+
+@pytest.mark.parametrize(
+    "fault", [with_shifted_scales, lambda run, operands: run(operands).index_fill_(0, torch.tensor(29), 1)]
+)
+def test_a_grouped_product_with_the_next_experts_scales_or_stray_rows_is_caught(plant, fault):
+    module, _ = stack_of_experts(PerRow())
+    plant(module.up, fault)
+    with verify(module) as report:
+        grouped(module.up.mT, [12, 12, 13, 27])
+    assert errors_of(report)["up"] > 0.5
+
+
+OUTPUTS = {
+    "given": {"out_scale": 0.02},
+    "groups": {"out_group_size": 16},
+    "mx": {"out_group_size": 32, "out_mx_rule": "ceil"},
+    "stochastic": {"out_group_size": 32, "seed": 7},
+}
+
+
+@pytest.mark.parametrize("options", OUTPUTS.values(), ids=OUTPUTS)
+def test_float8_outputs_pass_and_feed_the_next_product(options, device):
+    (model, original), x = mlp(device=device), torch.randn(2, 9, 192, device=device)
+    before = linear(x, model[0].weight, model[0].bias, **options)
+    with verify(model, tolerance=0.01), verify(model, against="bf16", original=original) as report:
+        out = linear(x, model[0].weight, model[0].bias, **options)
+        model[2](out)
+    assert torch.equal(out.dequantize(), before.dequantize())
+    assert 0.04 < report.layers[0].typical < 0.06 and report.layers[0].name == "0"  # Three roundings, and then one.
+    assert 0.015 < report.layers[1].typical < 0.03
+
+
+@pytest.mark.parametrize("options", OUTPUTS.values(), ids=OUTPUTS)
+def test_a_wrong_output_scale_is_caught_and_not_overwritten(plant, options):
+    def doubling(run, operands):
+        codes = run(operands)
+        operands.out_scale.copy_(operands.out_scale.float() * 2)
+        return codes
+
+    (model, _), x = mlp(), torch.randn(9, 192)
+    right = linear(x, model[0].weight, **options).dequantize()
+    plant(model[0].weight, doubling)
+    choose.forget_plans()
+    with verify(model) as report:
+        out = linear(x, model[0].weight, **options)
+    assert errors_of(report) == {"0": pytest.approx(1)} and torch.equal(out.dequantize(), 2 * right)
+
+
+@pytest.mark.parametrize("factor, lowest, highest", [(1.001, 0, 1e-4), (1.05, 0.02, 0.05)])
+def test_a_code_that_a_sum_tips_over_passes_and_a_slightly_wrong_scale_does_not(plant, factor, lowest, highest):
+    (model, _), x = mlp(), torch.randn(50, 192)
+    right = linear(x, model[0].weight, out_scale=0.02).dequantize()
+    plant(model[0].weight, lambda run, operands: run(operands._replace(weight_scale=operands.weight_scale * factor)))
+    with verify(model) as report:
+        out = linear(x, model[0].weight, out_scale=0.02)
+    assert not torch.equal(out.dequantize(), right) and lowest <= errors_of(report)["0"] < highest
+
+
+def test_an_output_scale_that_clips_is_caught_against_bf16():
+    model, _ = mlp()
+    with verify(tolerance=0), verify(model, against="bf16") as report:
+        linear(torch.randn(9, 192), model[0].weight, out_scale=1e-4)
+    assert errors_of(report)["0"] > 0.5
+
+
+@pytest.mark.parametrize(
+    "config", [CONFIGS["block"], CONFIGS["mx"], Float8StaticConfig()], ids=["block", "mx", "static"]
+)
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+def test_a_mixture_of_experts(implementation, config):
+    model, ids = decoder("mixtral", num_hidden_layers=1, num_local_experts=4).bfloat16(), token_ids(40)
+    model.set_experts_implementation(implementation)
+    model, original = prepared(model, config)
+    if isinstance(config, Float8StaticConfig):
+        calibrate_(model, [ids])
+    wrong = "model.layers.0.mlp.experts.down_proj"
+    scale = model.get_parameter(wrong).scale
+    scale[1] = scale[1].float() * 2
+    with verify(model, tolerance=0), verify(model, against="bf16", original=original) as report:
+        model(ids)
+    assert set(errors_of(report)) == float8_names(model) and report.layers[0].tokens == 80
+    assert_only_wrong(report, wrong)
 
 
 def test_nested_blocks_each_see_their_own_span_and_leave_nothing_behind():

@@ -1,45 +1,83 @@
 """What a product should have given, computed on the CPU."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from .. import hardware, numerics
 from ..backends import reference
-from ..backends.product import Operands, Product, Recipe, as_rows
+from ..backends.product import Operands, Product, Recipe, as_rows, rows_by_expert
 from .weights import Piece, Weights
 
 
 def compared_pieces(
     recipe: Recipe, operands: Operands, out: torch.Tensor, against: str, weights: Weights
 ) -> Iterator[tuple[Piece, torch.Tensor, torch.Tensor]]:
-    """For each layer in the product, its actual and its expected output."""
-    codes, gpu = operands.weight, hardware.describe(out.device)  # The card decides which float8 format x is cast to.
-    operands = Operands._make(map(_on_cpu, operands._replace(x=as_rows(operands.x))))
+    """For each layer or expert in the product, its actual and its expected output."""
+    on_cpu = Operands._make(map(_on_cpu, operands._replace(x=as_rows(operands.x))))
+    product = Product(recipe, on_cpu, hardware.describe(out.device))  # The card decides which format x is cast to.
+    result = _on_cpu(as_rows(out))
+    actual = _values(product, result)
+    parts = [(tokens, piece) for tokens, codes in _matrices(operands, len(actual)) for piece in weights.pieces(codes)]
     if against == "bf16":
-        recipe, operands = _without_cast(recipe, operands)
-    actual, pieces = as_rows(out.cpu()), list(weights.pieces(codes))
-    if any(piece.original is None for piece in pieces):
-        from_codes = reference.plan(Product(recipe, operands, gpu)).run(operands)
-    for piece in pieces:
+        product = _without_casts(product)
+    if any(piece.original is None for _, piece in parts):
+        from_codes = _run(product) if product.recipe.output is None else _expected_float8(product, result)
+    x, bias = product.operands.x, product.operands.bias
+    for tokens, piece in parts:
         if piece.original is None:
-            expected = from_codes[:, piece.rows]
+            expected = from_codes[tokens, piece.rows]
         else:
-            expected = operands.x.float() @ piece.original.cpu().float().t()
-            expected = (expected if operands.bias is None else expected + operands.bias[piece.rows]).to(out.dtype)
-        yield piece, actual[:, piece.rows], expected
+            expected = x[tokens].float() @ piece.original.cpu().float().t()
+            expected = (expected if bias is None else expected + bias[piece.rows]).to(recipe.out_dtype)
+        yield piece, actual[tokens, piece.rows], expected
+    if parts and actual[(end := parts[-1][0].stop) :].any():  # Rows that no expert takes must be zero.
+        piece = parts[-1][1]
+        yield piece, actual[end:, piece.rows], torch.zeros_like(actual[end:, piece.rows])
 
 
-def _on_cpu(tensor: torch.Tensor | None) -> torch.Tensor | None:
+def _matrices(operands: Operands, tokens: int) -> list[tuple[slice, torch.Tensor]]:
+    """The codes that each run of tokens meets, where they lie: their address tells their layer."""
+    if operands.offsets is None:
+        return [(slice(0, tokens), operands.weight)]
+    return [(rows, operands.weight[expert]) for expert, rows in rows_by_expert(operands.offsets, tokens)]
+
+
+def _on_cpu(tensor: Any) -> Any:
     if tensor is None or tensor.is_cpu:
         return tensor
     return tensor.view(torch.uint8).cpu().view(tensor.dtype) if tensor.itemsize == 1 else tensor.cpu()
 
 
-def _without_cast(recipe: Recipe, operands: Operands) -> tuple[Recipe, Operands]:
-    """The weight-only product on x as it was before the cast. An x that came as codes has no such form."""
+def _run(product: Product) -> torch.Tensor:
+    return reference.plan(product).run(product.operands)
+
+
+def _values(product: Product, result: torch.Tensor) -> torch.Tensor:
+    axes, scale = product.out_axes, product.operands.out_scale
+    return result if axes is None or scale is None else numerics.dequantize(result, scale, axes)
+
+
+def _without_casts(product: Product) -> Product:
+    """The weight-only product on x as it was before its cast. An x that came as codes is taken at their values."""
+    recipe, operands = product.recipe, product.operands
     x = numerics.apply_prologue(operands.x, recipe.prologue, operands.norm_weight)
     if recipe.cast is None and recipe.x_axes is not None and operands.x_scale is not None:
         x = numerics.dequantize(x, operands.x_scale, recipe.x_axes)
-    dense = operands._replace(x=x, x_scale=None, norm_weight=None)
-    return recipe._replace(x_axes=None, cast=None, prologue=None), dense
+    return product._replace(
+        recipe=recipe._replace(x_axes=None, cast=None, prologue=None, output=None),
+        operands=operands._replace(x=x, x_scale=None, norm_weight=None),
+    )
+
+
+def _expected_float8(product: Product, actual_codes: torch.Tensor) -> torch.Tensor:
+    """The order of a sum can tip a result to the code on its other side, up to 25% away. That code is as right."""
+    unrounded = _run(product._replace(recipe=product.recipe._replace(output=None, out_dtype=torch.float32)))
+    own_scale = torch.empty_like(product.operands.out_scale)  # type: ignore[arg-type]  # The run writes to it.
+    product = product._replace(operands=product.operands._replace(out_scale=own_scale))
+    codes = _run(product)
+    expected, other = _values(product, codes), _values(product, actual_codes)
+    is_neighbour = (codes.view(torch.uint8).int() - actual_codes.view(torch.uint8)).abs() == 1
+    is_between = (expected - unrounded).sign() * (other - unrounded).sign() <= 0
+    return torch.where(is_neighbour & is_between & expected.isfinite() & other.isfinite(), other, expected)
