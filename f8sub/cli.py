@@ -28,6 +28,7 @@ from .commands.comparison import Measurement
 from .commands.texts import read_text
 from .commands.usage import UsageError
 from .config import Config, Float8DynamicConfig, Float8StaticConfig, Float8WeightOnlyConfig, MXFP8Config
+from .formats import MX_BLOCK
 from .from_torchao import PerBlock, PerRow, PerTensor
 from .functional import explain
 from .integrations.saving import SHARD_SIZE
@@ -161,13 +162,14 @@ def _installed_version(package: str) -> str:
 
 def _backends_on(device: torch.device) -> Iterator[str]:
     """What `explain` says of some typical products, with equal answers given once."""
-    configs = _configs(list(_GRANULARITIES), weight_only=False) | _configs(["row"], weight_only=True)
+    configs = _configs(_SCHEMES, weight_only=False) | _configs(["row"], weight_only=True)
     cases = defaultdict(list)
     for tokens in _INFO_TOKENS:
         x = torch.empty(tokens, _INFO_WIDTH, dtype=torch.bfloat16, device=device)
         for label, config in configs.items():
-            size, granularity = (_INFO_WIDTH, _INFO_WIDTH), _GRANULARITIES[label.split()[0]]
-            weight = Float8Tensor.empty(size, granularity, dtype=x.dtype, device=device, activation=config.activation)
+            granularity = _GRANULARITIES.get(label.split()[0], PerBlock([1, MX_BLOCK]))
+            settings: dict[str, Any] = {"activation": config.activation, "mx_rule": getattr(config, "mx_rule", None)}
+            weight = Float8Tensor.empty((_INFO_WIDTH,) * 2, granularity, dtype=x.dtype, device=device, **settings)
             answer = explain(x, weight)
             cases[answer.backend, tuple(sorted(answer.passed_over.items()))].append(f"{label} at {tokens}")
     for (backend, passed_over), labels in cases.items():

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from models import byte_tokenizer, decoder, t5
+from models import byte_tokenizer, decoder, t5, token_ids
 from support import GPUS
 
 import f8sub
@@ -132,6 +132,27 @@ def test_layers_shows_the_layer_that_quantizes_badly_and_how_to_skip_it(run, fol
     assert advice(again)[:4] == advice(out)
     assert float(row(again, "KL from bf16")[1]) < float(row(out, "KL from bf16")[1])
     assert "Quantized 4 of" in run("quantize", folder, folder / "float8", *advice(out))[1]
+
+
+def test_the_advice_for_experts_names_their_module(run, folder):
+    model = decoder("mixtral", num_hidden_layers=1, num_local_experts=2)
+    model.model.layers[0].mlp.experts.gate_up_proj.data[..., 0] = 1e4
+    model.model.layers[0].post_attention_layernorm.weight.data[0] = 0
+    save(model, folder)
+    status, out, _ = run("compare", folder, "--layers", "--device", "cpu")
+    assert status == 0 and layer_lines(out)[0][2:] == ("original", "model.layers.0.mlp.experts.gate_up_proj")
+    assert advice(out)[1] == "model.layers.0.mlp.experts"
+    assert "Quantized 2 of" in run("quantize", folder, folder / "float8", *advice(out))[1]
+
+
+@pytest.mark.parametrize("weight_only", [False, True])
+def test_quantize_and_inspect_mxfp8(run, folder, weight_only):
+    assert run("quantize", folder, folder / "mx", "--granularity", "mxfp8", *["--weight-only"] * weight_only)[0] == 0
+    out = run("inspect", folder / "mx")[1]
+    assert "weight   Float8Spec('group', group_size=32, mx_rule='ceil')" in out and "  scales 9.2 kB" in out
+    assert ("input    Float8Spec('group', dynamic=True" in out) != weight_only
+    in_memory, ids = f8sub.load_pretrained(folder, f8sub.MXFP8Config(weight_only=weight_only)), token_ids(9)
+    assert torch.equal(f8sub.load_pretrained(folder / "mx")(ids).logits, in_memory(ids).logits)
 
 
 @pytest.mark.parametrize(

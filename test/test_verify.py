@@ -430,10 +430,10 @@ def test_an_output_scale_that_clips_is_caught_against_bf16():
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 def test_a_mixture_of_experts(implementation, config):
     model, ids = decoder("mixtral", num_hidden_layers=1, num_local_experts=4).bfloat16(), token_ids(40)
-    model.set_experts_implementation(implementation)
     model, original = prepared(model, config)
     if isinstance(config, Float8StaticConfig):
         calibrate_(model, [ids])
+    model.set_experts_implementation(implementation)
     wrong = "model.layers.0.mlp.experts.down_proj"
     scale = model.get_parameter(wrong).scale
     scale[1] = scale[1].float() * 2

@@ -81,6 +81,7 @@ class Weights:
 
     def pieces(self, codes: torch.Tensor) -> Iterator[Piece]:
         """They cover the matrix `codes`. A fused product has several."""
+        codes = codes if codes.untyped_storage() in self._held else _expert_copied_to(codes)
         storage, matrix, done = codes.untyped_storage(), _Stored.of(codes), 0
         if storage not in self._held:  # Also after the model has moved, or a weight was brought back from offloading.
             self._look_through_models()
@@ -133,6 +134,19 @@ def _running_modules() -> list[nn.Module]:
             modules.append(frame.f_locals["self"])
         frame = frame.f_back
     return modules
+
+
+def _expert_copied_to(codes: torch.Tensor) -> torch.Tensor:
+    """The running module's expert that has these codes, or else `codes`. Decoding gathers a copy for each token."""
+    wanted = codes.view(torch.uint8)
+    for stack in (weight.qdata for module in _running_modules()[:1] for _, weight in _float8_weights(module)):
+        for experts in (stack, stack.mT) if stack.dim() == 3 and stack.device == codes.device else ():
+            if experts.shape[1:] == codes.shape:
+                raw = experts.view(torch.uint8)
+                for index in (raw[:, 0] == wanted[0]).all(1).nonzero().flatten().tolist():
+                    if torch.equal(raw[index], wanted):
+                        return experts[index]
+    return codes
 
 
 def _uncompiled(key: str) -> str:
