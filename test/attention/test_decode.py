@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support import GPUS
 
 from f8sub import Float8Tensor, PerTensor
 from f8sub.attention import ops, reference
@@ -174,9 +175,7 @@ def test_offsets_past_32_bits():
 
 
 def test_short_contexts_take_one_launch_and_long_ones_one_wave():
-    from support import GPUS
-
     card = GPUS["H100"]
     assert tiles.for_decode(8, 256, 128, card).splits == 1
     for groups, keys in (8, 32768), (128, 8192):
-        assert 0.95 < groups * tiles.for_decode(groups, keys, 128, card).splits / (2 * card.processors) <= 1
+        assert 0.95 < groups * tiles.for_decode(groups, keys, 128, card).splits / card.processors <= 1

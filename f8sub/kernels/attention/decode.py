@@ -22,7 +22,7 @@ from ...hardware import Gpu
 from ..launch import Launch, await_inputs
 from ..matmul import _decoded_e4m3
 from . import tiles
-from .merge import LOWEST, inverse, merged, plan_combine
+from .merge import LOWEST, inverse, plan_combine, shares_of
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _SCANNED_TILES = tl.constexpr(32)
@@ -130,7 +130,7 @@ def _attend(
     layout: _Layout,
     shape: _Shape,
 ) -> tl.tuple:
-    """Each warp's attention over its keys from `first` to `last`, and the log₂ of its softmax's denominator.
+    """Attention over a split's keys from `first` to `last`, and the log₂ of its mass.
 
     Probabilities times the values' scales must fit float16, whatever those scales are. So the running maximum is that
     of score + log₂(scale), which puts the largest such weight near 2¹³.
@@ -174,7 +174,23 @@ def _attend(
         even_values, odd_values = _decoded_pairs(value_pairs, values.dtype.element_ty, shape.variant)
         even, odd = tl.dot(weights, even_values, even * fade), tl.dot(weights, odd_values, odd * fade)
     total = tl.sum(mass, 2, keep_dims=True)
-    return tl.interleave(even, odd) * inverse(total), peak + tl.log2(total)
+    shares, log_mass = shares_of(peak + tl.log2(total))
+    shares *= inverse(total)
+    return tl.interleave(_sum_over_warps(even * shares), _sum_over_warps(odd * shares)), log_mass
+
+
+@triton.jit
+def _sum_over_warps(parts: tl.tensor) -> tl.tensor:
+    """`tl.sum` takes microseconds over this layout, in bank conflicts. `tl.split` brings the warps into one thread."""
+    if parts.shape[0] == 1:
+        return parts.reshape(parts.shape[1], parts.shape[2])
+    elif parts.shape[0] == 2:
+        first, second = parts.permute(1, 2, 0).split()
+        return first + second
+    else:
+        left, right = parts.permute(1, 2, 0).reshape(parts.shape[1], parts.shape[2], 2, 2).split()
+        first, second = (left + right).split()
+        return first + second
 
 
 @triton.jit(do_not_specialize=["length", "splits", "mask_batch_stride", "mask_head_stride"])
@@ -229,15 +245,14 @@ def decode(
     )
     if mask is None:
         walk = (split * TILE, 0, length - 1, splits * TILE)
-        results, log_masses = _attend(query, query_scale, cache, None, walk, layout, shape)
+        result, log_mass = _attend(query, query_scale, cache, None, walk, layout, shape)
     else:
         walk = (first // TILE * TILE, first, last, splits * TILE)
         if is_unbroken:  # As under padding or a window. The loads then need not wait for the mask.
-            results, log_masses = _attend(query, query_scale, cache, None, walk, layout, shape)
+            result, log_mass = _attend(query, query_scale, cache, None, walk, layout, shape)
         else:
-            results, log_masses = _attend(query, query_scale, cache, mask, walk, layout, shape)
+            result, log_mass = _attend(query, query_scale, cache, mask, walk, layout, shape)
 
-    result, log_mass = merged(results, log_masses)
     place = (first_row + row).to(tl.int64) * splits + split
     tl.store(out + place * shape.head_size + column, result.to(out.dtype.element_ty), inside)
     if IS_SPLIT:

@@ -17,12 +17,12 @@ def inverse(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def merged(results: tl.tensor, log_masses: tl.tensor) -> tl.tuple:
-    """Attention over several sets of keys, from that over each, along the first axis."""
+def shares_of(log_masses: tl.tensor) -> tl.tuple:
+    """Each set's share of the mass along the first axis, and the log₂ of that mass."""
     peak = tl.maximum(tl.max(log_masses, 0), LOWEST)
-    shares = tl.exp2(log_masses - tl.expand_dims(peak, 0))
-    total = tl.sum(shares, 0)
-    return tl.sum(results * shares, 0) * inverse(total), peak + tl.log2(total)
+    masses = tl.exp2(log_masses - tl.expand_dims(peak, 0))
+    total = tl.sum(masses, 0)
+    return masses * tl.expand_dims(inverse(total), 0), peak + tl.log2(total)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -43,7 +43,7 @@ def combine(
     place = head * splits + split
     results = tl.load(partials + place * HEAD_SIZE + column[None, :], split < splits, other=0.0)
     log_masses = tl.load(partials + heads * splits * HEAD_SIZE + place, split < splits, other=-float("inf"))
-    tl.store(out + head * HEAD_SIZE + column, merged(results, log_masses)[0].to(out.dtype.element_ty))
+    tl.store(out + head * HEAD_SIZE + column, tl.sum(results * shares_of(log_masses)[0], 0).to(out.dtype.element_ty))
 
 
 def plan_combine(heads: int, head_size: int, splits: int, gpu: Gpu | None) -> Launch:

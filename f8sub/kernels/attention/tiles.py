@@ -10,7 +10,7 @@ MOST_ROWS = 16  # The height of an MMA.
 
 
 class DecodeTile(NamedTuple):
-    warps: int
+    warps: int  # 1, 2 or 4.
     step: int  # Keys that a warp takes at a time.
     stages: int
     splits: int  # Programs that share one head's keys.
@@ -18,16 +18,24 @@ class DecodeTile(NamedTuple):
 
 
 def for_decode(groups: int, keys: int, head_size: int, gpu: Gpu | None) -> DecodeTile:
-    """For so many groups of query heads, over the whole batch, that each read `keys` keys."""
-    warps, step = 4, 16 if head_size > 128 else 32
-    programs = 2 * (gpu.processors if gpu else 4)
+    """For so many groups of query heads, over the whole batch, that each read `keys` keys. Fitted on an H100."""
+    step, stages = (64, 3) if head_size <= 64 else (16, 5) if head_size <= 128 else (16, 3)
+    if gpu is not None and gpu.is_amd:  # It has 64 KB of shared memory.
+        step, stages = min(step, 32), 3
+    splits = _splits(groups, keys, gpu.processors if gpu else 8)
     return DecodeTile(
-        warps,
-        step,
-        3,
-        max(1, min(programs // groups, keys // (2 * warps * step))),
-        2 if gpu and gpu.capability >= 89 else 1,
+        4, step, stages, max(1, min(splits, keys // (4 * step))), 2 if gpu and gpu.capability >= 89 else 1
     )
+
+
+def _splits(groups: int, keys: int, processors: int) -> int:
+    """One program on each SM reads at full speed, and two fit."""
+    if keys <= 256:  # A second launch would cost more than it saves.
+        return 1
+    if groups > 2 * processors:  # The last wave may be nearly empty, so waves should be short.
+        return min(-(-8 * processors // groups), keys // 1024)
+    one_each = processors // groups
+    return one_each if one_each * groups > 0.85 * processors or keys < 2048 else 2 * processors // groups
 
 
 def padded_rows(rows: int, gpu: Gpu | None) -> int:
