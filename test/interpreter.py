@@ -40,6 +40,12 @@ def mend(monkeypatch):
         monkeypatch.setattr(builder, name, lambda _, handle, to, *rounding: convert(handle, to))
     monkeypatch.setattr(builder, "create_dot", dot)
     monkeypatch.setattr(builder, "create_dot_scaled", dot_scaled, raising=False)
+    semantic = interpreter.TritonSemantic.dot_scaled
+
+    def with_constant_formats(*arguments):
+        return semantic(*(tl.constexpr(value) if isinstance(value, str) else value for value in arguments))
+
+    monkeypatch.setattr(interpreter.TritonSemantic, "dot_scaled", with_constant_formats)
 
     patch_tensor = interpreter._patch_lang_tensor
 

@@ -26,7 +26,7 @@ LAYERS = [
     {"tensor"},
     {"attention"},
     {"config", "functional", "layers", "report", "simulated"},
-    {"parallel", "parts", "quantize", "save_guard", "selection", "sharded"},
+    {"experts", "parallel", "parts", "quantize", "save_guard", "selection", "sharded"},
     {"attention_states", "calibrate", "fuse", "fusion", "verification"},
     {"checkpoint"},
     {"integrations"},

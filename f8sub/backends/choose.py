@@ -119,9 +119,10 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
 
 def _run_watched(recipe: Recipe, run: Run, operands: Operands) -> torch.Tensor:
+    before = operands if operands.total is None else operands._replace(total=operands.total.clone())
     out = run(operands)
     for watcher in tuple(_watchers):
-        watcher(recipe, operands, out)
+        watcher(recipe, before, out)
     return out
 
 

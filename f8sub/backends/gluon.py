@@ -30,7 +30,7 @@ def refusal(product: Product) -> str | None:
         return "it counts rows and scales in 32 bits"
     if _streams(product):
         return None
-    if n * product.out_matrix.dtype.itemsize % 16:
+    if n * product.out_matrix.dtype.itemsize % 16 or (operands.total is not None and operands.total.data_ptr() % 16):
         return "TMA needs output rows that are 16-byte aligned"
     if recipe.output and recipe.output.k_block > 64 and (recipe.x_axes is None or product.has_byte_scales):
         return "where it decodes the weight, a warp group has only 64 features of an output group"

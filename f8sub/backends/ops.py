@@ -29,6 +29,9 @@ _library.define(
     "linear_to_float8(Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, "
     "Tensor? given_scale, Tensor? seed, str recipe) -> (Tensor, Tensor)"
 )
+_library.define(
+    "add_linear_(Tensor(a!) total, Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, str recipe) -> ()"
+)
 _library.define("quantize(Tensor values, int[] blocks, ScalarType dtype, str? mx_rule=None) -> (Tensor, Tensor)")
 
 
@@ -60,6 +63,17 @@ def _is_like_experts(recipe: Recipe, operands: Operands) -> bool:
 def _grouped_linear(*arguments: Any) -> torch.Tensor:
     """x[M, K] · weight[E, N, K]ᵀ, each expert on its own rows."""
     return multiply(recipe_from_text(arguments[-1]), Operands(*arguments[:4], None, offsets=arguments[4]))  # type: ignore[call-arg]
+
+
+def _add_linear_(total: torch.Tensor, *arguments: Any) -> None:
+    """total[M, N] += x[M, K] · weight[N, K]ᵀ."""
+    x, x_scale, weight, weight_scale, recipe = arguments
+    if total.dtype != torch.float32 or total.shape != (len(x), len(weight)) or not total.is_contiguous():
+        raise ValueError(
+            f"A product can be added only to a contiguous float32 tensor of shape {(len(x), len(weight))}; got "
+            f"{total.dtype} of shape {tuple(total.shape)} and strides {total.stride()}"
+        )
+    multiply(recipe_from_text(recipe), Operands(x, x_scale, weight, weight_scale, None, total=total))
 
 
 def _linear_to_float8(*arguments: Any) -> Parts:
@@ -118,6 +132,7 @@ for _name, _run, _fake in (
     ("linear", _linear, _empty_output),
     ("grouped_linear", _grouped_linear, _empty_output),
     ("linear_to_float8", _linear_to_float8, lambda *arguments: (_empty_output(*arguments), _empty_scales(*arguments))),
+    ("add_linear_", _add_linear_, lambda *arguments: None),
     ("quantize", _quantize, _empty_parts),
 ):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
@@ -127,4 +142,5 @@ torch.library.register_autograd("f8sub::linear", _gradient, setup_context=_save_
 linear = torch.ops.f8sub.linear.default
 grouped_linear = torch.ops.f8sub.grouped_linear.default
 linear_to_float8 = torch.ops.f8sub.linear_to_float8.default
+add_linear_ = torch.ops.f8sub.add_linear_.default
 quantize = torch.ops.f8sub.quantize.default

@@ -115,6 +115,7 @@ class Operands(NamedTuple):
     out_scale: torch.Tensor | None = None  # Contiguous. A product with a float8 output fills it.
     given_scale: torch.Tensor | None = None  # For a static output.
     seed: torch.Tensor | None = None  # One int64, for an output that is rounded stochastically.
+    total: torch.Tensor | None = None  # Contiguous float32. The product is added to it, and it is the result.
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import numerics, stochastic
-from ..formats import Decoder
+from ..formats import E8M0, Decoder
 from ..grid import Axis
 from ..specs import ActivationSpec
 from .product import MatrixAxes, Operands, Plan, Product, Recipe, rows_by_expert
@@ -26,6 +26,8 @@ def plan(product: Product) -> Plan:
 
     def run(operands: Operands) -> torch.Tensor:
         out = in_float32(operands)
+        if operands.total is not None:
+            return operands.total.add_(out)
         if recipe.output is None or out_axes is None:
             return out.to(recipe.out_dtype)
         return _encoded(out, recipe.output, out_axes, operands)
@@ -78,7 +80,10 @@ def _multiply(recipe: Recipe, x_dtype: torch.dtype, operands: Operands) -> torch
     for start in range(0, n, slice_rows):
         values = decode(weight[start : start + slice_rows])
         slice_axis, cells = row_axis.cut(n, start, len(values), 1)
-        _scale_in_place(values, weight_scale[cells].float() * decode.unit, slice_axis, k_axis)
+        if weight_scale.dtype == E8M0:  # The largest would overflow with the unit.
+            _scale_in_place(values.mul_(decode.unit), weight_scale[cells].float(), slice_axis, k_axis)
+        else:
+            _scale_in_place(values, weight_scale[cells] * decode.unit, slice_axis, k_axis)
         torch.mm(x, values.t(), out=out[:, start : start + slice_rows])
     if bias is not None:
         out += bias

@@ -49,8 +49,8 @@ def refusal(product: Product) -> str | None:
         return "it needs a CUDA or ROCm GPU"
     if reason := float8_refusal(gpu, *product.code_dtypes):
         return reason
-    if product.experts or recipe.output or product.has_byte_scales:
-        return "it is not used for grouped products, float8 outputs or MX scales"
+    if product.experts or recipe.output or product.has_byte_scales or product.operands.total is not None:
+        return "it is not used for grouped products, float8 outputs, MX scales or adding in place"
     if (scaling := _scaling(product)) is None:
         return "it needs float8 activations" if recipe.x_axes is None else "it has no mode for this scale grid"
     if scaling == "block" and (gpu.capability != 90 or gpu.runtime < (12, 9)):

@@ -46,6 +46,7 @@ def problem_after(cast: CastPlan | None, product: Product) -> Problem:
         product.experts,
         is_precise=not recipe.mm_config.use_fast_accum,
         follows_cast=cast is not None and cast.is_triton,
+        adds_to_out=product.operands.total is not None,
     )
 
 
@@ -57,9 +58,9 @@ def cast_then(product: Product, cast: CastPlan | None, kernel: Kernel) -> Plan:
     )
 
     def run(operands: Operands) -> torch.Tensor:
-        x, x_scale, weight, weight_scale, bias, norm_weight, offsets, out_scale, given_scale, seed = operands
+        x, x_scale, weight, weight_scale, bias, norm_weight, offsets, out_scale, given_scale, seed, total = operands
         bias = None if bias is None else bias.contiguous()
-        out, routes = new_output(), None
+        out, routes = new_output() if total is None else total, None
         if route is not None:
             routes, x_scale = route(x, x_scale, offsets, out)
         if cast is not None:

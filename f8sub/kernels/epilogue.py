@@ -57,6 +57,8 @@ def encoded(
     scales, given, seed = output
     HEIGHT: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
+    if len(seed):  # Here a row's and a column's share of the work is done once.
+        uniform = noise(tl.load(seed[0]), token, first_feature + column)
     if len(given):
         scale = tl.load(given[0])
         tl.store(scales + 0 * token, scale, (token == 0) & (first_feature == 0))
@@ -73,7 +75,7 @@ def encoded(
         tl.store(scales + place, as_stored(scale, encoding.rule), leads_group)
         scaled = in_code_units(values, scale, encoding.rule, False)
     if len(seed):
-        scaled = rounded_stochastically(scaled, noise(tl.load(seed[0]), token, first_feature + column), DTYPE)
+        scaled = rounded_stochastically(scaled, uniform if len(given) else _in_groups(uniform, uniform, GROUP), DTYPE)
     return scaled.to(DTYPE).reshape(HEIGHT, WIDTH)
 
 

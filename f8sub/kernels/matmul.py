@@ -193,6 +193,7 @@ def matmul(
     FEATURES: tl.constexpr,
     WEIGHT_IS_TALL: tl.constexpr,
     DECODE_TO: tl.constexpr,
+    ADDS_TO_OUT: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """One [TOKENS, FEATURES] tile of the output.
@@ -226,7 +227,10 @@ def matmul(
     if out_scales is not None:
         output = float8_output(out_scales, given_scale, seed)
         total = encoded(total, token, tokens, first_feature, column, features, output, encoding, out.dtype.element_ty)
-    tl.store(out + token * features + feature, total.to(out.dtype.element_ty), (token < tokens) & (feature < features))
+    places, inside = out + token * features + feature, (token < tokens) & (feature < features)
+    if ADDS_TO_OUT:
+        total += tl.load(places, inside)
+    tl.store(places, total.to(out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -272,6 +276,7 @@ def plan_matmul(problem: Problem, dense_dtype: torch.dtype, gpu: Gpu | None) -> 
         FEATURES=tile.features,
         WEIGHT_IS_TALL=tile.weight_is_tall,
         DECODE_TO=decode_to and triton_dtype(decode_to),
+        ADDS_TO_OUT=problem.adds_to_out,
     )
     as_bytes = gpu is not None and not gpu.has_float8 and weight.dtype == torch.float8_e4m3fn
 

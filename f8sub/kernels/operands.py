@@ -84,6 +84,7 @@ class Problem(NamedTuple):
     experts: Experts | None
     is_precise: bool
     follows_cast: bool  # Our cast runs directly before, so the weight may be read at once.
+    adds_to_out: bool = False
 
     @property
     def experts_used(self) -> int:

@@ -167,7 +167,7 @@ class PipelineTile(NamedTuple):
     is_precise: bool = False  # A partial sum is kept beside the totals.
     step: int = STEP
     band: int = 16
-    encodes: bool = False  # The output is float8.
+    has_long_epilogue: bool = False  # It quantizes the output, or adds to it.
 
     @property
     def width(self) -> int:
@@ -177,7 +177,7 @@ class PipelineTile(NamedTuple):
     def registers(self) -> int:
         """For a computing thread. Taking no more than it needs leaves room on the SM for the cast beside it."""
         working = self.piece // 2 if self.is_precise else self.step // 4 * self.unroll
-        return min(232, self.width // 2 + working + (96 if self.encodes else 56))
+        return min(232, self.width // 2 + working + (96 if self.has_long_epilogue else 56))
 
     @property
     def mean_registers(self) -> int:
@@ -228,4 +228,4 @@ def for_pipeline(problem: Problem, gpu: Gpu) -> PipelineTile:
         return -(-needed // gpu.processors) * costs[tile]
 
     best = min((tile for tile in costs if decodes or tile.piece >= problem.out_group), key=cost)
-    return best._replace(encodes=problem.out.axes is not None)
+    return best._replace(has_long_epilogue=problem.out.axes is not None or problem.adds_to_out)

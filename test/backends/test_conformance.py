@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from product_cases import CASES, E4M3, LARGE_CASES
-from support import GPUS, assert_exact, relative_error
+from support import GPUS, assert_exact, relative_error, uneven
 
 from f8sub import Float8MMConfig, Float8Tensor, MXFP8Config, explain, hardware, numerics
-from f8sub.tensor.products import recipe_for
+from f8sub.backends import ops
+from f8sub.tensor.products import project, recipe_for
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -118,3 +119,14 @@ def test_kernels_read_every_mx_scale_byte(kernel_device, tokens, activation):
     )
     expected = (codes.sum(1).double() * 2.0 ** (byte - 127.0).double()).bfloat16().masked_fill(byte == 255, math.nan)
     assert_exact(out.cpu(), expected.expand_as(out))
+
+
+@pytest.mark.parametrize("name", ["row-folded", "tensor-ragged-many", "row-several-tiles-each", "mx-tiles-of-128"])
+def test_adding_in_place(name, kernel_device):
+    is_gpu = kernel_device.type == "cuda"
+    case = CASES.get(name) or LARGE_CASES[name]
+    x, weight, _ = case.build(kernel_device, None if is_gpu else "triton" if name in CASES else "reference")
+    total = uneven(len(x), len(weight), device=kernel_device)
+    expected = total + project(x, weight, None, torch.float32)
+    ops.add_linear_(total, x, None, weight.qdata, weight.scale, recipe_for(x, weight, torch.float32).to_text())
+    assert relative_error(total, expected) < ROUNDING[torch.float32]

@@ -79,10 +79,14 @@ def load_mx_word(rows: gl.tensor, step: gl.tensor, mx: MxRows) -> gl.tensor:
 
 
 @gluon.jit
-def scaled_by_mx(values: gl.tensor, word: gl.tensor) -> gl.tensor:
+def scaled_by_mx(values: gl.tensor, word: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Each register's block is known when compiling, so a thread widens each byte once."""
     block = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout)) // _MX_BLOCK
     scale = widened(word & 0xFF)[:, None]
     for index in gl.static_range(1, values.shape[1] // _MX_BLOCK):
         scale = gl.where(block[None, :] == index, widened(word >> 8 * index & 0xFF)[:, None], scale)
-    return values.to(gl.float32) * scale
+    if DTYPE.is_bf16():  # It has float32's range, and multiplies two values at once.
+        factors = [as_dtype(values, DTYPE), scale.to(DTYPE)]
+        return gl.inline_asm_elementwise("mul.bf16x2 $0, $1, $2;", "=r,r,r", factors, gl.bfloat16, is_pure=True, pack=2)
+    else:
+        return values.to(gl.float32) * scale

@@ -82,7 +82,7 @@ def _compute(
                 stages += (await_stage(ring, turn + step, tiling),)
                 values = decoded_codes(own_rows(ring.tall, stages[-1], GROUP), MMA)
                 if len(mx):
-                    values, scale = scaled_by_mx(values, scale), load_mx_word(scales, step + 1, mx[0])
+                    values, scale = scaled_by_mx(values, scale, DTYPE), load_mx_word(scales, step + 1, mx[0])
                 elif HAS_BLOCKS:  # Rounded as `dequantize` rounds, which spares a second set of accumulators.
                     values = values.to(gl.float32) * scale
                     next_block = gl.minimum((step + 1) // (_BLOCK // tiling.step), last_block)
@@ -106,7 +106,7 @@ def _compute(
                 result += feature_bias
             token = tile.token + piece * tiling.piece
             store_piece(
-                out, out_buffer, result.permute((1, 0)), token, first_feature, tile, extent, output, encoding, 0
+                out, out_buffer, result.permute((1, 0)), token, first_feature, tile, extent, output, encoding, tiling, 0
             )
     end_computing(GROUP)
 
@@ -169,7 +169,7 @@ def plan_decoding(problem: Problem, tile: PipelineTile, gpu: Gpu) -> Kernel:
         **shared_arguments(problem),
         mx=mx_rows(weight, x.columns, tile.step),
         last_block=(x.columns - 1) // STEP,
-        tiling=tiling_for(tile, x.columns, stages, tokens_are_tall=False),
+        tiling=tiling_for(tile, problem, stages, tokens_are_tall=False),
         HAS_BLOCKS=weight.has_blocks,
         REGISTERS=tile.registers,
     )

@@ -29,6 +29,7 @@ class Tiling(NamedTuple):
     unroll: gl.constexpr  # Steps that a warp group starts before it waits; `steps` is a multiple of it.
     band: gl.constexpr  # Tall tiles that run side by side, and so share the wide operand in L2.
     tokens_are_tall: gl.constexpr
+    adds_to_out: gl.constexpr
 
 
 class Ring(NamedTuple):
@@ -53,12 +54,12 @@ class BlockScales(NamedTuple):
 class Routing(NamedTuple):
     routes: gl.tensor
     experts: Experts  # With `stride` in rows of the weight's descriptor.
-    out: gl.tensor
 
 
 class Extent(NamedTuple):
     tokens: gl.tensor
     features: gl.tensor
+    out: gl.tensor
     routing: gl.tuple  # Empty, or one Routing.
 
 
@@ -71,9 +72,9 @@ class Tile(NamedTuple):
     end: gl.tensor
 
 
-def tiling_for(tile: PipelineTile, k: int, stages: int, tokens_are_tall: bool) -> Tiling:
-    constants = tile.step, tile.piece, tile.pieces, stages, tile.unroll, tile.band, tokens_are_tall
-    return Tiling(-(-k // (tile.step * tile.unroll)) * tile.unroll, *map(gl.constexpr, constants))
+def tiling_for(tile: PipelineTile, problem: Problem, stages: int, tokens_are_tall: bool) -> Tiling:
+    constants = tile.step, tile.piece, tile.pieces, stages, tile.unroll, tile.band, tokens_are_tall, problem.adds_to_out
+    return Tiling(-(-problem.weight.columns // (tile.step * tile.unroll)) * tile.unroll, *map(gl.constexpr, constants))
 
 
 def shared_arguments(problem: Problem) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def program_count(problem: Problem, tokens: int, features: int, alignment: int, 
 def extent_of(
     tokens: gl.tensor, features: gl.tensor, routes: gl.tensor | None, experts: Experts | None, out: gl.tensor
 ) -> Extent:
-    return Extent(tokens, features, () if routes is None else (Routing(routes, experts, out),))
+    return Extent(tokens, features, out, () if routes is None else (Routing(routes, experts),))
 
 
 @gluon.jit
@@ -140,7 +141,7 @@ def locate(index: gl.tensor, counts: gl.tuple, extent: Extent, tiling: Tiling) -
     tall_row, wide_row = tall * (GROUPS * GROUP_ROWS), wide * (tiling.piece * tiling.pieces)
     feature = wide_row if tiling.tokens_are_tall else tall_row
     if len(extent.routing):
-        routes, experts, _ = extent.routing[0]
+        routes, experts = extent.routing[0]
         expert, token, start, end = read_route(routes, tall if tiling.tokens_are_tall else wide)
         return Tile(token, feature, expert * experts.stride + feature, expert * experts.scale_stride, start, end)
     else:
@@ -275,12 +276,17 @@ def store_piece(
     extent: Extent,
     output: gl.tuple,
     encoding: Encoding,
+    tiling: Tiling,
     IN_FLIGHT: gl.constexpr,
 ) -> None:
     """Write [tokens, features] through `buffer`, which the last IN_FLIGHT stores did not use."""
+    row = gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
+    column = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
+    if tiling.adds_to_out:
+        own_token, own_feature = token + row, gl.multiple_of(feature, 64) + column
+        inside = (own_token < extent.tokens) & (own_feature < extent.features)
+        values += gl.load(extent.out + own_token.to(gl.int64) * extent.features + own_feature, inside)
     if len(output):
-        row = gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
-        column = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
         values = encoded(
             values, token + row, extent.tokens, feature, column, extent.features, output, encoding, out.dtype
         )
@@ -307,5 +313,5 @@ def _store_own_rows(
     for part in gl.static_range(PARTS):
         own = token + part * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
         inside = (own >= tile.start) & (own < tile.end) & (column < extent.features)
-        places = extent.routing[0].out + own.to(gl.int64) * extent.features + column
+        places = extent.out + own.to(gl.int64) * extent.features + column
         gl.store(places, buffer.slice(part * ROWS, ROWS).load(LAYOUT), inside)

@@ -134,6 +134,7 @@ def stream(
     warming: _Warming,
     shape: _Shape,
     FOLLOWS_CAST: gl.constexpr,
+    ADDS_TO_OUT: gl.constexpr,
 ) -> None:
     """Without `x_scales`, x is dense and the weight is decoded in registers."""
     TOKENS: gl.constexpr = shape.columns // shape.fold
@@ -207,7 +208,7 @@ def stream(
             slot = stage * shape.unroll + substep
             if x_scales is None:
                 values = decoded_codes(weight_ring.index(slot), MMA)
-                tall = as_dtype(scaled_by_mx(values, words[substep]) if len(mx) else values, x.dtype)
+                tall = as_dtype(scaled_by_mx(values, words[substep], x.dtype) if len(mx) else values, x.dtype)
             else:
                 tall = weight_ring.index(slot)
             pending += (warpgroup_mma(tall, x_ring.index(slot).permute((1, 0)), zeros, use_acc=False, is_async=True),)
@@ -228,8 +229,10 @@ def stream(
         output = float8_output(out_scales, given_scale, seed)
         codes = encoded(result, token, tokens, first_feature, column, features, output, encoding, out.dtype.element_ty)
         result = gl.convert_layout(codes, OUTPUT)
-    inside = (token < tokens) & (feature < features)
-    gl.store(out + token.to(gl.int64) * features + feature, result.to(out.dtype.element_ty), inside)
+    places, inside = out + token.to(gl.int64) * features + feature, (token < tokens) & (feature < features)
+    if ADDS_TO_OUT:
+        result += gl.load(places, inside)
+    gl.store(places, result.to(out.dtype.element_ty), inside)
 
 
 def plan_stream(problem: Problem, tile: StreamTile, gpu: Gpu) -> Kernel:
@@ -264,5 +267,6 @@ def plan_stream(problem: Problem, tile: StreamTile, gpu: Gpu) -> Kernel:
         warming=_Warming(2 * gpu.processors if warmed_half else 0, row_stride(weight), in_ring, warmed_half),
         shape=_Shape(steps, *map(gl.constexpr, constants)),
         FOLLOWS_CAST=follows_cast,
+        ADDS_TO_OUT=problem.adds_to_out,
     )
     return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[2]), tile.tokens)

@@ -136,7 +136,7 @@ def _compute(
     MMA: gl.constexpr = mma_layout(tiling.piece, ring.tall.dtype)
     ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     BUFFERS: gl.constexpr = out_buffers.shape[0]
-    tokens, features, _ = extent
+    tokens, features = extent.tokens, extent.features
     x_scales, x_grid, weight_scales, weight_grid, bias, out, output = epilogue
     begin_computing(GROUP)
     turn = 0
@@ -173,7 +173,17 @@ def _compute(
                 result += gl.convert_layout(biases[piece], gl.SliceLayout(0, MMA))[None, :]
             buffer, start = out_buffers.index(piece % BUFFERS), first_feature + piece * tiling.piece
             store_piece(
-                out, buffer, result, first_token, start, tile, extent, output, encoding, BUFFERS - 1 if piece else 0
+                out,
+                buffer,
+                result,
+                first_token,
+                start,
+                tile,
+                extent,
+                output,
+                encoding,
+                tiling,
+                BUFFERS - 1 if piece else 0,
             )
     end_computing(GROUP)
 
@@ -256,7 +266,7 @@ def plan_tiled(problem: Problem, tile: PipelineTile, gpu: Gpu) -> Kernel:
         x_grid=x.scale_rows._replace(k_stride=0),
         x_step_stride=x.scale_strides[1],
         last_step=last_step,
-        tiling=tiling_for(tile, weight.columns, stages, tokens_are_tall=True),
+        tiling=tiling_for(tile, problem, stages, tokens_are_tall=True),
         IS_PRECISE=tile.is_precise,
         HAS_BLOCKS=has_blocks,
         OUT_BUFFERS=out_buffers,
