@@ -95,10 +95,26 @@ def test_hidden_slots_do_not_leak(place, kind):
     assert_matches(sdpa(query, keys, values, mask), expected)
 
 
+def test_a_window_far_into_a_long_split(place, monkeypatch):
+    monkeypatch.setattr(tiles, "_splits", lambda *_: 2)
+    given, key = operands(place, batch=1, key_heads=1, length=8500, size=128), torch.arange(8500, device=place)
+    for mask in (key > 4001) & (key < 4300), key > 8400, (key == 3) | (key > 8490) & (key != 8495):
+        assert_matches(sdpa(*given, mask), exact(*given, mask))
+    monkeypatch.setattr(tiles, "_splits", lambda *_: 3)
+    ops._plans.clear()
+    mask = (key > 6000) & (key < 6400)
+    assert_matches(sdpa(*given, mask), exact(*given, mask))
+
+
 def test_a_mask_for_each_head(place):
     given = operands(place, length=100)
     slopes = -torch.arange(4, device=place).view(4, 1, 1) * torch.arange(100, device=place) / 16
     assert_matches(sdpa(*given, slopes), exact(*given, slopes))
+
+
+def test_one_key_under_a_mask(place):
+    given = operands(place, length=1)
+    assert_matches(sdpa(*given, torch.ones(1, 1, dtype=torch.bool, device=place)), exact(*given))
 
 
 def test_a_row_without_keys_gives_zeros(place):

@@ -25,7 +25,7 @@ from . import tiles
 from .merge import LOWEST, inverse, plan_combine, shares_of
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_SCANNED_TILES = tl.constexpr(32)
+_FAR = tl.constexpr(2**30)  # Past every key.
 
 
 class _Heads(NamedTuple):
@@ -55,7 +55,8 @@ class _Shape(NamedTuple):
     head_size: tl.constexpr
     width: tl.constexpr  # The head size, rounded up to a power of two.
     stages: tl.constexpr
-    variant: tl.constexpr
+    scanned: tl.constexpr
+    has_ptx: tl.constexpr
 
 
 @triton.jit
@@ -74,9 +75,9 @@ def _decoded(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decoded_pairs(pairs: tl.tensor, CODE: tl.constexpr, variant: tl.constexpr) -> tl.tuple:
+def _decoded_pairs(pairs: tl.tensor, CODE: tl.constexpr, HAS_PTX: tl.constexpr) -> tl.tuple:
     """The even and the odd columns. Shared memory can be read transposed in 16-bit units, but not in bytes."""
-    if variant == 2 and tl.float8e4nv == CODE:
+    if HAS_PTX and tl.float8e4nv == CODE:  # A quarter fewer instructions in the whole loop.
         return tl.inline_asm_elementwise(
             "{ .reg .b32 sorted; .reg .b16 even, odd; prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {even, odd}, sorted; "
             "cvt.rn.f16x2.e4m3x2 $0, even; cvt.rn.f16x2.e4m3x2 $1, odd; }",
@@ -104,20 +105,30 @@ def _bias_at(mask: tl.tensor, key: tl.tensor, inside: tl.tensor, layout: _Layout
 
 @triton.jit
 def _visible_range(
-    mask: tl.tensor, length: tl.tensor, split: tl.tensor, splits: tl.tensor, layout: _Layout, TILE: tl.constexpr
+    mask: tl.tensor, length: tl.tensor, split: tl.tensor, splits: tl.tensor, layout: _Layout, shape: _Shape
 ) -> tl.tuple:
     """The first and last visible keys of a split, and whether the mask leaves all its keys between them alone."""
-    first, last, unbiased = length, -1, 0
-    for first_tile in range(split, tl.cdiv(length, TILE), splits * _SCANNED_TILES):
-        tile = first_tile + tl.arange(0, _SCANNED_TILES)[:, None] * splits
-        key = tile * TILE + tl.arange(0, TILE)[None, :]
-        bias = _bias_at(mask, key, key < length, layout)
+    TILE: tl.constexpr = shape.warps * shape.step
+    TILES: tl.constexpr = shape.scanned // TILE
+    place = tl.arange(0, TILES)[:, None] * TILE + tl.arange(0, TILE)[None, :]  # Counts only this split's keys.
+    key = (tl.arange(0, TILES)[:, None] * splits + split) * TILE + tl.arange(0, TILE)[None, :]
+    first, last, unbiased = _FAR, -1, 0
+    for start in range(0, tl.cdiv(tl.cdiv(length, TILE) - split, splits) * TILE, shape.scanned):
+        bias = _bias_at(mask, key + start * splits, key + start * splits < length, layout)
         is_hidden = bias == -float("inf")
-        first = tl.minimum(first, tl.min(tl.where(is_hidden, length, key)))
-        last = tl.maximum(last, tl.max(tl.where(is_hidden, -1, key)))
+        first = tl.minimum(first, start + tl.min(tl.where(is_hidden, _FAR, place)))
+        last = tl.maximum(last, start + tl.max(tl.where(is_hidden, -_FAR, place)))
         unbiased += tl.sum((bias == 0).to(tl.int32))
-    between = (last // TILE - first // TILE) // splits * TILE + last % TILE - first % TILE + 1
-    return first, last, unbiased == between
+    first = tl.minimum(first, last + 1)
+    first_key = (first // TILE * splits + split) * TILE + first % TILE
+    last_key = tl.where(last < 0, -1, (last // TILE * splits + split) * TILE + last % TILE)
+    return first_key, last_key, unbiased == last + 1 - first
+
+
+@triton.jit
+def _is_between(key: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """In one comparison, since below `first` the difference wraps."""
+    return (key - first).to(tl.uint32) < tl.cast(last + 1 - first, tl.uint32)
 
 
 @triton.jit
@@ -142,6 +153,8 @@ def _attend(
     down = in_tile + tl.arange(0, shape.step)[None, :, None]
     element, pair = tl.arange(0, shape.width)[None, :, None], tl.arange(0, shape.width // 2)[None, None, :]
     keys += across * layout.key_step + element
+    key_scales += across * layout.key_scale_step
+    value_scales += across * layout.value_scale_step
     pairs = (values + down * layout.value_step).to(tl.pointer_type(tl.uint16)) + pair
 
     peak = tl.full((shape.warps, shape.rows, 1), LOWEST, tl.float32)
@@ -150,7 +163,7 @@ def _attend(
     odd = even
     for tile_start in tl.range(start, last + 1, stride, num_stages=shape.stages):
         key, value = tile_start + across, tile_start + down
-        has_key, has_value = (key >= first) & (key <= last), (value >= first) & (value <= last)
+        has_key, has_value = _is_between(key, first, last), _is_between(value, first, last)
         if mask is not None:  # A hidden value may be NaN, which a weight of zero would not remove.
             bias = _bias_at(mask, key, has_key, layout)
             has_key = bias != -float("inf")
@@ -159,8 +172,8 @@ def _attend(
         key_codes = tl.load(keys + far * layout.key_step, has_key & (element < shape.head_size), other=0.0)
         has_value &= pair < shape.head_size // 2
         value_pairs = tl.load(pairs + far * (layout.value_step // 2), has_value, other=0)
-        key_scale = tl.load(key_scales + (far + across) * layout.key_scale_step, has_key, other=0.0)
-        value_scale = tl.load(value_scales + (far + across) * layout.value_scale_step, has_key, other=0.0)
+        key_scale = tl.load(key_scales + far * layout.key_scale_step, has_key, other=0.0)
+        value_scale = tl.load(value_scales + far * layout.value_scale_step, has_key, other=0.0)
 
         scores = tl.dot(query, _decoded(key_codes)) * (key_scale * query_scale)
         if mask is not None:
@@ -171,7 +184,7 @@ def _attend(
         fade, probabilities = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
         peak, mass = new_peak, mass * fade + probabilities
         weights = (probabilities * value_scale).to(tl.float16)
-        even_values, odd_values = _decoded_pairs(value_pairs, values.dtype.element_ty, shape.variant)
+        even_values, odd_values = _decoded_pairs(value_pairs, values.dtype.element_ty, shape.has_ptx)
         even, odd = tl.dot(weights, even_values, even * fade), tl.dot(weights, odd_values, odd * fade)
     total = tl.sum(mass, 2, keep_dims=True)
     shares, log_mass = shares_of(peak + tl.log2(total))
@@ -193,7 +206,7 @@ def _sum_over_warps(parts: tl.tensor) -> tl.tensor:
         return first + second
 
 
-@triton.jit(do_not_specialize=["length", "splits", "mask_batch_stride", "mask_head_stride"])
+@triton.jit(do_not_specialize=["splits"])
 def decode(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -230,7 +243,7 @@ def decode(
     query = tl.load(queries, inside, other=0.0)
     if mask is not None:
         mask += batch * mask_batch_stride + head * mask_head_stride
-        first, last, is_unbroken = _visible_range(mask, length, split, splits, layout, TILE)
+        first, last, is_unbroken = _visible_range(mask, length, split, splits, layout, shape)
     query = query.to(tl.float32)
     exponent = tl.minimum(tl.maximum(_exponent(tl.max(tl.abs(query), 1, keep_dims=True)), -126), 126)
     query = (query * _power_of_two(-exponent)).to(tl.float16)  # Its largest element is now between 1 and 2.
@@ -278,7 +291,7 @@ def plan_decode(
     hidden_bias = torch.finfo(mask.dtype).min if mask is not None and mask.is_floating_point() else 0.0
     layout = _Layout._make([*steps, hidden_bias, heads, heads_per_key, rows])
     width = max(32, triton.next_power_of_2(head_size))
-    constants = tile.warps, tiles.padded_rows(rows, gpu), tile.step, head_size, width, tile.stages, tile.variant
+    constants = tile.warps, tiles.padded_rows(rows, gpu), tile.step, head_size, width, tile.stages, tile.scanned
     names = "query", "key", "key_scale", "value", "value_scale"
     head_strides: dict[str, Any] = {
         f"{name}_strides": _Heads(*_broadcast_strides(part)[:2])
@@ -296,7 +309,7 @@ def plan_decode(
         mask_head_stride=mask_head,
         softmax_scale=scale,
         layout=layout,
-        shape=_Shape(*map(tl.constexpr, constants)),
+        shape=_Shape._make(map(tl.constexpr, (*constants, gpu is not None and not gpu.is_amd))),
         IS_SPLIT=tile.splits > 1,
     )
     if tile.splits == 1:

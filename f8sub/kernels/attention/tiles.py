@@ -14,18 +14,17 @@ class DecodeTile(NamedTuple):
     step: int  # Keys that a warp takes at a time.
     stages: int
     splits: int  # Programs that share one head's keys.
-    variant: int = 2
+    scanned: int  # Entries of the mask that a program looks at in one go.
 
 
 def for_decode(groups: int, keys: int, head_size: int, gpu: Gpu | None) -> DecodeTile:
     """For so many groups of query heads, over the whole batch, that each read `keys` keys. Fitted on an H100."""
-    step, stages = (64, 3) if head_size <= 64 else (16, 5) if head_size <= 128 else (16, 3)
+    splits = _splits(groups, keys, gpu.processors if gpu else 8)
+    is_long = keys >= 4096 * splits  # Short steps start and finish sooner, and long ones take fewer instructions.
+    step, stages = (64, 3) if head_size <= 64 else (16, 3) if head_size > 128 else (32, 3) if is_long else (16, 5)
     if gpu is not None and gpu.is_amd:  # It has 64 KB of shared memory.
         step, stages = min(step, 32), 3
-    splits = _splits(groups, keys, gpu.processors if gpu else 8)
-    return DecodeTile(
-        4, step, stages, max(1, min(splits, keys // (4 * step))), 2 if gpu and gpu.capability >= 89 else 1
-    )
+    return DecodeTile(4, step, stages, max(1, min(splits, keys // (4 * step))), 8192 if is_long else 2048)
 
 
 def _splits(groups: int, keys: int, processors: int) -> int:
@@ -33,9 +32,9 @@ def _splits(groups: int, keys: int, processors: int) -> int:
     if keys <= 256:  # A second launch would cost more than it saves.
         return 1
     if groups > 2 * processors:  # The last wave may be nearly empty, so waves should be short.
-        return min(-(-8 * processors // groups), keys // 1024)
+        return max(1, min(-(-8 * processors // groups), keys // 1024))
     one_each = processors // groups
-    return one_each if one_each * groups > 0.85 * processors or keys < 2048 else 2 * processors // groups
+    return max(1, one_each) if one_each * groups > 0.85 * processors or keys < 2048 else 2 * processors // groups
 
 
 def padded_rows(rows: int, gpu: Gpu | None) -> int:
