@@ -72,9 +72,11 @@ class GroupedCase(Case):
 
     def build(self, device, backend):
         weight = self.weight(device, backend, len(self.m))
+        settings = {"activation": weight.activation, "mm_config": weight.mm_config}
         if weight.activation_scale is not None:
-            scales = torch.rand(len(self.m), len(weight.activation_scale)).to(device) * 0.1 + 0.02
-            settings = {"activation": weight.activation, "activation_scale": scales, "mm_config": weight.mm_config}
+            scales = torch.rand(len(self.m), len(weight.activation_scale)) * 0.1 + 0.02
+            settings["activation_scale"] = scales.to(device)
+        if weight.activation_scale is not None or self.granularity == "tensor":  # Its blocks become whole axes.
             weight = Float8Tensor(weight.qdata, weight.scale, weight.block_size, weight.dtype, **settings)
         x = self.x_view(uneven(sum(self.m) + self.spare, weight.shape[2], dtype=self.dtype, device=device, block=8))
         return x, weight, torch.tensor(self.m).cumsum(0).to(device, torch.int32)

@@ -62,7 +62,8 @@ def _is_like_experts(recipe: Recipe, operands: Operands) -> bool:
 
 def _grouped_linear(*arguments: Any) -> torch.Tensor:
     """x[M, K] · weight[E, N, K]ᵀ, each expert on its own rows."""
-    return multiply(recipe_from_text(arguments[-1]), Operands(*arguments[:4], None, offsets=arguments[4]))  # type: ignore[call-arg]
+    x, x_scale, weight, weight_scale, offsets, recipe = arguments
+    return multiply(recipe_from_text(recipe), Operands(x, x_scale, weight, weight_scale, None, offsets=offsets))
 
 
 def _add_linear_(total: torch.Tensor, *arguments: Any) -> None:
@@ -77,9 +78,10 @@ def _add_linear_(total: torch.Tensor, *arguments: Any) -> None:
 
 
 def _linear_to_float8(*arguments: Any) -> Parts:
-    *operands, given_scale, seed, recipe = arguments
+    x, x_scale, weight, weight_scale, bias, given, seed, recipe = arguments
     scales = _empty_scales(*arguments)
-    return multiply(recipe_from_text(recipe), Operands(*operands, None, None, scales, given_scale, seed)), scales
+    operands = Operands(x, x_scale, weight, weight_scale, bias, out_scale=scales, given_scale=given, seed=seed)
+    return multiply(recipe_from_text(recipe), operands), scales
 
 
 def _empty_scales(x: torch.Tensor, x_scale: torch.Tensor | None, weight: torch.Tensor, *others: Any) -> torch.Tensor:
@@ -97,22 +99,30 @@ def _empty_output(x: torch.Tensor, x_scale: torch.Tensor | None, weight: torch.T
 
 
 def _save_for_gradient(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, _, weight, weight_scale, _, _, ctx.recipe = inputs
-    ctx.save_for_backward(weight, weight_scale)
+    ctx.recipe = inputs[-1]
+    ctx.save_for_backward(*inputs[2:5])  # The weight, its scales, and the bias or the offsets.
 
 
-def _gradient(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """For exported programs. Elsewhere, autograd sees the Float8Tensor's own mm and not this op."""
-    weight, weight_scale = ctx.saved_tensors
-    recipe = recipe_from_text(ctx.recipe)
+def _transposed(text: str) -> str:
+    """The recipe for x's gradient, in exported programs. Elsewhere, autograd sees Float8Tensor's ops and not these."""
+    recipe = recipe_from_text(text)
     if recipe.prologue is not None:
         raise RuntimeError(
             "No gradient flows through a fused layer that was exported; export it with gradients enabled"
         )
-    transposed = recipe._replace(weight_axes=recipe.weight_axes[::-1], x_axes=None, cast=None)
-    grad_x = linear(grad, None, weight.mT, weight_scale.mT, None, None, transposed.to_text())
+    return recipe._replace(weight_axes=recipe.weight_axes[::-1], x_axes=None, cast=None).to_text()
+
+
+def _gradient(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    weight, weight_scale, _ = ctx.saved_tensors
+    grad_x = linear(grad, None, weight.mT, weight_scale.mT, None, None, _transposed(ctx.recipe))
     wants_x, _, _, _, wants_bias, _, _ = ctx.needs_input_grad
     return grad_x if wants_x else None, None, None, None, grad.flatten(0, -2).sum(0) if wants_bias else None, None, None
+
+
+def _grouped_gradient(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    weight, weight_scale, offsets = ctx.saved_tensors
+    return grouped_linear(grad, None, weight.mT, weight_scale.mT, offsets, _transposed(ctx.recipe)), *[None] * 5
 
 
 def _quantize(values: torch.Tensor, blocks: Sequence[int], dtype: torch.dtype, mx_rule: MxRule | None = None) -> Parts:
@@ -137,7 +147,8 @@ for _name, _run, _fake in (
 ):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"f8sub::{_name}", _fake, lib=_library)
-torch.library.register_autograd("f8sub::linear", _gradient, setup_context=_save_for_gradient, lib=_library)
+for _name, _backward in ("linear", _gradient), ("grouped_linear", _grouped_gradient):
+    torch.library.register_autograd(f"f8sub::{_name}", _backward, setup_context=_save_for_gradient, lib=_library)
 
 linear = torch.ops.f8sub.linear.default
 grouped_linear = torch.ops.f8sub.grouped_linear.default

@@ -181,7 +181,8 @@ class Product(NamedTuple):
 
     @property
     def out_axes(self) -> MatrixAxes | None:
-        return self.recipe.output and (Axis(self.recipe.output.token_block), Axis(self.recipe.output.k_block))
+        output = self.recipe.output
+        return None if output is None else (Axis(output.token_block), Axis(output.k_block))
 
     @property
     def out_matrix(self) -> Matrix:

@@ -184,7 +184,7 @@ def matmul(
     seed: tl.tensor | None,
     tokens: tl.tensor,
     features: tl.tensor,
-    experts: Experts | None,
+    experts: Experts,
     encoding: Encoding,
     x_layout: _Layout,
     weight_layout: _Layout,

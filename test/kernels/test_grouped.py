@@ -81,11 +81,20 @@ def test_no_rows(device):
     assert case.call(*case.build(device, None)).shape == (0, 32)
 
 
-def test_the_gradient_of_x_is_that_through_the_dequantized_experts(device):
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_the_gradient_of_x_is_that_through_the_dequantized_experts(device, is_exported):
     case = GroupedCase("block", [5, 0, 11], 144, 256)
     x, weight, offsets = case.build(device, None)
-    grad = torch.randn(16, 144, dtype=x.dtype, device=device)
-    case.call(x.requires_grad_(), weight, offsets).backward(grad)
+
+    class Experts(torch.nn.Module):
+        def forward(self, x, offsets):
+            return case.call(x, self.weight, offsets)
+
+    module, grad = Experts(), torch.randn(16, 144, dtype=x.dtype, device=device)
+    module.weight = torch.nn.Parameter(weight, requires_grad=False)
+    if is_exported:
+        module = torch.export.export(module, (x, offsets)).run_decompositions().module()
+    module(x.requires_grad_(), offsets).backward(grad)
     dense = weight.dequantize(torch.float32)
     assert relative_error(x.grad, torch.cat([grad[:5].float() @ dense[0], grad[5:].float() @ dense[2]])) < 2**-8
 

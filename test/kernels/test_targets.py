@@ -28,7 +28,7 @@ PORTABLE = [
     "static-one-token",
     "too-fine-for-64-tokens",
     "row-weight-only-few",
-    "mx-ragged-many",
+    "mx-k496",
     "grouped-tensor-few",
     "out-128-stochastic-row",
 ]
@@ -54,7 +54,7 @@ HOPPER = [
     "routed-mx",
     "out-16-row-3",
     "out-32-mx-mx-600",
-    "out-128-stochastic-tensor-1000",
+    "out-128-stochastic-block-300",
 ]
 TARGETS = {
     "sm_80": ("A100", "triton", WEIGHT_ONLY, {"matmul"}),
@@ -85,6 +85,6 @@ def test_kernels_compile(release, card, backend, cases, kernels):
     assert {kernel["kernel"] for kernel in compiled} == kernels
     assert {kernel["case"] for kernel in compiled if kernel["uses_mma"]} == set(cases)
     assert [kernel for kernel in compiled if kernel["shared"] > GPUS[card].shared_memory] == []
-    assert [kernel["case"] for kernel in compiled if kernel["uses_mx"]] == ["mx-ragged-many"] * (card == "B200")
+    assert [kernel["case"] for kernel in compiled if kernel["uses_mx"]] == ["mx-k496"] * (card == "B200")
     if backend == "gluon":
         assert [kernel for kernel in compiled if kernel["spilled"]] == []

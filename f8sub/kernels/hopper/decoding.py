@@ -12,27 +12,29 @@ from ..tiles import STEP, PipelineTile
 from .common import as_dtype, decoded_codes, first_scales, load_mx_word, mma_layout, mx_rows, scaled_by_mx
 from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
-    GROUP_ROWS,
-    Extent,
     Ring,
-    Tiling,
     allocate_ring,
     await_stage,
     begin_computing,
-    count_tiles,
     end_computing,
-    extent_of,
     load,
-    locate,
     own_rows,
     pass_turn,
+    take_turn,
+)
+from .schedule import (
+    GROUP_ROWS,
+    Extent,
+    Tiling,
+    count_tiles,
+    extent_of,
+    locate,
     program_count,
     shared_arguments,
-    store_piece,
-    take_turn,
     tiling_for,
     weight_view,
 )
+from .storing import store_piece
 
 _BLOCK = gl.constexpr(STEP)
 
@@ -126,7 +128,7 @@ def decoding(
     out_address: gl.tensor,
     tokens: gl.tensor,
     features: gl.tensor,
-    experts: Experts | None,
+    experts: Experts,
     encoding: Encoding,
     weight_grid: ScaleRows,
     last_block: gl.tensor,

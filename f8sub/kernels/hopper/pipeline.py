@@ -3,33 +3,14 @@
 A tile is 128 rows of the *tall* operand, 64 for each warp group, by some *pieces* of the *wide* operand, which both
 groups read. Gluon's tensors have power-of-two sizes; a number of pieces gives the widths between, so that the
 tiles of a shape can fill all SMs. The loader runs ahead through a ring of stages, also from one tile into the next.
-In a grouped product, the tiles of tokens are the entries of `routing`'s table.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...hardware import Gpu
-from ..epilogue import Encoding, encoded, encoding_of
-from ..operands import Experts, Problem, ScaleRows
-from ..routing import most_routes, read_route, route_count
-from ..tiles import PipelineTile
+from ..operands import ScaleRows
 from .common import allocate_barriers, await_previous_kernel, first_scales
-from .gluon_api import TmaView, fence_async_shared, gl, gluon, mbarrier, tma
-
-GROUP_ROWS = gl.constexpr(64)
-GROUPS = gl.constexpr(2)
-
-
-class Tiling(NamedTuple):
-    steps: int  # Along K.
-    step: gl.constexpr
-    piece: gl.constexpr  # Rows of the wide operand in one MMA.
-    pieces: gl.constexpr
-    stages: gl.constexpr
-    unroll: gl.constexpr  # Steps that a warp group starts before it waits; `steps` is a multiple of it.
-    band: gl.constexpr  # Tall tiles that run side by side, and so share the wide operand in L2.
-    tokens_are_tall: gl.constexpr
-    adds_to_out: gl.constexpr
+from .gluon_api import gl, gluon, mbarrier, tma
+from .schedule import GROUP_ROWS, GROUPS, Extent, Tile, Tiling, count_tiles, locate
 
 
 class Ring(NamedTuple):
@@ -51,63 +32,6 @@ class BlockScales(NamedTuple):
     last_step: gl.tensor
 
 
-class Routing(NamedTuple):
-    routes: gl.tensor
-    experts: Experts  # With `stride` in rows of the weight's descriptor.
-
-
-class Extent(NamedTuple):
-    tokens: gl.tensor
-    features: gl.tensor
-    out: gl.tensor
-    routing: gl.tuple  # Empty, or one Routing.
-
-
-class Tile(NamedTuple):
-    token: gl.tensor  # The first.
-    feature: gl.tensor
-    weight_row: gl.tensor  # These two count the experts before.
-    scale_offset: gl.tensor
-    start: gl.tensor  # The tokens that it may write.
-    end: gl.tensor
-
-
-def tiling_for(tile: PipelineTile, problem: Problem, stages: int, tokens_are_tall: bool) -> Tiling:
-    constants = tile.step, tile.piece, tile.pieces, stages, tile.unroll, tile.band, tokens_are_tall, problem.adds_to_out
-    return Tiling(-(-problem.weight.columns // (tile.step * tile.unroll)) * tile.unroll, *map(gl.constexpr, constants))
-
-
-def shared_arguments(problem: Problem) -> dict[str, Any]:
-    weight, experts = problem.weight, problem.experts
-    return {
-        "tokens": problem.x.rows,
-        "features": weight.rows,
-        "experts": experts and experts._replace(stride=experts.stride // weight.strides[0]),
-        "encoding": encoding_of(problem.out, problem.out_rule),
-        "weight_grid": weight.scale_rows,
-    }
-
-
-def weight_view(problem: Problem, box: list[int]) -> TmaView:
-    """All experts as one matrix. A tile that reaches into the next expert computes features that are not stored."""
-    weight, experts = problem.weight, problem.experts
-    before_last = (experts.number - 1) * experts.stride // weight.strides[0] if experts else 0
-    return TmaView(weight.dtype, [before_last + weight.rows, weight.columns], list(weight.strides), box)
-
-
-def program_count(problem: Problem, tokens: int, features: int, alignment: int, gpu: Gpu) -> int:
-    rows, experts = problem.x.rows, problem.experts
-    token_tiles = most_routes(rows, experts.number, tokens, alignment) if experts else -(-rows // tokens)
-    return min(gpu.processors, token_tiles * -(-problem.weight.rows // features))
-
-
-@gluon.jit
-def extent_of(
-    tokens: gl.tensor, features: gl.tensor, routes: gl.tensor | None, experts: Experts | None, out: gl.tensor
-) -> Extent:
-    return Extent(tokens, features, out, () if routes is None else (Routing(routes, experts),))
-
-
 @gluon.jit
 def allocate_ring(tall: tma.tensor_descriptor, wide: tma.tensor_descriptor, tiling: Tiling) -> Ring:
     return Ring(
@@ -116,37 +40,6 @@ def allocate_ring(tall: tma.tensor_descriptor, wide: tma.tensor_descriptor, tili
         allocate_barriers(tiling.stages, 1),
         allocate_barriers(tiling.stages, GROUPS),
     )
-
-
-@gluon.jit
-def count_tiles(extent: Extent, tiling: Tiling) -> gl.tuple:
-    """Along the tall and the wide operand. With routing, only after the previous kernel has ended."""
-    TALL: gl.constexpr = GROUPS * GROUP_ROWS
-    WIDE: gl.constexpr = tiling.piece * tiling.pieces
-    token_tiles = gl.cdiv(extent.tokens, TALL if tiling.tokens_are_tall else WIDE)
-    if len(extent.routing):
-        token_tiles = route_count(extent.routing[0].routes)
-    if tiling.tokens_are_tall:
-        return token_tiles, gl.cdiv(extent.features, WIDE)
-    else:
-        return gl.cdiv(extent.features, TALL), token_tiles
-
-
-@gluon.jit
-def locate(index: gl.tensor, counts: gl.tuple, extent: Extent, tiling: Tiling) -> Tile:
-    band_tiles = tiling.band * counts[1]
-    band_start, place = index // band_tiles * tiling.band, index % band_tiles
-    height = gl.minimum(counts[0] - band_start, tiling.band)
-    tall, wide = band_start + place % height, place // height
-    tall_row, wide_row = tall * (GROUPS * GROUP_ROWS), wide * (tiling.piece * tiling.pieces)
-    feature = wide_row if tiling.tokens_are_tall else tall_row
-    if len(extent.routing):
-        routes, experts = extent.routing[0]
-        expert, token, start, end = read_route(routes, tall if tiling.tokens_are_tall else wide)
-        return Tile(token, feature, expert * experts.stride + feature, expert * experts.scale_stride, start, end)
-    else:
-        zero = gl.to_tensor(0)
-        return Tile(tall_row if tiling.tokens_are_tall else wide_row, feature, feature, zero, zero, extent.tokens)
 
 
 @gluon.jit
@@ -263,55 +156,3 @@ def await_stage(ring: Ring, turn: gl.tensor, tiling: Tiling) -> gl.tensor:
     stage = turn % tiling.stages
     mbarrier.wait(ring.arrived.index(stage), turn // tiling.stages & 1)
     return stage
-
-
-@gluon.jit
-def store_piece(
-    out: tma.tensor_descriptor,
-    buffer: gl.shared_memory_descriptor,
-    values: gl.tensor,
-    token: gl.tensor,
-    feature: gl.tensor,
-    tile: Tile,
-    extent: Extent,
-    output: gl.tuple,
-    encoding: Encoding,
-    tiling: Tiling,
-    IN_FLIGHT: gl.constexpr,
-) -> None:
-    """Write [tokens, features] through `buffer`, which the last IN_FLIGHT stores did not use."""
-    row = gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
-    column = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
-    if tiling.adds_to_out:
-        own_token, own_feature = token + row, gl.multiple_of(feature, 64) + column
-        inside = (own_token < extent.tokens) & (own_feature < extent.features)
-        values += gl.load(extent.out + own_token.to(gl.int64) * extent.features + own_feature, inside)
-    if len(output):
-        values = encoded(
-            values, token + row, extent.tokens, feature, column, extent.features, output, encoding, out.dtype
-        )
-    values = values.to(out.dtype)
-    tma.store_wait(0 if len(extent.routing) else IN_FLIGHT)
-    buffer.store(values)
-    fence_async_shared()
-    if len(extent.routing) == 0 or (token >= tile.start) & (token + values.shape[0] <= tile.end):
-        tma.async_copy_shared_to_global(out, [token, feature], buffer)
-    elif token < tile.end:
-        _store_own_rows(buffer, token, feature, tile, extent)
-
-
-@gluon.jit
-def _store_own_rows(
-    buffer: gl.shared_memory_descriptor, token: gl.tensor, feature: gl.tensor, tile: Tile, extent: Extent
-) -> None:
-    """The copy engine would overwrite the rows of the neighbouring expert."""
-    ROWS: gl.constexpr = 32
-    PARTS: gl.constexpr = buffer.shape[0] // ROWS
-    ACROSS: gl.constexpr = buffer.shape[1] // 8
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ACROSS, ACROSS], [4, 1], [1, 0])
-    column = gl.multiple_of(feature, 64) + gl.arange(0, 8 * ACROSS, gl.SliceLayout(0, LAYOUT))[None, :]
-    for part in gl.static_range(PARTS):
-        own = token + part * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
-        inside = (own >= tile.start) & (own < tile.end) & (column < extent.features)
-        places = extent.out + own.to(gl.int64) * extent.features + column
-        gl.store(places, buffer.slice(part * ROWS, ROWS).load(LAYOUT), inside)

@@ -17,29 +17,31 @@ from ..tiles import STEP, PipelineTile
 from .common import first_scales, mma_layout
 from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
-    GROUP_ROWS,
-    GROUPS,
     BlockScales,
-    Extent,
     Ring,
-    Tiling,
     allocate_ring,
     await_stage,
     begin_computing,
-    count_tiles,
     end_computing,
-    extent_of,
     load,
-    locate,
     own_rows,
     pass_turn,
+    take_turn,
+)
+from .schedule import (
+    GROUP_ROWS,
+    GROUPS,
+    Extent,
+    Tiling,
+    count_tiles,
+    extent_of,
+    locate,
     program_count,
     shared_arguments,
-    store_piece,
-    take_turn,
     tiling_for,
     weight_view,
 )
+from .storing import store_piece
 
 
 class _Epilogue(NamedTuple):
@@ -203,7 +205,7 @@ def tiled(
     out_address: gl.tensor,
     tokens: gl.tensor,
     features: gl.tensor,
-    experts: Experts | None,
+    experts: Experts,
     encoding: Encoding,
     x_grid: ScaleRows,
     x_step_stride: gl.tensor,
