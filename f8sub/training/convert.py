@@ -1,0 +1,93 @@
+"""Turning a model's linear layers into trainable float8 ones."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from .. import hardware, layers
+from ..layers import FilterFn, Slot
+from ..report import grouped_names
+from ..sharded import is_dtensor
+from ..specs import is_emulated
+from .linear import Float8Linear
+from .recipe import TrainingRecipe, checked_recipe
+
+MIN_FEATURES = 2048
+
+
+@dataclass(frozen=True, repr=False)
+class ConvertReport:
+    """Print it for a summary.
+
+    Attributes:
+        converted: The names of the layers that now train in float8.
+        skipped: The reason for each layer that was left as it was, by name.
+    """
+
+    converted: list[str]
+    skipped: dict[str, str]
+
+    def __repr__(self) -> str:
+        lines = [f"Converted {len(self.converted)} of {len(self.converted) + len(self.skipped)} layers"]
+        lines += [f"  converted {names}" for names in grouped_names(self.converted)]
+        for reason in dict.fromkeys(self.skipped.values()):
+            left = [name for name, own in self.skipped.items() if own == reason]
+            lines += [f"  skipped {names}: {reason}" for names in grouped_names(left)]
+        return "\n".join(lines)
+
+
+def convert_(
+    model: nn.Module,
+    recipe: str | TrainingRecipe = "tensorwise",
+    min_features: int = MIN_FEATURES,
+    filter_fn: FilterFn | None = None,
+) -> ConvertReport:
+    """Make, in place, a model's nn.Linear layers into Float8Linear layers. Parameters and hooks stay as they are.
+
+    Args:
+        recipe: "tensorwise", "rowwise", "mxfp8" or a TrainingRecipe.
+        min_features: A layer with fewer inputs or outputs stays dense, since its casts would cost more than they save.
+        filter_fn: Given (module, name), whether to convert a layer that is large enough. Without it, output heads,
+            tied weights and mixture-of-experts routers stay dense.
+    """
+    layers.check_model(model)
+    recipe = checked_recipe(recipe)
+    if type(min_features) is not int or min_features < 0:
+        raise ValueError(f"min_features must be an int, 0 or more; got {min_features!r}")
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(f"filter_fn must be None or a function of (module, name); got {filter_fn!r}")
+    defaults = layers.Defaults(model)
+
+    def why_left(slot: Slot) -> str | None:
+        if reason := _why_impossible(slot):
+            return reason
+        if min(slot.widths) < min_features:
+            return f"a side is under min_features={min_features}"
+        if filter_fn is None:
+            return defaults.why_left(slot)
+        return None if filter_fn(slot.module, slot.module_name) else "refused by filter_fn"
+
+    slots = [slot for name, module in model.named_modules() for slot in layers.slots_of(module, name)]
+    reasons = {slot: why_left(slot) for slot in slots if not slot.is_embedding}
+    chosen = [slot for slot, reason in reasons.items() if reason is None]
+    for slot in chosen:
+        gpu = hardware.describe(slot.weight.device)
+        if gpu is not None and not gpu.has_float8 and not is_emulated(recipe.mm_config):
+            raise ValueError(
+                f"Cannot convert {slot.name}: {gpu} has no float8 arithmetic; train in bfloat16, or give the recipe "
+                "mm_config=Float8MMConfig(emulate=True). The model is unchanged."
+            )
+    for slot in chosen:
+        slot.module.__class__ = Float8Linear
+        slot.module.recipe = recipe  # type: ignore[assignment]
+    return ConvertReport([slot.name for slot in chosen], {slot.name: why for slot, why in reasons.items() if why})
+
+
+def _why_impossible(slot: Slot) -> str | None:
+    if reason := layers.why_impossible(slot):
+        return reason
+    if type(slot.module) not in (nn.Linear, Float8Linear):
+        return f"it is a {type(slot.module).__name__}, not a plain nn.Linear"
+    if "forward" in vars(slot.module):
+        return "its forward has been replaced; convert it first"
+    return "its weight is sharded; convert before sharding" if is_dtensor(slot.weight) else None

@@ -1,0 +1,95 @@
+"""The trainable layer. Saved models name `Float8Linear`, so it cannot move."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.function import once_differentiable
+
+from . import functional, phases
+from .functional import Saved
+from .recipe import TrainingRecipe, checked_recipe
+
+
+def stash(ctx: Any, saved: Saved) -> None:
+    """Tensors go through `save_for_backward`, where checkpointing and offloading find them."""
+    ctx.recipe, ctx.input_shape, ctx.input_dtype = saved.recipe, saved.input_shape, saved.input_dtype
+    ctx.bias_dtype = saved.bias_dtype if ctx.needs_input_grad[2] else None
+    ctx.save_for_backward(saved.weight, saved.weight_amax, saved.input_codes, saved.input_scales)
+    if saved.recipe.use_main_grad:
+        ctx.parameter = saved.weight  # What a hook for saved tensors gives back has lost its attributes.
+
+
+def unstashed(ctx: Any) -> Saved:
+    weight, amax, codes, scales = ctx.saved_tensors
+    weight = ctx.parameter if ctx.recipe.use_main_grad else weight
+    return Saved(ctx.recipe, ctx.input_shape, ctx.input_dtype, ctx.bias_dtype, weight, amax, codes, scales)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe) -> torch.Tensor:
+        out, saved = functional.forward(x, weight, bias, recipe, ctx.needs_input_grad[1])
+        stash(ctx, saved)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        grad_x, grad_weight, grad_bias = functional.backward(grad_output, unstashed(ctx), ctx.needs_input_grad[0])
+        return grad_x, grad_weight, grad_bias, None
+
+
+def check_main_grad(weight: torch.Tensor) -> None:
+    phases.main_grad_of(weight)
+    wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if wrapper is not None and any(weight is reduced for reduced in wrapper._module_parameters):
+        raise RuntimeError(
+            "DistributedDataParallel averages weight.grad and would miss main_grad; drop use_main_grad, or all-reduce "
+            "the gradients yourself"
+        )
+
+
+@torch.compiler.disable  # A compiled backward cannot write to an attribute of a parameter.
+def _with_main_grad(x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe) -> torch.Tensor:
+    check_main_grad(weight)
+    return _Linear.apply(x, weight, bias, recipe)
+
+
+class LinearWithRecipe(nn.Linear):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str | TrainingRecipe = "tensorwise",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.recipe = checked_recipe(recipe)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe.scaling}"
+
+
+class Float8Linear(LinearWithRecipe):
+    """An nn.Linear whose three products run in float8 while it is in training mode. Its parameters stay dense."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight, bias, recipe = self.weight, self.bias, self.recipe
+        if not self.training:
+            return F.linear(input, weight, bias)
+        functional.check_operands(input, weight, bias)
+        if not torch.is_grad_enabled():
+            return functional.forward(input, weight, bias, recipe, False)[0]
+        if recipe.use_main_grad and weight.requires_grad:
+            return _with_main_grad(input, weight, bias, recipe)
+        return _Linear.apply(input, weight, bias, recipe)
+
+    def _become_plain_linear(self) -> None:
+        """`quantize_` calls this, by name, before it replaces the weight."""
+        del self.recipe
+        self.__class__ = nn.Linear  # type: ignore[assignment]
