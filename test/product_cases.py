@@ -214,6 +214,7 @@ _ROUTED = [(expert * 97) % 301 * (expert % 5 > 0) for expert in range(24)]
 LARGE_GROUPED_CASES = {
     **{f"routed-{g}-few": GroupedCase(g, _FEW, 136, 272, spare=2) for g in (*GRANULARITIES, "mx")},
     **{f"routed-{g}": GroupedCase(g, _ROUTED, 1000, 384, spare=131) for g in (*GRANULARITIES, "mx")},
+    "routed-block-tiles-of-256": GroupedCase("block", _ROUTED, 1536, 256),
     "routed-fast": GroupedCase("row", _ROUTED, 1336, 272, FP16, mm={"use_fast_accum": True}),
     "routed-float32": GroupedCase("block", _MANY, 260, 256, FP32),
     "routed-weight-only": GroupedCase("block", _ROUTED, 520, 272, weight_only=True),

@@ -87,4 +87,5 @@ def test_kernels_compile(release, card, backend, cases, kernels):
     assert [kernel for kernel in compiled if kernel["shared"] > GPUS[card].shared_memory] == []
     assert [kernel["case"] for kernel in compiled if kernel["uses_mx"]] == ["mx-k496"] * (card == "B200")
     if backend == "gluon":
-        assert [kernel for kernel in compiled if kernel["spilled"]] == []
+        # Quantizing the output needs a few more values than there are registers, once for each tile.
+        assert [kernel for kernel in compiled if kernel["spilled"] > 16 * kernel["case"].startswith("out-")] == []

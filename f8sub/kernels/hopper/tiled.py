@@ -124,6 +124,16 @@ def _sum_precisely(
 
 
 @gluon.jit
+def _sit_out(ring: Ring, turn: gl.tensor, tiling: Tiling, TURNS: gl.constexpr, GROUP: gl.constexpr) -> None:
+    """A group whose rows lie past its expert's last leaves the tensor core to the other, but keeps in step."""
+    for step in gl.static_range(tiling.unroll):
+        mbarrier.arrive(ring.freed.index(await_stage(ring, turn + step, tiling)))
+    for _ in gl.static_range(TURNS):
+        take_turn(GROUP)
+        pass_turn(GROUP)
+
+
+@gluon.jit
 def _compute(
     encoding: Encoding,
     ring: Ring,
@@ -160,11 +170,15 @@ def _compute(
             token = first_token + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, MMA))
             x_scale = gl.load(first_scales(x_scales, x_grid, token, tokens))[:, None]
 
-        for step in range(0, tiling.steps, tiling.unroll):
+        busy_steps = gl.where(first_token < tile.end, tiling.steps, 0) if len(extent.routing) else tiling.steps
+        for step in range(0, busy_steps, tiling.unroll):
             if IS_PRECISE:
                 totals = _sum_precisely(totals, block_scales, ring, turn + step, tiling, GROUP)
             else:
                 totals = _sum_fast(totals, ring, turn + step, tiling, GROUP)
+        if len(extent.routing):
+            for step in range(busy_steps, tiling.steps, tiling.unroll):
+                _sit_out(ring, turn + step, tiling, tiling.pieces if IS_PRECISE else 1, GROUP)
         turn += tiling.steps
 
         for piece in gl.static_range(tiling.pieces):
