@@ -101,6 +101,7 @@ def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> Non
     unset = {name: Part(spec) for name, spec in specs.items()}
     has_plain_weights = "weight" in specs and is_plain(specs["weight"])
     for slot in slots:
+        getattr(slot.module, "_become_plain_linear", lambda: None)()  # A training layer; inference cannot import it.
         if "weight" in specs and not has_plain_weights and not slot.is_quantized:
             parts.code_weight_(slot, Part(dataclasses.replace(specs["weight"], dynamic=False)))
     in_tensors = [slot for slot in slots if not slot.is_coded and (has_plain_weights or slot.is_quantized)]

@@ -113,7 +113,9 @@ _FAMILIES = (nn.Linear, SimulatedLinear, CodedLinear), (nn.Embedding, SimulatedE
 
 def can_simulate(layer: nn.Module) -> bool:
     """A subclass has behaviour of its own, which a change of class would lose; f8sub's own have none."""
-    is_plain = type(layer) in (nn.Linear, nn.Embedding) or type(layer).__module__.startswith("f8sub.")
+    module = type(layer).__module__
+    is_own = module.startswith("f8sub.") and module != "f8sub.training.parallel"  # Those have collectives.
+    is_plain = type(layer) in (nn.Linear, nn.Embedding) or is_own
     return is_plain and ("forward" not in vars(layer) or bool(_stored_forwards(layer)))
 
 

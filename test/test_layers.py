@@ -31,7 +31,7 @@ LAYERS = [
     {"checkpoint"},
     {"integrations"},
     {"__init__"},
-    {"__main__", "cli", "commands"},
+    {"__main__", "cli", "commands", "training"},
 ]
 
 # A name may be added here, and never removed.
