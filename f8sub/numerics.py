@@ -14,6 +14,14 @@ from .specs import MxRule, Prologue, ScaleRule
 PLAIN_RULE = ScaleRule()
 
 
+def cells_at(axis: Axis, index: torch.Tensor) -> torch.Tensor:
+    """`axis.cell(index)`, measured from each element's middle.
+
+    Where Inductor sees `i // block`, it makes a CPU loop into one over whole blocks, and leaves a short one unwritten.
+    """
+    return index * 0 if axis.is_whole else (index * (2 * axis.step) + (2 * axis.offset + 1)) // (2 * axis.block)
+
+
 def first_elements(axis: Axis, size: int, device: torch.device) -> torch.Tensor:
     """The index of each cell's first element. A cell that a long step skips gets the next element."""
     cells = torch.arange(axis.cells(size), device=device)
@@ -28,7 +36,7 @@ def regrid(scale: torch.Tensor, shape: Sequence[int], old: Sequence[Axis], new: 
         return stored(movable(scale).new_zeros(Grid(tuple(new)).scale_shape(shape)), scale.dtype)
     for dim, (size, source, target) in enumerate(zip(shape, old, new, strict=True)):
         if source.geometry != target.geometry:
-            cells = source.cell(first_elements(target, size, scale.device))
+            cells = cells_at(source, first_elements(target, size, scale.device))
             scale = stored(movable(scale).index_select(dim, cells), scale.dtype)
     return scale
 
@@ -37,7 +45,7 @@ def spread(scale: torch.Tensor, shape: Sequence[int], axes: Sequence[Axis]) -> t
     """Every element's scale, in a tensor that broadcasts to `shape`."""
     for dim in reversed(range(len(axes))):  # Innermost first: later gathers then copy whole rows.
         if not axes[dim].is_per_element and scale.shape[dim] != 1:
-            scale = scale.index_select(dim, axes[dim].cell(torch.arange(shape[dim], device=scale.device)))
+            scale = scale.index_select(dim, cells_at(axes[dim], torch.arange(shape[dim], device=scale.device)))
     return scale
 
 
@@ -60,7 +68,7 @@ def _amax_along(magnitudes: torch.Tensor, dim: int, axis: Axis, cells: int) -> t
     lines = magnitudes.movedim(dim, -1)
     size = lines.shape[-1]
     if axis.step != 1:
-        cell_of = axis.cell(torch.arange(size, device=lines.device)).expand_as(lines)
+        cell_of = cells_at(axis, torch.arange(size, device=lines.device)).expand_as(lines)
         return lines.new_zeros(*lines.shape[:-1], cells).scatter_reduce_(-1, cell_of, lines, "amax").movedim(-1, dim)
     if size != cells * axis.block:
         lines = F.pad(lines, (axis.offset, cells * axis.block - axis.offset - size))

@@ -110,8 +110,7 @@ def test_every_scale_byte_dequantizes_and_multiplies(device, code_dtype):
     assert_exact(weight.dequantize().cpu(), expected.float())
     assert_exact(F.embedding(torch.arange(256, device=device), weight).cpu(), expected.float())
     if device.type == "cpu":  # The conformance suite has the kernels.
-        rows = 247 if code_dtype == E4M3 else 256
-        assert_exact(F.linear(torch.eye(32), weight[:rows]), expected[:rows].float().t())
+        assert_exact(F.linear(torch.eye(32), weight), expected.float().t())
         assert_exact(F.linear(weight, Float8Tensor.from_hp(torch.eye(32), BLOCKS, mx_rule="ceil")), expected.float())
 
 
@@ -250,6 +249,7 @@ def rearrange(x, ids, weight):
 def write(values, weight):
     weight[2:6, 32:].copy_(values)
     weight[8:12].copy_(weight[2:6])
+    weight[13, 32:].add_(values[0])
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
@@ -262,12 +262,24 @@ def test_compiled_ops_give_eager_bits(device, backend):
     for actual, expected in zip(results, rearrange(*arguments), strict=True):
         (assert_same_bits if isinstance(expected, Float8Tensor) else assert_exact)(actual, expected)
 
-    if (backend, device.type) == ("inductor", "cpu"):  # It has no C++ type in which to store to an E8M0 input.
-        return
     values, written = uneven(4, 68, device=device), weight.clone()
     torch.compile(write, fullgraph=True, backend=backend)(values, written)
     write(values, weight)
     assert_same_bits(written, weight)
+
+
+@pytest.mark.parametrize("rule", ["ceil", None])
+def test_inductor_reaches_the_short_block_of_a_single_row(rule):
+    def read(row, column):
+        gathered = F.embedding(torch.arange(100), column), column[torch.arange(100)].dequantize()
+        return row.dequantize(), row.refine((1, 1)).scale.float(), *gathered
+
+    torch.compiler.reset()
+    values = uneven(1, 100, block=8)
+    row = Float8Tensor.from_hp(values, BLOCKS, mx_rule=rule)
+    column = Float8Tensor.from_hp(values.view(100, 1), PerBlock([32, 1]), mx_rule=rule)
+    for index, expected in enumerate(read(row, column)):  # One graph each, or their loops would be fused.
+        assert_exact(torch.compile(lambda *pair, i=index: read(*pair)[i], fullgraph=True)(row, column), expected)
 
 
 def test_an_exported_layer_runs_for_any_token_count():

@@ -40,7 +40,7 @@ def _index_select(op: Any, tensor: Float8Tensor, dim: int, index: torch.Tensor) 
     static = static_scales.rearranged(tensor, dim, lambda carrier, along: op(carrier, along, index))
     if not axes or axes[dim].is_whole:
         return _gathered(tensor, raw, movable(tensor.scale).clone(), axes, static)
-    scale = op(movable(tensor.scale), dim, axes[dim].cell(index.long()))
+    scale = op(movable(tensor.scale), dim, numerics.cells_at(axes[dim], index.long()))
     axes[dim] = Axis(1, is_k=axes[dim].is_k)
     return _gathered(tensor, raw, scale, axes, static)
 
@@ -59,7 +59,7 @@ def _index(op: Any, tensor: Float8Tensor, indices: Sequence[torch.Tensor | None]
     stays_whole = all(axes[dim].is_whole for dim in indexed)
     for dim, index in indexed.items():
         wrapped = index.new_zeros([1] * new_ndim) if stays_whole else torch.where(index < 0, index + shape[dim], index)
-        cells[dim] = axes[dim].cell(wrapped.long())
+        cells[dim] = numerics.cells_at(axes[dim], wrapped.long())
     first = min(indexed)
     is_k = len(indexed) == new_ndim == 1 and axes[first].is_k
     new_axes = [Axis(axes[first].block if stays_whole else 1, is_k=is_k)] * new_ndim
