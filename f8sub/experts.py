@@ -5,14 +5,18 @@ layers. So each section has blocks of its own, and the stack has the finest grid
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
+from torch import nn
 
 from . import numerics, parts
 from .backends import ops
 from .grid import WHOLE, Axis, Grid
-from .layers import Slot
+from .layers import Slot, expert_slots, local_part
+from .report import grouped_names
 from .scheme import Float8Spec, Part, axes_of, rule_of
 from .specs import Float8MMConfig
 from .tensor.float8_tensor import Float8Tensor, fresh, native_codes
@@ -63,6 +67,39 @@ def dequantized(weight: Float8Tensor) -> torch.Tensor:
     for index in range(len(dense)):
         dense[index] = weight[index].dequantize()
     return dense
+
+
+def update_load_hook_(model: nn.Module) -> None:
+    """Only a model with static experts has the hook, so any other can be unpickled without it."""
+    hooks = model._load_state_dict_pre_hooks
+    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is keep_dense_experts]:
+        del hooks[key]
+    if _static_stacks(model):
+        model.register_load_state_dict_pre_hook(keep_dense_experts)
+
+
+def keep_dense_experts(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+    """A quantized state dict with dense experts has no input scales for them. Saved models name this hook."""
+    if not any(isinstance(local_part(value), Float8Tensor) for value in state.values()):
+        return
+    names = []
+    for slot, scale in _static_stacks(model):
+        saved = state.get(prefix + f"{slot.module_name}.{slot.attribute}".removeprefix("."))
+        is_dense = type(saved) in (torch.Tensor, nn.Parameter) and saved.shape == slot.shape  # type: ignore[union-attr]
+        if is_dense and not scale.is_meta and not scale.any():
+            setattr(slot.module, slot.attribute, nn.Parameter(dequantized(slot.weight), requires_grad=False))  # type: ignore[arg-type]
+            names.append(slot.name)
+    if names:
+        warnings.warn(
+            f"This state dict is quantized but for {', '.join(grouped_names(names))}, which therefore stay dense. To "
+            "quantize them, call quantize_ and calibrate_ again.",
+            stacklevel=2,
+        )
+
+
+def _static_stacks(model: nn.Module) -> list[tuple[Slot, torch.Tensor]]:
+    scales = ((slot, getattr(slot.weight, "activation_scale", None)) for slot in expert_slots(model))
+    return [(slot, scale) for slot, scale in scales if scale is not None]
 
 
 def layers_of(slot: Slot, sections: int) -> list[list[tuple[torch.Tensor, dict[str, Part]]]]:

@@ -1,6 +1,7 @@
 """`quantize_` on the 3-D experts of transformers' models. Their files are in checkpoint/test_expert_files.py."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from f8sub import (
     dequantize_,
     quantize_,
 )
+from f8sub.experts import update_load_hook_
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -280,3 +282,23 @@ def test_peak_memory_is_the_codes_and_one_experts_temporaries():
     with LiveBytes(experts) as live:
         quantize_(experts, ROWS)
     assert live.peak < live.at_start * (1 + 1 / 4 + 6 / 64)
+
+
+def test_a_calibrated_state_dict_with_dense_experts_runs_as_it_was_saved():
+    saved, model, ids = mixture("mixtral"), mixture("mixtral"), token_ids(16)
+    dense_state = saved.state_dict()
+    quantize_(saved, Float8StaticConfig(ignore="MixtralExperts"))
+    calibrate_(saved, [ids])
+    quantize_(model, Float8StaticConfig())
+    update_load_hook_(model)
+    model = pickle.loads(pickle.dumps(model))
+    model.load_state_dict(dense_state)  # Calibration may yet follow.
+    assert {GATE_UP, DOWN} <= float8_names(model)
+
+    with pytest.warns(UserWarning, match="gate_up_proj.*stay dense"):
+        model.load_state_dict(saved.state_dict())
+    assert float8_names(model) == float8_names(saved)
+    assert_exact(model(ids).logits, saved(ids).logits)
+    dequantize_(model)
+    update_load_hook_(model)
+    assert b"f8sub" not in pickle.dumps(model)
