@@ -151,6 +151,8 @@ def for_stream(problem: Problem, gpu: Gpu) -> StreamTile:
 
     # A program alone on its SM needs a deep ring. Where there are more, a shallow one lets two run side by side.
     is_alone = waves <= 1
+    if is_alone and height == 128 and tokens * x.dtype.itemsize <= 16:
+        unroll = 4  # Wide output groups leave few programs, and each must then spend little time between its loads.
     stage_bytes = unroll * STEP * (height + max(8, tokens * fold) * x.dtype.itemsize)
     table_bytes = 4 * max(8, tokens * fold) * _next_power_of_two(-(-k // fold // STEP)) if weight.has_blocks else 0
     room = gpu.shared_memory // (1 if is_alone else 2) - table_bytes - _SPARE_SHARED_MEMORY
