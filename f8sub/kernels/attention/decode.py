@@ -56,6 +56,7 @@ class _Shape(NamedTuple):
     width: tl.constexpr  # The head size, rounded up to a power of two.
     stages: tl.constexpr
     scanned: tl.constexpr
+    warmed: tl.constexpr
     has_ptx: tl.constexpr
 
 
@@ -195,15 +196,27 @@ def _attend(
 @triton.jit
 def _sum_over_warps(parts: tl.tensor) -> tl.tensor:
     """`tl.sum` takes microseconds over this layout, in bank conflicts. `tl.split` brings the warps into one thread."""
-    if parts.shape[0] == 1:
-        return parts.reshape(parts.shape[1], parts.shape[2])
-    elif parts.shape[0] == 2:
-        first, second = parts.permute(1, 2, 0).split()
-        return first + second
+    ROWS: tl.constexpr = parts.shape[1]
+    COLUMNS: tl.constexpr = parts.shape[2]
+    if parts.shape[0] == 8:
+        left, right = parts.permute(1, 2, 0).reshape(ROWS, COLUMNS, 2, 2, 2).split()
+        quarters = left + right
     else:
-        left, right = parts.permute(1, 2, 0).reshape(parts.shape[1], parts.shape[2], 2, 2).split()
-        first, second = (left + right).split()
-        return first + second
+        quarters = parts.permute(1, 2, 0).reshape(ROWS, COLUMNS, 2, 2)
+    left_half, right_half = quarters.split()
+    first, second = (left_half + right_half).split()
+    return first + second
+
+
+@triton.jit
+def _warm_cache(codes: tl.tensor, step: tl.tensor, walk: tl.tuple, shape: _Shape) -> None:
+    """Start a split's first tiles towards L2. Unlike a load, this need not wait for the mask or the kernel before."""
+    start, last, stride = walk
+    TILE: tl.constexpr = shape.warps * shape.step
+    place = tl.arange(0, shape.warmed)[:, None]
+    key = tl.minimum(start + place // TILE * stride + place % TILE, last).to(tl.int64)
+    lines = codes + key * step + tl.arange(0, (shape.width + 127) // 128)[None, :] * 128
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -231,12 +244,21 @@ def decode(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """With IS_SPLIT, `out` takes [head, split, head size] results in float32, and after them their log masses."""
-    await_inputs(DEPENDENT_LAUNCH)
     TILE: tl.constexpr = shape.warps * shape.step
     split, first_row = tl.program_id(0) % splits, tl.program_id(0) // splits * layout.rows
     batch, head = (first_row // layout.heads).to(tl.int64), (first_row % layout.heads).to(tl.int64)
     key_head = (first_row % layout.heads // layout.heads_per_key).to(tl.int64)
     row, column = tl.arange(0, shape.rows)[:, None], tl.arange(0, shape.width)[None, :]
+    cache = (
+        keys + batch * key_strides.batch + key_head * key_strides.head,
+        key_scales + batch * key_scale_strides.batch + key_head * key_scale_strides.head,
+        values + batch * value_strides.batch + key_head * value_strides.head,
+        value_scales + batch * value_scale_strides.batch + key_head * value_scale_strides.head,
+    )
+    if shape.warmed:
+        _warm_cache(cache[0], layout.key_step, (split * TILE, length - 1, splits * TILE), shape)
+        _warm_cache(cache[2], layout.value_step, (split * TILE, length - 1, splits * TILE), shape)
+    await_inputs(DEPENDENT_LAUNCH)
 
     queries += batch * query_strides.batch + (head + row) * query_strides.head + column * layout.query_step
     inside = (row < layout.rows) & (column < shape.head_size)
@@ -250,12 +272,6 @@ def decode(
     query = tl.broadcast_to(query[None, :, :], (shape.warps, shape.rows, shape.width))
     query_scale = (_power_of_two(exponent) * (softmax_scale * _LOG2_E))[None, :, :]
 
-    cache = (
-        keys + batch * key_strides.batch + key_head * key_strides.head,
-        key_scales + batch * key_scale_strides.batch + key_head * key_scale_strides.head,
-        values + batch * value_strides.batch + key_head * value_strides.head,
-        value_scales + batch * value_scale_strides.batch + key_head * value_scale_strides.head,
-    )
     if mask is None:
         walk = (split * TILE, 0, length - 1, splits * TILE)
         result, log_mass = _attend(query, query_scale, cache, None, walk, layout, shape)
@@ -291,7 +307,16 @@ def plan_decode(
     hidden_bias = torch.finfo(mask.dtype).min if mask is not None and mask.is_floating_point() else 0.0
     layout = _Layout._make([*steps, hidden_bias, heads, heads_per_key, rows])
     width = max(32, triton.next_power_of_2(head_size))
-    constants = tile.warps, tiles.padded_rows(rows, gpu), tile.step, head_size, width, tile.stages, tile.scanned
+    constants = (
+        tile.warps,
+        tiles.padded_rows(rows, gpu),
+        tile.step,
+        head_size,
+        width,
+        tile.stages,
+        tile.scanned,
+        tile.warmed,
+    )
     names = "query", "key", "key_scale", "value", "value_scale"
     head_strides: dict[str, Any] = {
         f"{name}_strides": _Heads(*_broadcast_strides(part)[:2])

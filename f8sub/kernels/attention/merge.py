@@ -36,7 +36,7 @@ def combine(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """A program merges some columns of one head."""
-    await_inputs(DEPENDENT_LAUNCH, FOLLOWS_OURS=True)
+    await_inputs(DEPENDENT_LAUNCH)  # Released sooner, the next kernel would crowd onto the SMs that have room.
     head, heads = tl.program_id(0) // (HEAD_SIZE // COLUMNS), tl.num_programs(0) // (HEAD_SIZE // COLUMNS)
     column = tl.program_id(0) % (HEAD_SIZE // COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     split = tl.arange(0, SPLITS)[:, None]

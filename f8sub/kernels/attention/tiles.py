@@ -10,11 +10,12 @@ MOST_ROWS = 16  # The height of an MMA.
 
 
 class DecodeTile(NamedTuple):
-    warps: int  # 1, 2 or 4.
+    warps: int  # 4 or 8.
     step: int  # Keys that a warp takes at a time.
     stages: int
     splits: int  # Programs that share one head's keys.
     scanned: int  # Entries of the mask that a program looks at in one go.
+    warmed: int  # Keys that a program sends for before it has seen the mask.
 
 
 def for_decode(groups: int, keys: int, head_size: int, gpu: Gpu | None) -> DecodeTile:
@@ -24,7 +25,8 @@ def for_decode(groups: int, keys: int, head_size: int, gpu: Gpu | None) -> Decod
     step, stages = (64, 3) if head_size <= 64 else (16, 3) if head_size > 128 else (32, 3) if is_long else (16, 5)
     if gpu is not None and gpu.is_amd:  # It has 64 KB of shared memory.
         step, stages = min(step, 32), 3
-    return DecodeTile(4, step, stages, max(1, min(splits, keys // (4 * step))), 8192 if is_long else 2048)
+    warmed = 256 if gpu is not None and gpu.has_dependent_launch else 0
+    return DecodeTile(4, step, stages, max(1, min(splits, keys // (4 * step))), 8192 if is_long else 2048, warmed)
 
 
 def _splits(groups: int, keys: int, processors: int) -> int:
