@@ -70,36 +70,35 @@ def dequantized(weight: Float8Tensor) -> torch.Tensor:
 
 
 def update_load_hook_(model: nn.Module) -> None:
-    """Only a model with static experts has the hook, so any other can be unpickled without it."""
+    """Only a model with float8 experts has the hook, so any other can be unpickled without it."""
     hooks = model._load_state_dict_pre_hooks
     for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is keep_dense_experts]:
         del hooks[key]
-    if _static_stacks(model):
+    if _float8_stacks(model):
         model.register_load_state_dict_pre_hook(keep_dense_experts)
 
 
 def keep_dense_experts(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
-    """A quantized state dict with dense experts has no input scales for them. Saved models name this hook."""
+    """A quantized state dict with dense experts runs as it was saved. Saved models name this hook."""
     if not any(isinstance(local_part(value), Float8Tensor) for value in state.values()):
         return
     names = []
-    for slot, scale in _static_stacks(model):
+    for slot in _float8_stacks(model):
         saved = state.get(prefix + f"{slot.module_name}.{slot.attribute}".removeprefix("."))
         is_dense = type(saved) in (torch.Tensor, nn.Parameter) and saved.shape == slot.shape  # type: ignore[union-attr]
-        if is_dense and not scale.is_meta and not scale.any():
+        if is_dense:
             setattr(slot.module, slot.attribute, nn.Parameter(dequantized(slot.weight), requires_grad=False))  # type: ignore[arg-type]
             names.append(slot.name)
     if names:
         warnings.warn(
             f"This state dict is quantized but for {', '.join(grouped_names(names))}, which therefore stay dense. To "
-            "quantize them, call quantize_ and calibrate_ again.",
+            "quantize them, call quantize_ again.",
             stacklevel=2,
         )
 
 
-def _static_stacks(model: nn.Module) -> list[tuple[Slot, torch.Tensor]]:
-    scales = ((slot, getattr(slot.weight, "activation_scale", None)) for slot in expert_slots(model))
-    return [(slot, scale) for slot, scale in scales if scale is not None]
+def _float8_stacks(model: nn.Module) -> list[Slot]:
+    return [slot for slot in expert_slots(model) if isinstance(slot.weight, Float8Tensor)]
 
 
 def layers_of(slot: Slot, sections: int) -> list[list[tuple[torch.Tensor, dict[str, Part]]]]:

@@ -1,5 +1,6 @@
 """The product as a function, and its explanation."""
 
+import numpy
 import torch
 import torch.nn.functional as F
 
@@ -33,6 +34,7 @@ def linear(
 
     Args:
         out_scale: The one scale of a float8 result: a positive number, or a float32 tensor on the weight's device.
+            Under torch.compile, one that changes must be a tensor.
         out_group_size: 16, 32 or 128 neighbouring features share a scale, which the kernel computes.
         out_float8_dtype: The result's format; e4m3 by default.
         out_mx_rule: "ceil" or "floor", to make groups of 32 an MXFP8 tensor.
@@ -69,6 +71,8 @@ def _on_device(value: object, role: str, dtype: torch.dtype, device: torch.devic
     """A tensor's value is not checked, since that would wait for the device. A bad scale gives NaN."""
     if value is None:
         return None
+    if isinstance(value, numpy.generic):
+        value = value.item()
     if isinstance(value, torch.Tensor):
         if (value.numel(), value.dtype, value.device) == (1, dtype, device):
             return value.detach().reshape(1)

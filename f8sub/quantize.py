@@ -55,6 +55,7 @@ def dequantize_(model: nn.Module) -> None:
     ]
     _replace(slots, lambda slot: nn.Parameter(_dequantized(slot.weight), slot.weight.requires_grad))
     update_guards_(model)
+    experts.update_load_hook_(model)
 
 
 def _quantize_for_torchao(module: nn.Module, config: Config, *, parameter_name: str | None = None) -> nn.Module:
@@ -112,6 +113,7 @@ def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> Non
         spec = chosen.attention_spec
         parts.set_attention_(attention, {} if spec is None else dict.fromkeys(ATTENTION_PARTS, Part(spec)))
     update_guards_(model)
+    experts.update_load_hook_(model)
 
 
 def _problem(slot: Slot, config: Config) -> str | None:

@@ -57,6 +57,12 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def hopper():
+    if hardware.describe(torch.device("cuda")).capability != 90:
+        pytest.skip("needs compute capability 9.0")
+
+
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def kernel_device(request, monkeypatch):
     """A device on which Triton kernels run."""

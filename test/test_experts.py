@@ -27,7 +27,6 @@ from f8sub import (
     dequantize_,
     quantize_,
 )
-from f8sub.experts import update_load_hook_
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -284,13 +283,14 @@ def test_peak_memory_is_the_codes_and_one_experts_temporaries():
     assert live.peak < live.at_start * (1 + 1 / 4 + 6 / 64)
 
 
-def test_a_calibrated_state_dict_with_dense_experts_runs_as_it_was_saved():
+@pytest.mark.parametrize("kind", [Float8StaticConfig, Float8DynamicConfig])
+def test_a_state_dict_with_dense_experts_runs_as_it_was_saved(kind):
     saved, model, ids = mixture("mixtral"), mixture("mixtral"), token_ids(16)
     dense_state = saved.state_dict()
-    quantize_(saved, Float8StaticConfig(ignore="MixtralExperts"))
-    calibrate_(saved, [ids])
-    quantize_(model, Float8StaticConfig())
-    update_load_hook_(model)
+    quantize_(saved, kind(ignore="MixtralExperts"))
+    if kind is Float8StaticConfig:
+        calibrate_(saved, [ids])
+    quantize_(model, kind())
     model = pickle.loads(pickle.dumps(model))
     model.load_state_dict(dense_state)  # Calibration may yet follow.
     assert {GATE_UP, DOWN} <= float8_names(model)
@@ -300,5 +300,4 @@ def test_a_calibrated_state_dict_with_dense_experts_runs_as_it_was_saved():
     assert float8_names(model) == float8_names(saved)
     assert_exact(model(ids).logits, saved(ids).logits)
     dequantize_(model)
-    update_load_hook_(model)
     assert b"f8sub" not in pickle.dumps(model)

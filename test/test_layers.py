@@ -132,6 +132,7 @@ def test_a_saved_model_names_only_what_stays_in_place():
 
 def test_saved_names_that_the_model_above_lacks_still_resolve():
     from f8sub.attention.scales import offer_scales  # noqa: F401
+    from f8sub.experts import keep_dense_experts  # noqa: F401
     from f8sub.fusion.modules import Parent  # Where the first release had it.
     from f8sub.simulated import SimulatedEmbedding  # noqa: F401
 

@@ -74,9 +74,7 @@ def test_a_specialized_backend_is_right_or_raises(case, backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", LARGE_CASES.values(), ids=LARGE_CASES)
-def test_hoppers_large_tiles(case):
-    if hardware.describe(torch.device("cuda")).capability != 90:
-        pytest.skip("needs compute capability 9.0")
+def test_hoppers_large_tiles(case, hopper):
     assert_conforms(case, torch.device("cuda"), "gluon")
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from product_cases import GROUPED_CASES, LARGE_GROUPED_CASES, GroupedCase
 from support import relative_error
 
-from f8sub import Float8Tensor, hardware
+from f8sub import Float8Tensor
 
 BOUND = {torch.bfloat16: 2**-8 + 4e-4, torch.float16: 2**-11 + 4e-4, torch.float32: 4e-4}
 
@@ -41,9 +41,7 @@ def test_triton(name, kernel_device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LARGE_GROUPED_CASES)
-def test_hopper(name):
-    if hardware.describe(torch.device("cuda")).capability != 90:
-        pytest.skip("needs compute capability 9.0")
+def test_hopper(name, hopper):
     assert_conforms(LARGE_GROUPED_CASES[name], "cuda", "gluon")
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from product_cases import LARGE_OUTPUT_CASES, OUTPUT_CASES, Case
 from support import assert_exact, quantized, relative_error, uneven
 
-from f8sub import Float8MMConfig, Float8Tensor, MXFP8Config, PerBlock, PerRow, PerTensor, hardware, linear, stochastic
+from f8sub import Float8MMConfig, Float8Tensor, MXFP8Config, PerBlock, PerRow, PerTensor, linear, stochastic
 from f8sub.tensor.products import project
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -35,9 +35,7 @@ def test_triton(name, kernel_device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LARGE_OUTPUT_CASES)
-def test_hopper(name):
-    if hardware.describe(torch.device("cuda")).capability != 90:
-        pytest.skip("needs compute capability 9.0")
+def test_hopper(name, hopper):
     assert_conforms(LARGE_OUTPUT_CASES[name], "cuda", "gluon")
 
 
