@@ -77,10 +77,11 @@ def convert_(
                 f"Cannot convert {slot.name}: {gpu} has no float8 arithmetic; train in bfloat16, or give the recipe "
                 "mm_config=Float8MMConfig(emulate=True). The model is unchanged."
             )
+    report = ConvertReport([slot.name for slot in chosen], {slot.name: why for slot, why in reasons.items() if why})
     for slot in chosen:
         slot.module.__class__ = Float8Linear
         slot.module.recipe = recipe  # type: ignore[assignment]
-    return ConvertReport([slot.name for slot in chosen], {slot.name: why for slot, why in reasons.items() if why})
+    return report
 
 
 def _why_impossible(slot: Slot) -> str | None:

@@ -26,6 +26,10 @@ from .casts import Copy, cast_both, padded, survey
 from .linear import LinearWithRecipe, check_main_grad, stash, unstashed
 from .recipe import SCALINGS, TrainingRecipe
 
+# Dense and differentiable. Later torch has renamed both.
+_all_gather = getattr(collectives, "all_gather_single_autograd", collectives.all_gather_tensor_autograd)
+_reduce_scatter = getattr(collectives, "reduce_scatter_single_autograd", collectives.reduce_scatter_tensor_autograd)
+
 
 def _operand(
     copy: Copy, k: int, dtype: torch.dtype, recipe: TrainingRecipe, casts_to: torch.dtype | None = None
@@ -160,7 +164,7 @@ class ColumnParallelLinear(_ParallelLinear):
     _function = _Column
 
     def _dense(self, x: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
-        return F.linear(collectives.all_gather_tensor_autograd(x.contiguous(), 0, group), self.weight, self.bias)
+        return F.linear(_all_gather(x.contiguous(), 0, group), self.weight, self.bias)
 
     def _quantized(self, x: torch.Tensor, weight: Float8Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
         return all_gather_matmul(x, weight, self.bias, group)[0]
@@ -179,7 +183,7 @@ class RowParallelLinear(_ParallelLinear):
         bias: Any = self.bias
         if bias is not None and group.rank() > 0:
             bias = bias - bias.detach()  # It is added once, and still has its gradient on every rank.
-        return collectives.reduce_scatter_tensor_autograd(F.linear(x, self.weight, bias), "sum", 0, group)
+        return _reduce_scatter(F.linear(x, self.weight, bias), "sum", 0, group)
 
     def _quantized(self, x: torch.Tensor, weight: Float8Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
         return matmul_reduce_scatter(x, weight, self.bias, group)
