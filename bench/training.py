@@ -1,6 +1,7 @@
 """Times forward plus backward of the layer set on a GPU, beside bf16 and torchao's compiled float8 training.
 
-f8sub runs eagerly. Times are wall-clock, so they include the host's. Prints Markdown.
+A step is every layer's forward, then one backward through all. f8sub runs eagerly, and times are wall-clock, so they
+include the host's. Prints Markdown.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from f8sub.training import TrainingRecipe, convert_
 
 SCALINGS = "tensorwise", "rowwise", "mxfp8"
 PHASES = "cast_input", "cast_weight", "cast_gradient", "output", "input_gradient", "weight_gradient"
+SQUARE_LAYERS = 8  # In one step, as in a model, so that starting the backward pass is not charged to a single layer.
 
 
 def ours(layer, scaling, is_fast=False):
@@ -48,29 +50,35 @@ CONTENDERS = {
 
 
 @torch.enable_grad()
-def step(layer, x, grad):
-    out = layer(x)
-    return out, *torch.autograd.grad(out, (x, layer.weight), grad)
+def step(cases):
+    """The outputs, then the inputs' gradients, then the weights'. A case is (layer, x, the output's gradient)."""
+    layers, inputs, grads = zip(*cases, strict=True)
+    outputs = [layer(x) for layer, x, _ in cases]
+    return *outputs, *torch.autograd.grad(outputs, [*inputs, *(layer.weight for layer in layers)], grads)
 
 
-def labelled_dense_step(layer, x, grad):
-    for phase, left, right in zip(PHASES[3:], (x, grad, grad.T), (layer.weight, layer.weight.T, x.T), strict=True):
-        with record_function(f"bf16.{phase}"):
-            F.linear(left, right)
+def labelled_dense_step(cases):
+    for layer, x, grad in cases:
+        for phase, left, right in zip(PHASES[3:], (x, grad, grad.T), (layer.weight, layer.weight.T, x.T), strict=True):
+            with record_function(f"bf16.{phase}"):
+                F.linear(left, right)
 
 
-def phase_times(call, repeats=5):
-    """Device µs under each label. A kernel may start while it waits for the one before, and that is counted once."""
+def phase_times(call, repeats=4):
+    """µs for which kernels run under each label. One may start while it waits for another, which is counted once."""
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
         for _ in range(repeats):
             call()
         torch.cuda.synchronize()
-    on_device = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+    on_device = [
+        (e.time_range.end, e.time_range.start, e.name) for e in profiler.events() if e.device_type == DeviceType.CUDA
+    ]
+    labels = sorted(event for event in on_device if event[2].partition(".")[2] in PHASES)
     times, last_end = collections.Counter(), 0
-    for event in sorted(on_device, key=lambda event: event.time_range.end):
-        if (phase := event.name.partition(".")[2]) in PHASES:
-            times[phase] += (event.time_range.end - max(event.time_range.start, last_end)) / repeats
-            last_end = event.time_range.end
+    for end, start, _ in sorted(set(on_device) - set(labels)):
+        label = next((name for label_end, _, name in labels if label_end >= end - 0.5), "")
+        times[label.partition(".")[2]] += (end - max(start, last_end)) / repeats
+        last_end = end
     return times
 
 
@@ -87,34 +95,37 @@ def saved_bytes(layer, x):
     return sum(size for address, size in sizes.items() if address != layer.weight.data_ptr())
 
 
-def checked_layers(names, x, grad):
-    """Each contender's layer, all on one weight, after a step whose results are near the dense layer's."""
-    dense = nn.Linear(x.shape[1], grad.shape[1], bias=False, device=x.device, dtype=x.dtype)
-    expected, layers = step(dense, x, grad), {}
+def checked_cases(names, tokens, n, k):
+    """Each contender's case, all on the same tensors, after a step whose results are near the dense layer's."""
+    x, grad = (torch.randn(tokens, width, dtype=torch.bfloat16, device="cuda") for width in (k, n))
+    dense = nn.Linear(k, n, bias=False, device=x.device, dtype=x.dtype)
+    expected, cases = step([(dense, x.requires_grad_(), grad)]), {}
     for name in names:
-        layer = nn.Linear(dense.in_features, dense.out_features, bias=False, device="meta")
+        layer = nn.Linear(k, n, bias=False, device="meta")
         layer.weight = dense.weight
-        layers[name] = CONTENDERS[name](layer)
-        for actual, exact in zip(step(layers[name], x, grad), expected, strict=True):
+        cases[name] = CONTENDERS[name](layer), x, grad
+        for actual, exact in zip(step([cases[name]]), expected, strict=True):
             if not (error := (actual - exact).norm() / exact.norm()) < 0.09:
-                raise RuntimeError(f"{name} is off by {error:.1%}")
-    return layers
+                raise RuntimeError(f"{name} is off by {error:.1%} at {n}×{k}")
+    return cases
 
 
 def prepare(job):
-    names, tokens, (n, k), has_details = job
-    x, grad = (torch.randn(tokens, width, dtype=torch.bfloat16, device="cuda") for width in (k, n))
-    layers = checked_layers(names, x.requires_grad_(), grad)
-    calls = {name: functools.partial(step, layer, x, grad) for name, layer in layers.items()}
+    kind, names, tokens, shapes = job
+    by_shape = [checked_cases(names, tokens, *shape) for shape in shapes]
+    if kind == "compile":  # It only fills the caches on disk for another job.
+        return dict
+    cases = {name: [one[name] for one in by_shape] for name in names}
+    calls = {name: functools.partial(step, cases[name]) for name in names}
 
     def measure():
-        results = {name: {"time": time} for name, time in host_times(calls, 8, rounds=5, until_done=True).items()}
-        for name in names if has_details else ():
-            results[name]["saved"] = saved_bytes(layers[name], x)
-            if name == "bf16":
-                results[name] |= phase_times(functools.partial(labelled_dense_step, layers[name], x, grad))
-            elif name in SCALINGS:
-                results[name] |= phase_times(calls[name])
+        results = {name: {"time": time} for name, time in host_times(calls, 6, rounds=7, until_done=True).items()}
+        for name in names if kind == "set" else ():
+            results[name]["saved"] = sum(saved_bytes(layer, x) for layer, x, _ in cases[name])
+            results[name]["host"] = host_times({name: calls[name]}, 2, rounds=5)[name]
+            if not name.startswith("torchao") and "fast" not in name:
+                call = functools.partial(labelled_dense_step, cases[name]) if name == "bf16" else calls[name]
+                results[name] |= phase_times(call)
         return results
 
     return measure
@@ -131,19 +142,15 @@ def print_header(*cells):
 
 
 def print_layer_set(results):
-    totals = {
-        name: sum((collections.Counter(one[name]) for one in results), collections.Counter()) for name in results[0]
-    }
-    dense = totals["bf16"]
-    print_header("", "µs", "speed-up", "µs of each layer", "saved MB", "of bf16's")
-    for name, total in totals.items():
-        each = ", ".join(f"{one[name]['time']:.0f}" for one in results)
-        saved = f"{total['saved'] / 1e6:.0f}", f"{total['saved'] / dense['saved']:.3f}"
-        print_row(name, f"{total['time']:.0f}", f"{dense['time'] / total['time']:.2f}", each, *saved)
+    dense = results["bf16"]
+    print_header("", "µs", "speed-up", "host µs", "saved MB", "of bf16's")
+    for name, one in results.items():
+        saved = f"{one['saved'] / 1e6:.0f}", f"{one['saved'] / dense['saved']:.3f}"
+        print_row(name, f"{one['time']:.0f}", f"{dense['time'] / one['time']:.2f}", f"{one['host']:.0f}", *saved)
     print_header("device µs", *PHASES)
-    for name in ("bf16", *SCALINGS):
-        if name in totals:
-            print_row(name, *(f"{totals[name][phase]:.0f}" if totals[name][phase] else "" for phase in PHASES))
+    for name, one in results.items():
+        if "output" in one:
+            print_row(name, *(f"{one[phase]:.0f}" if phase in one else "" for phase in PHASES))
 
 
 def main():
@@ -153,21 +160,24 @@ def main():
     parser.add_argument("--squares", type=int, nargs="*", default=[1024, 2048, 3072, 4096], help="to find min_features")
     parser.add_argument("--without", nargs="*", default=[], choices=list(CONTENDERS)[1:])
     options = parser.parse_args()
-    names = [name for name in CONTENDERS if name not in options.without]
-    eager = [name for name in names if name in ("bf16", *SCALINGS)]
-    jobs = [(names, options.tokens, shape, True) for shape in options.shapes]
-    jobs += [(eager, options.tokens, (size, size), False) for size in options.squares]
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU")
-    results = prepare_together_measure_alone(prepare, jobs, processes=8)
+    names, tokens = [name for name in CONTENDERS if name not in options.without], options.tokens
+    in_squares = [name for name in names if name in ("bf16", "tensorwise", "rowwise")]
+    jobs = [("set", names, tokens, options.shapes)]
+    jobs += [("squares", in_squares, tokens, [(size, size)] * SQUARE_LAYERS) for size in options.squares]
+    peers = [name for name in names if name.startswith("torchao")]
+    ahead = [([name], [shape]) for shape in options.shapes for name in peers][1:] + [(in_squares, options.shapes[::-1])]
+    jobs += [("compile", some, tokens, shapes) for some, shapes in ahead]
+    results = prepare_together_measure_alone(prepare, jobs, processes=len(jobs))
 
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "triton", "torchao"))
-    print(f"{torch.cuda.get_device_name()}, {versions}, {options.tokens} tokens")
-    print_layer_set([results[index] for index in range(len(options.shapes))])
-    print_header("square layer", "bf16 µs", *(f"{name} speed-up" for name in eager[1:]))
-    for index, size in enumerate(options.squares, len(options.shapes)):
-        dense, *others = (results[index][name]["time"] for name in eager)
-        print_row(size, f"{dense:.0f}", *(f"{dense / time:.2f}" for time in others))
+    print(f"{torch.cuda.get_device_name()}, {versions}, {tokens} tokens")
+    print_layer_set(results[0])
+    print_header("square layer", "bf16 µs", *(f"{name} speed-up" for name in in_squares[1:]))
+    for index, size in enumerate(options.squares, 1):
+        dense, *others = (results[index][name]["time"] for name in in_squares)
+        print_row(size, f"{dense / SQUARE_LAYERS:.0f}", *(f"{dense / time:.2f}" for time in others))
 
 
 if __name__ == "__main__":

@@ -150,8 +150,8 @@ class Survey:
     def __init__(self, x: Matrix, has_one_scale: bool, has_sums: bool, gpu: Gpu | None) -> None:
         tile = survey_tile(has_one_scale)
         down, across = triton.cdiv(x.rows, tile.height * tile.steps), triton.cdiv(x.columns, tile.width)
-        self._peaks = down * across if has_one_scale else across * x.rows + down * x.columns
-        self._sums = down * x.columns
+        peaks = down * across if has_one_scale else across * x.rows + down * x.columns
+        self.scratch: list[Any] = [((peaks,), torch.int32), ((down * x.columns,), torch.float32)]
         shared: dict[str, Any] = {"rows": x.rows, "ONE_SCALE": has_one_scale}
         self._survey = Launch(
             survey, down * across, gpu, warps=tile.warps, source=_source(x, tile), STEPS=tile.steps, **shared
@@ -160,9 +160,11 @@ class Survey:
         programs = triton.cdiv(longest, _SETTLED_WIDTH.value)
         self._settle = Launch(settle, programs, gpu, warps=4, columns=x.columns, down=down, across=across, **shared)
 
-    def fill(self, x: torch.Tensor, amax: torch.Tensor, sums: torch.Tensor | None) -> None:
-        peaks = x.new_empty(self._peaks, dtype=torch.int32)
-        partial_sums = None if sums is None else sums.new_empty(self._sums)
+    def fill(
+        self, new_peaks: Any, new_sums: Any, x: torch.Tensor, amax: torch.Tensor, sums: torch.Tensor | None
+    ) -> None:
+        """The first two arguments allocate the tensors that `scratch` describes."""
+        peaks, partial_sums = new_peaks(), None if sums is None else new_sums()
         self._survey.run(x, peaks, partial_sums)
         self._settle.run(peaks, partial_sums, amax, sums)
 
@@ -187,9 +189,14 @@ def _by_lines(
     length: tl.tensor,
     rule: Rule,
     CODE: tl.constexpr,
+    ONE_SCALE: tl.constexpr,
 ) -> tl.tensor:
     """The codes of `values` [line, first + i], scaled along each line. Stores their scales."""
-    if rule.mx_rule == "":
+    if ONE_SCALE:
+        scale = scale_for(magnitude_bits(tl.load(amax)), rule)
+        tl.store(scales, scale, tl.program_id(0) == 0)
+        return _codes(values, scale, uniform, rule, CODE)
+    elif rule.mx_rule == "":
         scale = scale_for(magnitude_bits(tl.load(amax + line, line < lines, other=0.0)), rule)
         tl.store(scales + line, scale, (line < lines) & (first == 0))
         return _codes(values, scale[:, None], uniform, rule, CODE)
@@ -237,35 +244,17 @@ def cast_both(
     row, column = top + tl.arange(0, source.height), left + tl.arange(0, source.width)
     values = _load(x, row, column, rows, source)
     uniform = None if seed is None else noise(tl.load(seed), row[:, None], column[None, :])
-    if ONE_SCALE:
-        scale = scale_for(magnitude_bits(tl.load(amax)), rule)
-        encoded = _codes(values, scale, uniform, rule, CODE)
-
+    # Under one scale the codes could be made once and stored twice, but ptxas 12.8 then stores undefined bytes.
     if codes is not None:
-        if ONE_SCALE:
-            tl.store(scales, scale, tile == 0)
-        else:
-            encoded = _by_lines(values, uniform, amax, scales, row, rows, left, padded_columns, rule, CODE)
+        encoded = _by_lines(values, uniform, amax, scales, row, rows, left, padded_columns, rule, CODE, ONE_SCALE)
         _store(codes, encoded, row, rows, column, padded_columns)
     if turned_codes is not None:
-        if ONE_SCALE:
-            tl.store(turned_scales, scale, tile == 0)
-            turned = encoded.T
-        else:
-            turned_uniform = None if seed is None else uniform.T  # type: ignore[union-attr]
-            turned = _by_lines(
-                values.T,
-                turned_uniform,
-                amax + rows,
-                turned_scales,
-                column,
-                source.columns,
-                top,
-                padded_rows,
-                rule,
-                CODE,
-            )
-        _store(turned_codes, turned, column, source.columns, row, padded_rows)
+        values, uniform = values.T, None if seed is None else uniform.T  # type: ignore[union-attr]
+        amax, columns = amax if ONE_SCALE else amax + rows, source.columns
+        turned = _by_lines(
+            values, uniform, amax, turned_scales, column, columns, top, padded_rows, rule, CODE, ONE_SCALE
+        )
+        _store(turned_codes, turned, column, columns, row, padded_rows)
 
 
 def plan_cast_both(

@@ -78,8 +78,8 @@ def forward(
     rows, turned = phases.cast_input(as_rows(x), recipe, turned=weight_grad)
     codes, amax = phases.cast_weight(weight, recipe)
     out = phases.output(rows, codes, None if bias is None else bias.to(dtype), recipe, dtype)
-    # Autograd would not let the next layer overwrite a view, and nothing else holds this memory.
-    out = torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], len(weight)))
+    if x.dim() != 2:  # Autograd would not let the next layer overwrite a view, and nothing else holds this memory.
+        out = torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], len(weight)))
     return out, saved_for(x, weight, bias, recipe, amax, turned)
 
 
@@ -100,7 +100,7 @@ def backward(grad_output: torch.Tensor, saved: Saved, input_grad: bool, as_float
     if input_grad:
         product = phases.float8_input_gradient if as_float8 else phases.input_gradient
         grad_x = product(grad, phases.turn_weight(weight, saved.weight_amax, recipe), recipe, saved.input_dtype)
-        grad_x, grad = grad_x.view(saved.input_shape), None
+        grad_x, grad = grad_x if len(saved.input_shape) == 2 else grad_x.view(saved.input_shape), None
     if saved.input_codes is not None and saved.input_scales is not None:
         grad_weight = phases.weight_gradient(turned_grad, Copy(saved.input_codes, saved.input_scales), weight, recipe)
     return Gradients(grad_x, grad_weight, None if sums is None else sums.to(saved.bias_dtype))

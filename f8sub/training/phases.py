@@ -8,11 +8,12 @@ import torch
 
 from .. import hardware
 from ..backends import ops
-from ..backends.product import Recipe
+from ..backends.choose import multiply
+from ..backends.product import Operands, Recipe
 from ..grid import Axis, Grid
 from ..specs import ActivationSpec, Float8MMConfig
 from ..tensor.float8_tensor import wrap
-from .casts import Copy, cast_both, survey
+from .casts import Copy, cast_both, is_traced, survey
 from .recipe import SCALINGS, TrainingRecipe
 
 _GRADIENT_GROUP = 16
@@ -56,18 +57,18 @@ def cast_gradient(
 
 def output(x: Copy, weight: Copy, bias: torch.Tensor | None, recipe: TrainingRecipe, dtype: torch.dtype) -> Any:
     with labelled("output"):
-        return ops.linear(*x, *weight, bias, None, _text(recipe, dtype, is_forward=True))
+        return _product(x, weight, bias, _settings(recipe, dtype, is_forward=True))
 
 
 def input_gradient(grad: Copy, turned_weight: Copy, recipe: TrainingRecipe, dtype: torch.dtype) -> torch.Tensor:
     with labelled("input_gradient"):
-        return ops.linear(*grad, *turned_weight, None, None, _text(recipe, dtype))
+        return _product(grad, turned_weight, None, _settings(recipe, dtype))
 
 
 def float8_input_gradient(grad: Copy, turned_weight: Copy, recipe: TrainingRecipe, dtype: torch.dtype) -> torch.Tensor:
     with labelled("input_gradient"):
         device = grad.codes.device
-        text = _text(recipe, dtype, code_dtype=hardware.dtype_on(device, recipe.gradient_dtype))
+        text = _text(*_settings(recipe, dtype), hardware.dtype_on(device, recipe.gradient_dtype))
         codes, scales = ops.linear_to_float8(*grad, *turned_weight, None, None, _new_seed(device, recipe), text)
         return wrap(codes, scales, Grid((Axis(1), Axis(_GRADIENT_GROUP, is_k=True))), dtype, None, recipe.mm_config)
 
@@ -76,8 +77,8 @@ def weight_gradient(turned_grad: Copy, turned_x: Copy, weight: torch.Tensor, rec
     """None if it was added to `weight.main_grad`."""
     with labelled("weight_gradient"):
         if not recipe.use_main_grad:
-            return ops.linear(*turned_grad, *turned_x, None, None, _text(recipe, weight.dtype))
-        ops.add_linear_(main_grad_of(weight), *turned_grad, *turned_x, _text(recipe, torch.float32))
+            return _product(turned_grad, turned_x, None, _settings(recipe, weight.dtype))
+        ops.add_linear_(main_grad_of(weight), *turned_grad, *turned_x, _text(*_settings(recipe, torch.float32)))
         return None
 
 
@@ -97,23 +98,35 @@ def _new_seed(device: torch.device, recipe: TrainingRecipe) -> torch.Tensor | No
     return torch.randint(1 << 62, (1,), device=device) if recipe.stochastic_rounding else None
 
 
-def _text(
-    recipe: TrainingRecipe, dtype: torch.dtype, *, is_forward: bool = False, code_dtype: torch.dtype | None = None
-) -> str:
+def _product(left: Copy, right: Copy, bias: torch.Tensor | None, settings: tuple[Any, ...]) -> torch.Tensor:
+    if is_traced(left.codes):
+        return ops.linear(*left, *right, bias, None, _text(*settings))
+    return multiply(_product_recipe(*settings), Operands(left.codes, left.scales, right.codes, right.scales, bias))
+
+
+def _settings(recipe: TrainingRecipe, dtype: torch.dtype, *, is_forward: bool = False) -> tuple[Any, ...]:
+    """Plain values, on which Dynamo can guard."""
     config = recipe.mm_config
-    is_fast = config.use_fast_accum and is_forward
-    return _constant_text(recipe.scaling, dtype, code_dtype, config.emulate, is_fast, config.backend)
+    return recipe.scaling, dtype, config.emulate, config.use_fast_accum and is_forward, config.backend
 
 
-@torch.compiler.assume_constant_result  # Dynamo cannot trace JSON, and guards only on plain arguments.
-def _constant_text(*settings: Any) -> str:
-    return _cached_text(*settings)
+@torch.compiler.assume_constant_result  # Dynamo cannot trace JSON.
+def _text(*settings: Any) -> str:
+    return _cached_text(_product_recipe(*settings))
+
+
+_cached_text = functools.cache(Recipe.to_text)
 
 
 @functools.cache
-def _cached_text(
-    scaling: str, dtype: torch.dtype, code_dtype: torch.dtype | None, emulate: bool, is_fast: bool, backend: str | None
-) -> str:
+def _product_recipe(
+    scaling: str,
+    dtype: torch.dtype,
+    emulate: bool,
+    is_fast: bool,
+    backend: str | None,
+    code_dtype: torch.dtype | None = None,
+) -> Recipe:
     axes, config = SCALINGS[scaling].axes, Float8MMConfig(emulate, is_fast, backend=backend)
     result = None if code_dtype is None else ActivationSpec(code_dtype, 1, _GRADIENT_GROUP)
-    return Recipe(axes, axes, None, config, dtype, output=result).to_text()
+    return Recipe(axes, axes, None, config, dtype, output=result)

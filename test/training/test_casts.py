@@ -42,7 +42,8 @@ def by_kernels(x, scaling, dtype, seed, device):
 
     (axes, rule, _), (amax, sums) = SCALINGS[scaling], casts.survey(x, scaling, sums=True)
     if rule.mx_rule is None:
-        transposing.Survey(Matrix.of(x), axes[0].is_whole, True, None).fill(x, amax.fill_(-1), sums.fill_(-1))
+        kernel = transposing.Survey(Matrix.of(x), axes[0].is_whole, True, None)
+        kernel.fill(*casts._allocators(kernel.scratch, device), x, amax.fill_(-1), sums.fill_(-1))
     parts = casts._empty_copies(x, amax, seed, scaling, dtype, True, True)
     for part in parts:
         part.view(torch.uint8).fill_(0x55)
@@ -69,6 +70,7 @@ def with_bad_numbers():
 
 CASES = {
     "aligned": (lambda: uneven(288, 528, dtype=torch.bfloat16, block=3), E4M3, None),
+    "aligned-float32": (lambda: uneven(288, 528, block=3), E4M3, None),
     "ragged-stochastic": (lambda: uneven(301, 131, dtype=torch.float16, block=3).t(), E5M2, -(2**40) - 5),
     "bad-numbers": (with_bad_numbers, E4M3, None),
 }
