@@ -80,7 +80,8 @@ def is_fastest(product: Product) -> bool:
     """As measured on an H100, against the Gluon kernels."""
     m, scaling = product.mnk[0], _scaling(product)
     is_fast_by_rows = scaling == "row" and product.recipe.mm_config.use_fast_accum
-    return (scaling == "tensor" and m > tiles.FEW_TOKENS) or (is_fast_by_rows and m >= 512)
+    is_like_training = product.recipe.cast is None and m >= 4096
+    return (scaling == "tensor" and m > tiles.FEW_TOKENS and not is_like_training) or (is_fast_by_rows and m >= 512)
 
 
 def plan(product: Product) -> Plan:

@@ -57,6 +57,8 @@ def test_reference_on_a_gpu(case):
 
 @each_case
 def test_triton(case, kernel_device):
+    if kernel_device.type == "cpu" and case.granularity == "mx" and case.k >= 2048:
+        pytest.skip("steps of 32 make a long K too slow for the interpreter")
     assert_conforms(case, kernel_device, "triton")
 
 
