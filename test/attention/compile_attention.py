@@ -29,10 +29,10 @@ def main(card):
         print(json.dumps([kernel.name, uses_mma]), flush=True)
 
     Launch.run = compile_only
-    for head_size, mask in (128, torch.ones(1, 1, 1, 4096, dtype=torch.bool)), (256, None):
+    for head_size, mask in (128, torch.ones(1, 1, 1, 65536, dtype=torch.bool)), (256, None):
         query = torch.zeros(1, 8, 1, head_size, dtype=torch.bfloat16)
-        codes = torch.zeros(1, 2, 4096, head_size, dtype=hardware.native_dtype(torch.float8_e4m3fn, gpu))
-        cache = [codes, torch.zeros(1, 2, 4096, 1)] * 2
+        codes = torch.zeros(1, 2, 65536, head_size, dtype=hardware.native_dtype(torch.float8_e4m3fn, gpu))
+        cache = [codes, torch.zeros(1, 2, 65536, 1)] * 2
         ops.decode(query, *cache, mask, 0.1)
     ops.append(query[:, :2], query[:, :2], torch.ones(2), None, torch.tensor([0]), *cache)
 

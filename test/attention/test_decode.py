@@ -106,6 +106,15 @@ def test_a_window_far_into_a_long_split(place, monkeypatch):
     assert_matches(sdpa(*given, mask), exact(*given, mask))
 
 
+@pytest.mark.parametrize(("heads", "size"), [(1, 64), (16, 128)])
+def test_eight_warps(place, heads, size, monkeypatch):
+    monkeypatch.setattr(tiles, "_splits", lambda *_: 1)
+    assert tiles.for_decode(1, 2100, size, GPUS["H100"]).warps == 8
+    given = operands(place, batch=1, heads=heads, key_heads=1, length=2100, size=size)
+    mask = torch.arange(2100, device=place) % 7 > 0
+    assert_matches(sdpa(*given, mask), exact(*given, mask))
+
+
 def test_a_mask_for_each_head(place):
     given = operands(place, length=100)
     slopes = -torch.arange(4, device=place).view(4, 1, 1) * torch.arange(100, device=place) / 16

@@ -56,7 +56,6 @@ class _Shape(NamedTuple):
     width: tl.constexpr  # The head size, rounded up to a power of two.
     stages: tl.constexpr
     scanned: tl.constexpr
-    warmed: tl.constexpr
     has_ptx: tl.constexpr
 
 
@@ -208,17 +207,6 @@ def _sum_over_warps(parts: tl.tensor) -> tl.tensor:
     return first + second
 
 
-@triton.jit
-def _warm_cache(codes: tl.tensor, step: tl.tensor, walk: tl.tuple, shape: _Shape) -> None:
-    """Start a split's first tiles towards L2. Unlike a load, this need not wait for the mask or the kernel before."""
-    start, last, stride = walk
-    TILE: tl.constexpr = shape.warps * shape.step
-    place = tl.arange(0, shape.warmed)[:, None]
-    key = tl.minimum(start + place // TILE * stride + place % TILE, last).to(tl.int64)
-    lines = codes + key * step + tl.arange(0, (shape.width + 127) // 128)[None, :] * 128
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
-
-
 @triton.jit(do_not_specialize=["splits"])
 def decode(
     queries: tl.tensor,
@@ -244,6 +232,7 @@ def decode(
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """With IS_SPLIT, `out` takes [head, split, head size] results in float32, and after them their log masses."""
+    await_inputs(DEPENDENT_LAUNCH)
     TILE: tl.constexpr = shape.warps * shape.step
     split, first_row = tl.program_id(0) % splits, tl.program_id(0) // splits * layout.rows
     batch, head = (first_row // layout.heads).to(tl.int64), (first_row % layout.heads).to(tl.int64)
@@ -255,10 +244,6 @@ def decode(
         values + batch * value_strides.batch + key_head * value_strides.head,
         value_scales + batch * value_scale_strides.batch + key_head * value_scale_strides.head,
     )
-    if shape.warmed:
-        _warm_cache(cache[0], layout.key_step, (split * TILE, length - 1, splits * TILE), shape)
-        _warm_cache(cache[2], layout.value_step, (split * TILE, length - 1, splits * TILE), shape)
-    await_inputs(DEPENDENT_LAUNCH)
 
     queries += batch * query_strides.batch + (head + row) * query_strides.head + column * layout.query_step
     inside = (row < layout.rows) & (column < shape.head_size)
@@ -307,16 +292,7 @@ def plan_decode(
     hidden_bias = torch.finfo(mask.dtype).min if mask is not None and mask.is_floating_point() else 0.0
     layout = _Layout._make([*steps, hidden_bias, heads, heads_per_key, rows])
     width = max(32, triton.next_power_of_2(head_size))
-    constants = (
-        tile.warps,
-        tiles.padded_rows(rows, gpu),
-        tile.step,
-        head_size,
-        width,
-        tile.stages,
-        tile.scanned,
-        tile.warmed,
-    )
+    constants = tile.warps, tiles.padded_rows(rows, gpu), tile.step, head_size, width, tile.stages, tile.scanned
     names = "query", "key", "key_scale", "value", "value_scale"
     head_strides: dict[str, Any] = {
         f"{name}_strides": _Heads(*_broadcast_strides(part)[:2])

@@ -15,18 +15,18 @@ class DecodeTile(NamedTuple):
     stages: int
     splits: int  # Programs that share one head's keys.
     scanned: int  # Entries of the mask that a program looks at in one go.
-    warmed: int  # Keys that a program sends for before it has seen the mask.
 
 
 def for_decode(groups: int, keys: int, head_size: int, gpu: Gpu | None) -> DecodeTile:
-    """For so many groups of query heads, over the whole batch, that each read `keys` keys. Fitted on an H100."""
-    splits = _splits(groups, keys, gpu.processors if gpu else 8)
-    is_long = keys >= 4096 * splits  # Short steps start and finish sooner, and long ones take fewer instructions.
-    step, stages = (64, 3) if head_size <= 64 else (16, 3) if head_size > 128 else (32, 3) if is_long else (16, 5)
-    if gpu is not None and gpu.is_amd:  # It has 64 KB of shared memory.
-        step, stages = min(step, 32), 3
-    warmed = 256 if gpu is not None and gpu.has_dependent_launch else 0
-    return DecodeTile(4, step, stages, max(1, min(splits, keys // (4 * step))), 8192 if is_long else 2048, warmed)
+    """For so many groups of query heads, over the whole batch, that each read `keys` keys. Fitted on an H100.
+
+    An SM needs eight warps to keep up under a mask. Over a short split, merging them costs more than that gains.
+    """
+    processors, step = gpu.processors if gpu else 8, 32 if head_size <= 64 else 16
+    splits = max(1, min(_splits(groups, keys, processors), keys // (4 * step)))
+    has_room = head_size <= 128 and not (gpu and gpu.is_amd)  # In shared memory.
+    warps = 8 if has_room and groups * splits <= processors and keys >= 2048 * splits else 4
+    return DecodeTile(warps, step, 3, splits, 8192 if keys >= 4096 * splits else 2048)
 
 
 def _splits(groups: int, keys: int, processors: int) -> int:
