@@ -123,9 +123,10 @@ def prepare(job):
         for name in names if kind == "set" else ():
             results[name]["saved"] = sum(saved_bytes(layer, x) for layer, x, _ in cases[name])
             results[name]["host"] = host_times({name: calls[name]}, 2, rounds=5)[name]
-            if not name.startswith("torchao") and "fast" not in name:
-                call = functools.partial(labelled_dense_step, cases[name]) if name == "bf16" else calls[name]
-                results[name] |= phase_times(call)
+        for name in {"bf16", *SCALINGS}.intersection(names):
+            call = functools.partial(labelled_dense_step, cases[name]) if name == "bf16" else calls[name]
+            phases = phase_times(call)
+            results[name] |= dict(phases) | {"device": sum(phases.values())}
         return results
 
     return measure
@@ -174,10 +175,12 @@ def main():
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "triton", "torchao"))
     print(f"{torch.cuda.get_device_name()}, {versions}, {tokens} tokens")
     print_layer_set(results[0])
-    print_header("square layer", "bf16 µs", *(f"{name} speed-up" for name in in_squares[1:]))
+    columns = [(name, measure) for measure in ("time", "device") for name in in_squares[1:]]
+    print_header("square layer", "bf16 µs", *(f"{name}, {measure} speed-up" for name, measure in columns))
     for index, size in enumerate(options.squares, 1):
-        dense, *others = (results[index][name]["time"] for name in in_squares)
-        print_row(size, f"{dense / SQUARE_LAYERS:.0f}", *(f"{dense / time:.2f}" for time in others))
+        dense = results[index]["bf16"]
+        ratios = (dense[measure] / results[index][name][measure] for name, measure in columns)
+        print_row(size, f"{dense['time'] / SQUARE_LAYERS:.0f}", *(f"{ratio:.2f}" for ratio in ratios))
 
 
 if __name__ == "__main__":

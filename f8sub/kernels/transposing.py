@@ -44,14 +44,13 @@ class Tile(NamedTuple):
 
 
 def survey_tile(has_one_scale: bool) -> Tile:
-    return Tile(32, 256, 8, 4)
+    """Both rules were fitted on an H100. The amax of rows and columns is found sooner by fewer warps."""
+    return Tile(32, 256, 8, 4) if has_one_scale else Tile(32, 256, 4, 2)
 
 
 def cast_tile(is_mx: bool, is_stochastic: bool) -> Tile:
     """An MX block's amax should not cross warps, and noise takes a register for each element."""
-    if is_mx:
-        return Tile(32, 32 if is_stochastic else 64, 1)
-    return Tile(64 if is_stochastic else 128, 64, 4)
+    return Tile(32, 32 if is_stochastic else 64, 1) if is_mx else Tile(64, 64, 4)
 
 
 class _Source(NamedTuple):

@@ -130,7 +130,8 @@ def _plan_survey(x: torch.Tensor, name: str, has_sums: bool) -> Callable[..., An
         from ..kernels.transposing import Survey
 
         kernel = Survey(Matrix.of(x), scaling.axes[0].is_whole, has_sums, gpu)
-        fill = functools.partial(kernel.fill, *_allocators(kernel.scratch, x.device))
+        new_peaks, new_partial_sums = _allocators(kernel.scratch, x.device)
+        fill = functools.partial(kernel.fill, new_peaks, new_partial_sums)
 
     def run(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         amax, sums = new_amax(), new_sums()

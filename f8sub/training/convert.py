@@ -12,7 +12,7 @@ from ..specs import is_emulated
 from .linear import Float8Linear
 from .recipe import TrainingRecipe, checked_recipe
 
-MIN_FEATURES = 2048
+MIN_FEATURES = 4096  # The smallest square layer that wins in eager mode in bench/training.py, on an H100.
 
 
 @dataclass(frozen=True, repr=False)

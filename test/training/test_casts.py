@@ -100,8 +100,9 @@ def test_a_survey_of_more_tiles_than_are_settled_at_once(scaling):
 
 
 @each_scaling
-def test_one_copy_alone_is_the_same(device, scaling):
-    x = uneven(288, 528, dtype=torch.bfloat16, device=device, block=3)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_one_copy_alone_is_the_same(device, scaling, dtype):
+    x = uneven(288, 528, dtype=dtype, device=device, block=3)
     plain, turned = both(x.cpu(), scaling)
     assert_same_bits(both(x, scaling, turned=False)[0], plain)
     assert_same_bits(both(x, scaling, plain=False)[1], turned)
