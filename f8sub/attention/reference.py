@@ -47,7 +47,14 @@ def encoded(states: torch.Tensor, static: torch.Tensor | None, dtype: torch.dtyp
 
 def append(*tensors: torch.Tensor) -> None:
     keys, values, static_keys, static_values, slots, *cache = tensors
+    if not len(slots):
+        return
+    # Selecting the tokens that fit would wait for the device, which a CUDA graph cannot. So the others repeat the write
+    # of one that does; and if none does, they rewrite what a slot holds.
     fits = (slots >= 0) & (slots < cache[0].shape[2])
+    tokens = torch.where(fits, torch.arange(len(slots), device=slots.device), fits.int().argmax())
+    slots, any_fits = slots[tokens].clamp(0, cache[0].shape[2] - 1), fits.any()
     new = *encoded(keys, static_keys, cache[0].dtype), *encoded(values, static_values, cache[2].dtype)
     for stored, part in zip(cache, new, strict=True):
-        stored.view(torch.uint8)[:, :, slots[fits]] = part.view(torch.uint8)[:, :, fits]
+        stored, part = stored.view(torch.uint8), part.view(torch.uint8)
+        stored[:, :, slots] = torch.where(any_fits, part[:, :, tokens], stored[:, :, slots])

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 
 from .. import numerics
 from ..grid import Axis
@@ -24,11 +25,12 @@ def attend(
     scale: float | None = None,
 ) -> torch.Tensor:
     """SDPA over a cache, as `ops` defines one. Query heads share its heads in groups."""
+    query = _autocast(query)
     if attn_mask is not None:
+        attn_mask = attn_mask if attn_mask.dtype == torch.float32 else _autocast(attn_mask)
         attn_mask = _checked_mask(attn_mask, (*query.shape[:3], cache[0].shape[2]), query.dtype, is_causal)
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(kind := query.device.type):
-        query = query if query.dtype == torch.float64 else query.to(torch.get_autocast_dtype(kind))
     needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (query, attn_mask))
+    needs_gradient |= forward_ad._current_level >= 0  # Else the op would give tangents of zero.
     is_step = query.shape[2] == 1 and query.numel() > 0 and cache[0].numel() > 0
     if is_step and not (is_causal or dropout_p or needs_gradient):
         return ops.decode(query, *cache, attn_mask, 1 / math.sqrt(query.shape[3]) if scale is None else scale)
@@ -45,6 +47,13 @@ def attend(
     return F.scaled_dot_product_attention(
         query, keys, values, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=group > 1
     )
+
+
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+    is_cast = torch._C._is_any_autocast_enabled() and tensor.is_floating_point() and tensor.dtype != torch.float64
+    if is_cast and torch.is_autocast_enabled(kind := tensor.device.type):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
 
 
 def _checked_mask(mask: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, is_causal: bool) -> torch.Tensor:
@@ -98,7 +107,9 @@ def _sdpa(
     query, attn_mask = _dense(query), _dense(attn_mask)
     cache = *_codes_and_scales(key), *_codes_and_scales(value)
     is_uniform = query.dtype == key.dtype == value.dtype or torch._C._is_any_autocast_enabled()
-    if len(cache) == 4 and is_uniform and _is_cache_of(query, cache[0], cache[2], enable_gqa):
+    if type(attn_mask).__module__ == "torch.nn.attention.bias":  # It holds no values, and has its own handler.
+        function = attn_mask._dispatch  # type: ignore[union-attr]
+    elif len(cache) == 4 and is_uniform and _is_cache_of(query, cache[0], cache[2], enable_gqa):
         return attend(query, cache, attn_mask, dropout_p, is_causal, scale)
     dense = query, _dense(key), _dense(value)
     return function(*dense, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

@@ -25,26 +25,22 @@ class Reading(NamedTuple):
 
     cache: Sequence[torch.Tensor]  # See `ops`.
     positions: torch.Tensor | None = None  # Of each slot's token, negative if it has none. None means 0, 1, 2...
+    length: int = 0  # The tokens so far, dropped ones too; or, in a graph, a bound on them.
     query_quantizer: Float8Quantizer | None = None
     needs_gradient: bool = False
 
     def attend(
-        self,
-        query: torch.Tensor,
-        attn_mask: torch.Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        *,
-        scale: float | None = None,
-        enable_gqa: bool = False,
+        self, query: torch.Tensor, attn_mask: torch.Tensor | None = None, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
+        """It takes SDPA's arguments, less the keys and values."""
+        kwargs.pop("enable_gqa", None)  # Heads are always shared, since repeating them was only noted.
         rounded = query.detach()
         if self.query_quantizer is not None:
             by_head = rounded.transpose(0, 1)
             rounded = self.query_quantizer(by_head.flatten(1)).view(by_head.shape).transpose(0, 1)
         if attn_mask is not None:
             attn_mask = self._by_slot(attn_mask)
-        out = attend(rounded, self.cache, attn_mask, dropout_p, is_causal, scale)
+        out = attend(rounded, self.cache, attn_mask, *args, **kwargs)
         if not (torch.is_grad_enabled() and (self.needs_gradient or query.requires_grad)):
             return out
         if torch.compiler.is_compiling():
@@ -54,6 +50,11 @@ class Reading(NamedTuple):
     def _by_slot(self, mask: torch.Tensor) -> torch.Tensor:
         if self.positions is None:
             return mask[..., : self.cache[0].shape[2]]
+        if 1 < mask.shape[-1] < self.length:
+            raise ValueError(
+                f"A Float8KVCache needs a mask with a column for each of {self.length} tokens, also in a sliding "
+                f"layer; got {mask.shape[-1]} columns"
+            )
         hidden = False if mask.dtype == torch.bool else -torch.inf
         return mask[..., self.positions.clamp(0, mask.shape[-1] - 1)].masked_fill(self.positions < 0, hidden)
 

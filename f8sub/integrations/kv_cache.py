@@ -6,20 +6,22 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..attention.scales import Quantizers, TakesScales, stored_quantizers, update_hook_
+from ..attention.states import CachedStates
+
+_import_error = None
 try:
     from transformers import Cache, PreTrainedConfig
     from transformers.cache_utils import get_layer_types_and_kwargs
-except ImportError as error:
-    raise ImportError("Float8KVCache needs transformers 5.17 or later: pip install -U transformers") from error
 
-from ..attention.scales import Quantizers, TakesScales, stored_quantizers, update_hook_
-from ..attention.states import CachedStates
-from .kv_layer import Float8Layer
+    from .kv_layer import Float8Layer, is_in_graph
+except ImportError as error:  # `from f8sub import *` must work without it.
+    Cache, _import_error = object, error  # type: ignore[assignment, misc]
 
 _WINDOWS = {"full_attention": None, "sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 
 
-class Float8KVCache(Cache, TakesScales):
+class Float8KVCache(TakesScales, Cache):
     """Keys and values as e4m3 codes, which SDPA reads in place. Pass it to a model as `past_key_values`.
 
     Each head of each token gets its own scale, unless the model has stored ones, from `calibrate_` or a checkpoint.
@@ -31,6 +33,9 @@ class Float8KVCache(Cache, TakesScales):
     """
 
     def __init__(self, config: Any, max_cache_len: int | None = None) -> None:
+        if _import_error is not None:
+            message = "Float8KVCache needs transformers 5.17 or later: pip install -U transformers"
+            raise ImportError(message) from _import_error
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"Float8KVCache takes a model's config, as in model.config; got a {type(config).__name__}")
         if max_cache_len is not None and (type(max_cache_len) is not int or max_cache_len < 1):
@@ -42,6 +47,7 @@ class Float8KVCache(Cache, TakesScales):
         windows = [getattr(decoder, setting) if (setting := _WINDOWS[kind]) else None for kind in kinds]
         super().__init__(layers=[Float8Layer(max_cache_len, window) for window in windows])
         self.offered = None
+        self._is_read_by_other_layers = bool(getattr(decoder, "num_kv_shared_layers", None))
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -54,10 +60,26 @@ class Float8KVCache(Cache, TakesScales):
         quantizers = offered[1] if offered is not None and offered[0] in (layer_idx, None) else {}
         if offered is None and not torch.compiler.is_compiling():
             quantizers = _adopt(sys._getframe(1).f_locals.get("self"))
+        if self._is_read_by_other_layers:  # Their queries would be rounded with this layer's scale.
+            quantizers = {part: quantizer for part, quantizer in quantizers.items() if part != "q"}
         if layer_idx == 0 and isinstance(length := layer.get_seq_length(), torch.Tensor):  # A graph cannot raise.
             message = "This Float8KVCache is full. Give it a larger max_cache_len, or call reset()."
             torch._assert_async(length + key_states.shape[2] <= layer.max_length, message)
         return layer.update(key_states, value_states, quantizers)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """A model asks before it runs its layers, and generate asks outside its compiled step."""
+        if not is_in_graph(self.layers[0].length):
+            first, last = self.layers[0].get_seq_length(), self.layers[-1].get_seq_length()
+            if first != last:
+                way_out = f"Call crop({last}) to undo it" if last else "Call reset()"
+                raise RuntimeError(
+                    f"This Float8KVCache holds {first} tokens in its first layer and {last} in its last, as after a "
+                    f"call of the model that failed half way. {way_out}, or make a new cache from this model's config."
+                )
+            for layer in self.layers:
+                layer.settle()
+        return super().get_mask_sizes(query_length, layer_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
         for layer in self.layers:  # If one layer refuses, none may have changed.

@@ -4,6 +4,7 @@ Token `t` lives in slot `t % capacity`. A full-attention layer has a slot for ev
 window, and then is a ring, whose slots are matched to the mask's columns when it is read.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -30,15 +31,39 @@ class Float8Layer(CacheLayerMixin):
         self.cache: list[torch.Tensor] = []
         self.length: Any = 0  # With a maximum it is a tensor, which a CUDA graph can advance.
         self._first_kept = 0  # As of the last crop.
+        self._settles_between_graphs = False
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        self.dtype, self.device, self.batch_size = key_states.dtype, key_states.device, len(key_states)
-        slots = 0 if self.max_length is None else self._capacity_for(self.max_length)
-        self.cache = _empty_cache(key_states, value_states, slots)
-        if self.max_length is not None:
-            self.length = torch.zeros((), dtype=torch.int64, device=self.device)
-        self.is_initialized = True
+        self.dtype, self.batch_size, self.is_initialized = key_states.dtype, len(key_states), True
+        self.cache = _empty_cache(key_states, value_states, 0)
+        if not (torch.compiler.is_compiling() and self._settles_between_graphs):
+            self._preallocate()
+
+    def settle(self) -> None:
+        """Called outside any graph, before a call of the model.
+
+        What a CUDA graph allocates lasts only until the next one runs, and generate compiles a chunked prefill. So that
+        graph allocates as a growing cache does, and its tokens move to their lasting place here.
+        """
+        self._settles_between_graphs = not self.is_initialized
+        if self.is_initialized:
+            self._preallocate()
+
+    def _preallocate(self) -> None:
+        if self.max_length is None or self._is_preallocated:
+            return
+        self._move_to(self._capacity_for(self.max_length))
+        with _for_any_mode():
+            self.length = torch.full((), self.length, dtype=torch.int64, device=self.device)
         self._pin()
+
+    @property
+    def _is_preallocated(self) -> bool:
+        return isinstance(self.length, torch.Tensor)
+
+    @property
+    def device(self) -> torch.device:
+        return self.cache[0].device
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, quantizers: Quantizers | None = None
@@ -56,7 +81,7 @@ class Float8Layer(CacheLayerMixin):
         reading = Reading(*seen, quantizers.get("q"), key_states.requires_grad or value_states.requires_grad)
         return CachedStates(reading, True, key_states.dtype), CachedStates(reading, False, key_states.dtype)
 
-    def _write(self, start: Any, *new: Any) -> tuple[list[torch.Tensor], torch.Tensor | None]:
+    def _write(self, start: Any, *new: Any) -> tuple[list[torch.Tensor], torch.Tensor | None, int]:
         """Store keys and values under their static scales. Returns what they attend to, as a `Reading` holds it."""
         tokens, is_known = new[0].shape[2], not isinstance(start, torch.Tensor)
         end: Any = start + tokens if is_known else self.max_length  # Where the length is unknown, its bound.
@@ -64,10 +89,10 @@ class Float8Layer(CacheLayerMixin):
         capacity, positions = self.cache[0].shape[2], self._arange(start, tokens)
         if end <= capacity:
             ops.append(*new, positions, *self.cache)
-            return [part[:, :, :end] for part in self.cache] if end < capacity else self.cache, None
+            return [part[:, :, :end] for part in self.cache] if end < capacity else self.cache, None, end
         if tokens == 1:
             ops.append(*new, positions % capacity, *self.cache)
-            return self.cache, self._positions_in_ring(start + 1)
+            return self.cache, self._positions_in_ring(start + 1), end
 
         # The last of these tokens take slots that the first still attend to, so attention gets a copy.
         seen, seen_positions = _empty_cache(new[0], new[1], tokens), None
@@ -77,16 +102,11 @@ class Float8Layer(CacheLayerMixin):
             seen_positions = torch.cat([self._positions_in_ring(start), positions])
         is_kept = positions >= start + tokens - capacity
         ops.append(*new, torch.where(is_kept, positions % capacity, -1), *self.cache)
-        return seen, seen_positions
+        return seen, seen_positions, end
 
     def get_seq_length(self) -> Any:
         """An int; or, while a graph is being made that must serve every length, a tensor."""
-        if not isinstance(self.length, torch.Tensor):
-            return self.length
-        is_in_graph = torch.compiler.is_compiling() or (
-            self.length.is_cuda and torch.cuda.is_current_stream_capturing()
-        )
-        return self.length if is_in_graph else int(self.length)
+        return self.length if is_in_graph(self.length) else int(self.length)
 
     def room_for(self, tokens: int) -> Any:
         """The length, if so many more tokens fit."""
@@ -118,13 +138,13 @@ class Float8Layer(CacheLayerMixin):
         """What the slots hold is never read again, so it may stay."""
         self._set_length(0)
         self._first_kept = 0
-        if self.max_length is None:
+        if not self._is_preallocated:
             self.cache, self.is_initialized = [], False
 
     def activate_past_recording(self) -> None:
         """Keep tokens that leave the window, so that any crop is possible."""
         self.record_past = True
-        if self.is_initialized and self.max_length is not None:
+        if self.max_length is not None and self._is_preallocated:
             self._grow(self.max_length)
 
     def length_after_crop(self, tokens: int) -> int:
@@ -156,7 +176,8 @@ class Float8Layer(CacheLayerMixin):
             return
         rows = torch.arange(self.batch_size, device=self.device)[torch.as_tensor(indices, device=self.device)]
         if len(rows) != self.batch_size:
-            self.cache, self.batch_size = [_bits(part)[rows].view(part.dtype) for part in self.cache], len(rows)
+            with _for_any_mode():
+                self.cache, self.batch_size = [_bits(part)[rows].view(part.dtype) for part in self.cache], len(rows)
             self._pin()
             return
         length = self.get_seq_length()
@@ -166,6 +187,14 @@ class Float8Layer(CacheLayerMixin):
 
     def offload(self) -> None:
         raise NotImplementedError("A Float8KVCache cannot be offloaded; use DynamicCache(offloading=True)")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """pickle writes a float8 tensor, and then cannot read it."""
+        return vars(self) | {"cache": [(_bits(part), part.dtype) for part in self.cache]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, cache=[bits.view(dtype) for bits, dtype in state["cache"]])
+        self._pin()
 
     def _check_fit(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         for states, codes in (keys, self.cache[0]), (values, self.cache[2]):
@@ -183,8 +212,12 @@ class Float8Layer(CacheLayerMixin):
         """By a sixty-fourth: that copying is little beside attention's reading, and few slots stand empty."""
         if self._capacity_for(tokens) <= self.cache[0].shape[2]:
             return
-        slots = self.max_length or -(-(tokens + tokens // 64) // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
-        grown = _empty_cache(self.cache[0], self.cache[2], self._capacity_for(slots))
+        slots = -(-(tokens + tokens // 64) // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
+        self._move_to(self._capacity_for(min(slots, self.max_length or slots)))
+
+    def _move_to(self, capacity: int) -> None:
+        with _for_any_mode():
+            grown = _empty_cache(self.cache[0], self.cache[2], capacity)
         self._first_kept = self._first_token()
         positions = self._arange(self._first_kept, self.get_seq_length() - self._first_kept)
         for old, part in zip(self.cache, grown, strict=True):
@@ -214,7 +247,7 @@ class Float8Layer(CacheLayerMixin):
         return torch.arange(start, start + count, device=self.device)
 
     def _set_length(self, length: Any) -> None:
-        if not isinstance(self.length, torch.Tensor):
+        if not self._is_preallocated:
             self.length = length
         elif isinstance(length, torch.Tensor):
             self.length.copy_(length)
@@ -223,9 +256,21 @@ class Float8Layer(CacheLayerMixin):
 
     def _pin(self) -> None:
         """torch.compile leaves out CUDA graphs that write to their inputs, unless those never move."""
-        if self.max_length is not None and not torch.compiler.is_compiling():
+        if self._is_preallocated and not torch.compiler.is_compiling():
             for tensor in (*self.cache, self.length):
                 torch._dynamo.mark_static_address(tensor)
+
+
+def is_in_graph(length: Any) -> bool:
+    """Whether a graph is being made, so that a length on the device cannot be looked at."""
+    if torch.compiler.is_compiling():
+        return True
+    return isinstance(length, torch.Tensor) and length.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _for_any_mode() -> Any:
+    """A tensor that was made in inference mode could not be written to after it."""
+    return nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
 
 
 def _empty_cache(keys: torch.Tensor, values: torch.Tensor, slots: int) -> list[torch.Tensor]:
