@@ -24,6 +24,7 @@ class Saved(NamedTuple):
     weight_amax: torch.Tensor
     input_codes: torch.Tensor | None  # Transposed. None if the weight needs no gradient.
     input_scales: torch.Tensor | None
+    weight_version: int | None = None  # Where autograd does not watch the weight.
 
 
 class Gradients(NamedTuple):
@@ -48,7 +49,8 @@ def linear_forward(
     recipe = checked_recipe(recipe)
     check_operands(x, weight, bias)
     with torch.no_grad():
-        return forward(x, weight, bias, recipe, weight_grad)
+        out, saved = forward(x, weight, bias, recipe, weight_grad)
+    return out, saved._replace(weight_version=_version_of(weight))
 
 
 def linear_backward(
@@ -67,8 +69,14 @@ def linear_backward(
     if tuple(grad_output.shape) != (shape := (*saved.input_shape[:-1], len(saved.weight))):
         raise ValueError(f"grad_output must have the output's shape, {shape}; got {tuple(grad_output.shape)}")
     check_devices([grad_output, saved.weight])
+    if input_grad and len({saved.weight_version, _version_of(saved.weight)} - {None}) > 1:
+        raise RuntimeError("The weight has changed since linear_forward; call linear_backward before updating it")
     with torch.no_grad():
         return backward(grad_output, saved, input_grad, float8_input_grad)
+
+
+def _version_of(weight: torch.Tensor) -> int | None:
+    return None if torch.compiler.is_compiling() or weight.is_inference() else weight._version
 
 
 def forward(

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd.function import once_differentiable
 
+from ..tensor import Float8Tensor
 from . import functional, phases
 from .functional import Saved
 from .recipe import TrainingRecipe, checked_recipe
@@ -41,8 +42,16 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias, None
 
 
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe) -> torch.Tensor:
+    if torch.is_grad_enabled():
+        return _Linear.apply(x, weight, bias, recipe)
+    return functional.forward(x, weight, bias, recipe, False)[0]
+
+
 def check_main_grad(weight: torch.Tensor) -> None:
-    phases.main_grad_of(weight)
+    """DDP shows only during its forward, which reentrant checkpointing runs without gradients."""
+    if torch.is_grad_enabled():
+        phases.main_grad_of(weight)
     wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     if wrapper is not None and any(weight is reduced for reduced in wrapper._module_parameters):
         raise RuntimeError(
@@ -54,7 +63,7 @@ def check_main_grad(weight: torch.Tensor) -> None:
 @torch.compiler.disable  # A compiled backward cannot write to an attribute of a parameter.
 def _with_main_grad(x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe) -> torch.Tensor:
     check_main_grad(weight)
-    return _Linear.apply(x, weight, bias, recipe)
+    return _linear(x, weight, bias, recipe)
 
 
 class LinearWithRecipe(nn.Linear):
@@ -80,16 +89,15 @@ class Float8Linear(LinearWithRecipe):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias, recipe = self.weight, self.bias, self.recipe
-        if not self.training:
+        if not self.training or isinstance(weight, Float8Tensor):
             return F.linear(input, weight, bias)
         functional.check_operands(input, weight, bias)
-        if not torch.is_grad_enabled():
-            return functional.forward(input, weight, bias, recipe, False)[0]
         if recipe.use_main_grad and weight.requires_grad:
             return _with_main_grad(input, weight, bias, recipe)
-        return _Linear.apply(input, weight, bias, recipe)
+        return _linear(input, weight, bias, recipe)
 
     def _become_plain_linear(self) -> None:
-        """`quantize_` calls this, by name, before it replaces the weight."""
-        del self.recipe
-        self.__class__ = nn.Linear  # type: ignore[assignment]
+        """`quantize_` calls this, by name, before it replaces the weight. A forward of the user's own is kept."""
+        if type(self) is Float8Linear and "forward" not in vars(self):
+            del self.recipe
+            self.__class__ = nn.Linear  # type: ignore[assignment]

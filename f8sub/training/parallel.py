@@ -4,6 +4,7 @@ Each pass of either layer has one collective, from `f8sub.parallel`. What that h
 weight's gradient.
 """
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -32,13 +33,13 @@ _reduce_scatter = getattr(collectives, "reduce_scatter_single_autograd", collect
 
 
 def _operand(
-    copy: Copy, k: int, dtype: torch.dtype, recipe: TrainingRecipe, casts_to: torch.dtype | None = None
+    cast: Copy, k: int, dtype: torch.dtype, recipe: TrainingRecipe, casts_to: torch.dtype | None = None
 ) -> Float8Tensor:
-    """`copy` without its padding. As a weight, it has the collective cast the other operand to `casts_to`."""
+    """`cast` without its padding. As a weight, it has the collective cast the other operand to `casts_to`."""
     axes, rule, _ = SCALINGS[recipe.scaling]
     spec = None if casts_to is None else ActivationSpec(casts_to, axes[0].block, axes[1].block, mx_rule=rule.mx_rule)
     return wrap(
-        copy.codes[:, :k], copy.scales, Grid(axes).with_k(1), dtype, spec, recipe.mm_config, mx_rule=rule.mx_rule
+        cast.codes[:, :k], cast.scales, Grid(axes).with_k(1), dtype, spec, recipe.mm_config, mx_rule=rule.mx_rule
     )
 
 
@@ -85,7 +86,7 @@ class _Column(torch.autograd.Function):
         if input_grad:
             copies = grad, phases.turn_weight(weight, saved.weight_amax, recipe)
             with phases.labelled("input_gradient"):
-                left, right = (_operand(copy, len(weight), saved.input_dtype, recipe) for copy in copies)
+                left, right = (_operand(cast, len(weight), saved.input_dtype, recipe) for cast in copies)
                 grad_x = matmul_reduce_scatter(left, right, None, ctx.group).view(saved.input_shape)
             del grad, copies, left, right
         if weight_grad:
@@ -143,6 +144,13 @@ class _ParallelLinear(LinearWithRecipe):
         super().__init__(*sizes, **options)
         self.group = group
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_ParallelLinear":
+        """The copy shares the group, which cannot be copied."""
+        memo[id(self.group)] = self.group
+        memo[id(self)] = twin = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
     @torch.compiler.disable
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         group = _checked_group(self.group)
@@ -150,7 +158,7 @@ class _ParallelLinear(LinearWithRecipe):
             return self._quantized(input, self.weight, group)
         if not self.training:
             return self._dense(input, group)
-        if self.recipe.use_main_grad and self.weight.requires_grad and torch.is_grad_enabled():
+        if self.recipe.use_main_grad and self.weight.requires_grad:
             check_main_grad(self.weight)
         return self._function.apply(input, self.weight, self.bias, self.recipe, group)
 
@@ -178,6 +186,12 @@ class RowParallelLinear(_ParallelLinear):
     """
 
     _function = _Row
+
+    def reset_parameters(self) -> None:
+        """Ranks draw different weights, and must still agree on the bias."""
+        super().reset_parameters()
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
 
     def _dense(self, x: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
         bias: Any = self.bias

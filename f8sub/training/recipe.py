@@ -34,6 +34,7 @@ class TrainingRecipe:
         gradient_dtype: That of the output's gradient. By default e5m2 for "tensorwise", and otherwise e4m3.
         stochastic_rounding: Round the output's gradient stochastically, with seeds from torch's generator.
         use_main_grad: Add the weight's gradient to the float32 tensor `weight.main_grad`, and leave `weight.grad`.
+            Eval mode, and other uses of a tied weight, still write to `weight.grad`.
         mm_config: How products are computed. Its `use_fast_accum` applies to the forward product alone.
     """
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import f8sub
 from f8sub.parallel import shard
@@ -140,6 +141,15 @@ def own_batch(mesh):
 
 
 @on_two_ranks
+def test_a_fresh_row_layer_has_one_bias_and_its_copy_shares_the_group(mesh):
+    x, layer = own_batch(mesh), RowParallelLinear(48, 8, group=mesh.get_group())
+    assert_exact(*ranks.gather_stacked(layer.bias.detach(), layer.group))
+    twin = copy.deepcopy(layer)
+    assert twin.group is layer.group and twin.weight is not layer.weight
+    assert_exact(twin(x), layer(x))
+
+
+@on_two_ranks
 @pytest.mark.parametrize("wrapper", ["ddp", "compiled ddp", "fsdp"])
 def test_data_parallel_gradients_are_the_mean_of_each_ranks(mesh, wrapper):
     alone = nn.Sequential(Float8Linear(48, 64), nn.ReLU(), Float8Linear(64, 32, recipe="rowwise"))
@@ -163,6 +173,10 @@ def test_what_would_lose_gradients_is_refused(mesh):
     layer.weight.main_grad = torch.zeros(32, 48)
     with pytest.raises(RuntimeError, match="would miss main_grad"):
         DistributedDataParallel(layer)(own_batch(mesh))
+    outer = nn.Sequential(layer)
+    outer.forward = lambda x: checkpoint(layer, x, use_reentrant=True)
+    with pytest.raises(RuntimeError, match="would miss main_grad"):
+        DistributedDataParallel(outer)(own_batch(mesh).requires_grad_())
     assert_exact(layer.weight.main_grad, torch.zeros(32, 48))
     with pytest.raises(TypeError, match="is a DTensor; for tensor parallelism"):
         parallelize_module(Float8Linear(48, 32), mesh, ColwiseParallel())(own_batch(mesh))

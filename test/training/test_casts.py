@@ -34,7 +34,8 @@ def assert_same_bits(actual, expected):
 
 def by_kernels(x, scaling, dtype, seed, device):
     """On a CPU the ops choose plain torch, so the interpreter's launches are made here."""
-    x, seed = x.to(device), None if seed is None else seed.to(device)
+    x = x[:1].to(device).expand_as(x) if x.stride(0) == 0 else x.to(device)
+    seed = None if seed is None else seed.to(device)
     if x.is_cuda:
         amax, sums = casts.survey(x, scaling, sums=True)
         return casts.cast_both(x, amax, scaling, dtype, seed=seed), sums
@@ -72,6 +73,8 @@ CASES = {
     "aligned": (lambda: uneven(288, 528, dtype=torch.bfloat16, block=3), E4M3, None),
     "aligned-float32": (lambda: uneven(288, 528, block=3), E4M3, None),
     "ragged-stochastic": (lambda: uneven(301, 131, dtype=torch.float16, block=3).t(), E5M2, -(2**40) - 5),
+    "aligned-transposed": (lambda: uneven(256, 96, dtype=torch.bfloat16, block=3).t(), E5M2, None),
+    "expanded": (lambda: uneven(1, 256, dtype=torch.bfloat16, block=3).expand(96, 256), E5M2, None),
     "bad-numbers": (with_bad_numbers, E4M3, None),
 }
 

@@ -109,6 +109,21 @@ def test_quantize_leaves_no_trace_of_training(config):
     assert_exact(loaded(x), expected(x))
 
 
+def test_quantize_keeps_a_forward_of_the_users_own():
+    class Doubled(Float8Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    plain, subclass, wrapped, x = nn.Linear(32, 16), Doubled(32, 16), Float8Linear(32, 16), torch.randn(3, 32)
+    inner = wrapped.forward
+    wrapped.forward = lambda x: 2 * inner(x)
+    for layer in subclass, wrapped, plain:
+        layer.load_state_dict(plain.state_dict())
+        f8sub.quantize_(layer, Float8DynamicConfig())
+    for layer in subclass, wrapped:
+        assert_exact(layer(x), 2 * plain(x))
+
+
 def test_a_language_model_is_tuned_then_quantized_saved_and_loaded(tmp_path):
     dense, tokens = decoder().train(), torch.randint(50, (2, 24))
     model = copy.deepcopy(dense)

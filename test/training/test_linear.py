@@ -297,6 +297,15 @@ def test_the_input_gradient_in_float8(device, scaling):
     assert_all_exact(actual[1:], expected[1:])
 
 
+def test_the_functions_refuse_a_weight_that_changed_between_them():
+    dense, x, grad = case()
+    saved = linear_forward(x, dense.weight)[1]
+    nn.init.ones_(dense.weight)
+    with pytest.raises(RuntimeError, match="The weight has changed"):
+        linear_backward(grad, saved)
+    assert linear_backward(grad, saved, input_grad=False).weight.shape == dense.weight.shape
+
+
 WEIGHT = torch.ones(3, 4)
 BAD_CALLS = {
     "got x \\(2, 5\\), weight": lambda: Float8Linear(4, 3)(torch.ones(2, 5)),
