@@ -115,6 +115,15 @@ def test_eight_warps(place, heads, size, monkeypatch):
     assert_matches(sdpa(*given, mask), exact(*given, mask))
 
 
+@pytest.mark.parametrize(("fill", "size"), [(-3e8, 1), (-1e8, 0.02), (-1e9, 1e-14), (-1e9, 1e-22), (-1e4, 1)])
+def test_keys_hidden_by_a_large_finite_bias(place, fill, size):
+    query, keys, values = operands(place, batch=1, length=300)
+    values.scale *= size
+    mask = torch.zeros(1, 1, 1, 300, device=place)
+    mask[..., :130] = fill
+    assert_matches(sdpa(query, keys, values, mask), exact(query, keys, values, mask))
+
+
 def test_a_mask_for_each_head(place):
     given = operands(place, length=100)
     slopes = -torch.arange(4, device=place).view(4, 1, 1) * torch.arange(100, device=place) / 16

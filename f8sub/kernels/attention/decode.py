@@ -181,7 +181,10 @@ def _attend(
         scores = tl.where(has_key, scores, -float("inf"))
         lift = tl.maximum(_exponent(value_scale), -80) - 13  # The bound keeps `mass` finite.
         new_peak = tl.maximum(peak, tl.max(scores + lift.to(tl.float32), 2, keep_dims=True))
-        fade, probabilities = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak)
+        scores -= new_peak
+        if mask is not None:  # Beside a bias like -1e8 the lift was rounded, and this bound would not hold.
+            scores = tl.minimum(scores, -lift.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
+        fade, probabilities = tl.exp2(peak - new_peak), tl.exp2(scores)
         peak, mass = new_peak, mass * fade + probabilities
         weights = (probabilities * value_scale).to(tl.float16)
         even_values, odd_values = _decoded_pairs(value_pairs, values.dtype.element_ty, shape.has_ptx)
