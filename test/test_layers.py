@@ -135,5 +135,9 @@ def test_saved_names_that_the_model_above_lacks_still_resolve():
     from f8sub.experts import keep_dense_experts  # noqa: F401
     from f8sub.fusion.modules import Parent  # Where the first release had it.
     from f8sub.simulated import SimulatedEmbedding  # noqa: F401
+    from f8sub.specs import Float8MMConfig  # noqa: F401
+    from f8sub.training.linear import Float8Linear  # noqa: F401
+    from f8sub.training.parallel import ColumnParallelLinear, RowParallelLinear  # noqa: F401
+    from f8sub.training.recipe import TrainingRecipe  # noqa: F401
 
     assert Parent is f8sub.parent.Parent

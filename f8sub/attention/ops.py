@@ -25,6 +25,7 @@ _library.define(
     "append(Tensor keys, Tensor values, Tensor? static_key_scales, Tensor? static_value_scales, Tensor slots, "
     "Tensor(a!) key_codes, Tensor(b!) key_scales, Tensor(c!) value_codes, Tensor(d!) value_scales) -> ()"
 )
+_library.define("resized(Tensor part, SymInt capacity, SymInt first, SymInt end) -> Tensor")
 
 
 def _run(plan: Callable[..., Callable[..., Any]], tensors: Sequence[Any], *settings: Hashable) -> Any:
@@ -115,9 +116,29 @@ def _append(*tensors: Any) -> None:
     _run(_plan_append, tensors)
 
 
-for _name, _real, _fake in ("decode", _decode, _empty_output), ("append", _append, lambda *_: None):
+def _resized(part: torch.Tensor, capacity: int, first: int, end: int) -> torch.Tensor:
+    """A ring of another size with the tokens from `first` to `end`. Inductor cannot write to a slice of float8."""
+    resized = _empty_ring(part, capacity)
+    if first == 0:
+        resized[:, :, :end] = part[:, :, :end]
+    else:
+        positions = torch.arange(first, end, device=part.device)
+        resized.view(torch.uint8)[:, :, positions % capacity] = part.view(torch.uint8)[:, :, positions % part.shape[2]]
+    return resized
+
+
+def _empty_ring(part: torch.Tensor, capacity: int, *_: int) -> torch.Tensor:
+    return part.new_empty(*part.shape[:2], capacity, part.shape[3])
+
+
+for _name, _real, _fake in (
+    ("decode", _decode, _empty_output),
+    ("append", _append, lambda *_: None),
+    ("resized", _resized, _empty_ring),
+):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"f8sub::{_name}", _fake, lib=_library)
 
 decode = torch.ops.f8sub.decode.default
 append = torch.ops.f8sub.append.default
+resized = torch.ops.f8sub.resized.default

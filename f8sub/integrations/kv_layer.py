@@ -35,7 +35,7 @@ class Float8Layer(CacheLayerMixin):
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         self.dtype, self.batch_size, self.is_initialized = key_states.dtype, len(key_states), True
-        self.cache = _empty_cache(key_states, value_states, 0)
+        self.cache = _empty_cache(key_states, value_states)
         if not (torch.compiler.is_compiling() and self._settles_between_graphs):
             self._preallocate()
 
@@ -95,11 +95,10 @@ class Float8Layer(CacheLayerMixin):
             return self.cache, self._positions_in_ring(start + 1), end
 
         # The last of these tokens take slots that the first still attend to, so attention gets a copy.
-        seen, seen_positions = _empty_cache(new[0], new[1], tokens), None
-        ops.append(*new, self._arange(0, tokens), *seen)
-        if not is_known or start:
-            seen = [_joined(old, part) for old, part in zip(self.cache, seen, strict=True)]
-            seen_positions = torch.cat([self._positions_in_ring(start), positions])
+        held = capacity if not is_known or start else 0
+        seen = [ops.resized(part, held + tokens, 0, held) for part in self.cache]
+        seen_positions = torch.cat([self._positions_in_ring(start), positions]) if held else None
+        ops.append(*new, self._arange(held, tokens), *seen)
         is_kept = positions >= start + tokens - capacity
         ops.append(*new, torch.where(is_kept, positions % capacity, -1), *self.cache)
         return seen, seen_positions, end
@@ -216,16 +215,9 @@ class Float8Layer(CacheLayerMixin):
         self._move_to(self._capacity_for(min(slots, self.max_length or slots)))
 
     def _move_to(self, capacity: int) -> None:
+        first, end = self._first_token(), self.get_seq_length()
         with _for_any_mode():
-            grown = _empty_cache(self.cache[0], self.cache[2], capacity)
-        self._first_kept = self._first_token()
-        positions = self._arange(self._first_kept, self.get_seq_length() - self._first_kept)
-        for old, part in zip(self.cache, grown, strict=True):
-            if self._first_kept:
-                _bits(part)[:, :, positions % part.shape[2]] = _bits(old)[:, :, positions % old.shape[2]]
-            else:
-                part[:, :, : old.shape[2]] = old
-        self.cache = grown
+            self.cache, self._first_kept = [ops.resized(part, capacity, first, end) for part in self.cache], first
         self._pin()
 
     def _first_token(self) -> int:
@@ -273,10 +265,10 @@ def _for_any_mode() -> Any:
     return nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
 
 
-def _empty_cache(keys: torch.Tensor, values: torch.Tensor, slots: int) -> list[torch.Tensor]:
+def _empty_cache(keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]:
     code_dtype = hardware.dtype_on(keys.device, _E4M3)
     parts = (keys.shape[3], code_dtype), (1, torch.float32), (values.shape[3], code_dtype), (1, torch.float32)
-    return [keys.new_empty((*keys.shape[:2], slots, size), dtype=dtype) for size, dtype in parts]
+    return [keys.new_empty((*keys.shape[:2], 0, size), dtype=dtype) for size, dtype in parts]
 
 
 def _static_scale(quantizer: Float8Quantizer | None, codes: torch.Tensor) -> torch.Tensor | None:
@@ -295,7 +287,3 @@ def _static_scale(quantizer: Float8Quantizer | None, codes: torch.Tensor) -> tor
 def _bits(part: torch.Tensor) -> torch.Tensor:
     """torch cannot index float8 on every device."""
     return part.view(torch.uint8) if part.dtype.itemsize == 1 else part
-
-
-def _joined(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    return torch.cat([_bits(old), _bits(new)], 2).view(old.dtype)

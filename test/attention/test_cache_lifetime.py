@@ -89,6 +89,16 @@ def test_a_compiled_chunked_prefill_keeps_nothing_that_a_graph_allocated(device)
     assert not kept & {tensor.data_ptr() for tensor in made_in_graphs}
 
 
+def test_inductor_compiles_a_cache_that_grows(device):
+    torch.compiler.reset()
+    model, ids = mixed().float().to(device), token_ids(36, device)
+    cache, expected = Float8KVCache(model.config), model(ids, past_key_values=Float8KVCache(model.config)).logits
+    model(ids[:, :30], past_key_values=cache)
+    actual = torch.compile(model, fullgraph=True)(ids[:, 30:], past_key_values=cache).logits
+    assert cache.layers[0].cache[0].shape[2] == 64
+    assert (actual - expected[:, 30:]).norm() < 0.02 * expected[:, 30:].norm()
+
+
 def test_a_mask_for_the_window_alone_is_refused():
     """transformers' sliding layers take one, so it must not be read as a mask for the first tokens."""
     model, ids = decoder("mistral", sliding_window=4), token_ids(7)
