@@ -61,6 +61,7 @@ def main() -> None:
         difference = ((out - wanted).norm() / wanted.norm()).item()
         if rank == 0:
             print(f"{name} on {world_size} ranks ({device.type}): {difference:.1%} from a single process")
+    dist.barrier()  # Lets gloo's threads finish first; the process can abort if Python exits under them.
     dist.destroy_process_group()
 
 
