@@ -53,8 +53,8 @@ def linear(
         x, bias = x.to(dtype), bias if bias is None else bias.to(dtype)
     else:
         check_dtypes(x, weight, bias)
-    scale = _on_device(out_scale, "out_scale", torch.float32, weight.device)
-    seed = _on_device(seed, "seed", torch.int64, weight.device)
+    scale = None if out_scale is None else _scale_on(weight.device, _unboxed(out_scale))
+    seed = None if seed is None else _seed_on(weight.device, _unboxed(seed))
     return project_to_float8(x, weight.detach(), bias, scale, seed, out_group_size or 0, out_float8_dtype, out_mx_rule)
 
 
@@ -67,21 +67,27 @@ def _check_output(scale: object, group_size: object, mx_rule: object) -> None:
         raise ValueError(f'out_mx_rule must be "ceil" or "floor", with out_group_size={MX_BLOCK}; got {mx_rule!r}')
 
 
-def _on_device(value: object, role: str, dtype: torch.dtype, device: torch.device) -> torch.Tensor | None:
-    """A tensor's value is not checked, since that would wait for the device. A bad scale gives NaN."""
-    if value is None:
-        return None
-    if isinstance(value, numpy.generic):
-        value = value.item()
-    if isinstance(value, torch.Tensor):
-        if (value.numel(), value.dtype, value.device) == (1, dtype, device):
-            return value.detach().reshape(1)
-    elif isinstance(value, int | float) and not isinstance(value, bool):
-        is_seed = dtype == torch.int64
-        if isinstance(value, int) and -(2**63) <= value < 2**64 if is_seed else SMALLEST_SCALE <= value <= 2.0**127:
-            return torch.full((1,), value - 2**64 if is_seed and value >= 2**63 else value, dtype=dtype, device=device)
-    number = "an int of 64 bits" if dtype == torch.int64 else "a number from 2^-126 to 2^127"
-    raise ValueError(f"{role} must be {number}, or a tensor of one {dtype_name(dtype)} on {device}; got {value!r}")
+def _unboxed(value: object) -> object:
+    return value.item() if isinstance(value, numpy.generic) else value
+
+
+def _scale_on(device: torch.device, scale: object) -> torch.Tensor:
+    if isinstance(scale, int | float) and not isinstance(scale, bool) and SMALLEST_SCALE <= scale <= 2.0**127:
+        return torch.full((1,), scale, dtype=torch.float32, device=device)
+    return _one_element(scale, torch.float32, device, "out_scale must be a number from 2^-126 to 2^127")
+
+
+def _seed_on(device: torch.device, seed: object) -> torch.Tensor:
+    if isinstance(seed, int) and not isinstance(seed, bool) and -(2**63) <= seed < 2**64:
+        return torch.full((1,), seed - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device)
+    return _one_element(seed, torch.int64, device, "seed must be an int of 64 bits")
+
+
+def _one_element(value: object, dtype: torch.dtype, device: torch.device, rule: str) -> torch.Tensor:
+    """Its value is not checked, since that would wait for the device. A bad scale gives NaN."""
+    if isinstance(value, torch.Tensor) and (value.numel(), value.dtype, value.device) == (1, dtype, device):
+        return value.detach().reshape(1)
+    raise ValueError(f"{rule}, or a tensor of one {dtype_name(dtype)} on {device}; got {value!r}")
 
 
 def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> Explanation:

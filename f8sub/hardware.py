@@ -65,6 +65,11 @@ def _describe_index(index: int) -> Gpu:
     return Gpu(card.name, arch, card.multi_processor_count, shared_memory, (int(major), int(minor)))
 
 
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether a CUDA graph is being captured, so that the tensor's values cannot be read."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def native_dtype(dtype: torch.dtype, gpu: Gpu | None) -> torch.dtype:
     """`dtype` or its twin, whichever `gpu` computes in."""
     if gpu is None or not gpu.has_float8 or FORMATS[dtype].is_fnuz == gpu.uses_fnuz:

@@ -92,9 +92,9 @@ class Float8Spec:
         if not (are_numbers and 0 <= lower <= min(upper, torch.finfo(torch.float32).max) and upper > 0):
             return f"the bounds must be numbers with 0 ≤ amax_lower ≤ amax_upper and amax_upper > 0; got {bounds}"
         is_mx_block = (strategy, self.group_size) == ("group", MX_BLOCK) and is_plain(self)
-        if self.mx_rule is not None and (not is_mx_block or _adjusts_scales(self)):
+        if self.mx_rule is not None and (not is_mx_block or adjusts_scales(self)):
             return f'mx_rule needs "group" with group_size={MX_BLOCK}: symmetric, without actorder, bounds or rounds_up'
-        if _adjusts_scales(self) and not (self.dynamic and self.symmetric):
+        if adjusts_scales(self) and not (self.dynamic and self.symmetric):
             return "amax_lower, amax_upper and rounds_up need dynamic, symmetric scales"
         return None
 
@@ -107,7 +107,7 @@ def _is_size(size: object) -> bool:
     return type(size) is int and 0 < size <= _LARGEST_BLOCK
 
 
-def _adjusts_scales(spec: Float8Spec) -> bool:
+def adjusts_scales(spec: Float8Spec) -> bool:
     return rule_of(spec) != ScaleRule(mx_rule=spec.mx_rule)
 
 
@@ -132,7 +132,7 @@ def check_spec(spec: Float8Spec, part: str) -> None:
         raise ValueError(f"actorder is for weights, not for {subject}")
     if spec.mx_rule is not None and part != "weight" and not spec.dynamic:
         raise ValueError(f"MX scales for {subject} cannot be static; pass dynamic=True")
-    if part == "weight" and _adjusts_scales(spec):
+    if part == "weight" and adjusts_scales(spec):
         raise ValueError("amax_lower, amax_upper and rounds_up are for activations, not for a layer's weight")
 
 

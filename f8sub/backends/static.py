@@ -8,6 +8,7 @@ import torch
 
 from ..formats import FORMATS
 from ..grid import Axis
+from ..hardware import is_capturing
 
 # During calibration a static product is weight-only, and shows this its [tokens, K] input, its scale and their groups.
 observer: ContextVar[Callable[[torch.Tensor, torch.Tensor, Axis], None] | None] = ContextVar("observer", default=None)
@@ -23,7 +24,7 @@ def check_again(scale: torch.Tensor) -> None:
 def usable_scale(scale: torch.Tensor, calibrated_for: torch.dtype, code_dtype: torch.dtype) -> torch.Tensor:
     """While a CUDA graph is being captured nothing can be read, and an unset scale makes the result NaN."""
     views, view = _found_set.setdefault(scale.untyped_storage(), set()), (scale.data_ptr(), scale.numel())
-    if view not in views and not (scale.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if view not in views and not is_capturing(scale):
         if (scale == 0).any():
             raise RuntimeError(
                 "This weight's static activation scale is not set yet. Run f8sub.calibrate_(model, batches), or load "

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..report import grouped_names
-from ..scheme import ATTENTION_PARTS, Float8Spec, rule_of
-from ..specs import ScaleRule
+from ..scheme import ATTENTION_PARTS, Float8Spec, adjusts_scales
 from .dialects import CONFIG_KEYS
 from .dialects.compressed_tensors import MX_DTYPES, PART_KEYS, args_of
 from .documents import CheckpointError
@@ -156,5 +155,4 @@ def _trouble(module: Described, part: str, spec: Float8Spec) -> str | None:
         return "cannot run static groups of activations"
     if spec.mx_rule == "floor" and spec.dynamic:
         return "rounds the MX scales of activations up, whatever mx_rule says"
-    has_own_rule = rule_of(spec) != ScaleRule(mx_rule=spec.mx_rule)
-    return "computes its scales without amax_lower, amax_upper and rounds_up" if has_own_rule else None
+    return "computes its scales without amax_lower, amax_upper and rounds_up" if adjusts_scales(spec) else None

@@ -14,6 +14,7 @@ from .. import hardware
 from ..attention import ops
 from ..attention.scales import Quantizers
 from ..attention.states import CachedStates, Reading
+from ..backends.static import for_format
 from ..quantizer import Float8Quantizer
 from ..tensor import Float8Tensor
 
@@ -257,7 +258,7 @@ def is_in_graph(length: Any) -> bool:
     """Whether a graph is being made, so that a length on the device cannot be looked at."""
     if torch.compiler.is_compiling():
         return True
-    return isinstance(length, torch.Tensor) and length.is_cuda and torch.cuda.is_current_stream_capturing()
+    return isinstance(length, torch.Tensor) and hardware.is_capturing(length)
 
 
 def _for_any_mode() -> Any:
@@ -280,8 +281,7 @@ def _static_scale(quantizer: Float8Quantizer | None, codes: torch.Tensor) -> tor
             f"This layer has {quantizer.scale.numel()} stored {quantizer.part} scales, and caches {codes.shape[1]} "
             'heads. For a model whose heads are sharded, calibrate with attention="tensor".'
         )
-    ratio = torch.finfo(quantizer.spec.dtype).smallest_normal / torch.finfo(codes.dtype).smallest_normal
-    return quantizer.scale.contiguous() if ratio == 1 else quantizer.scale * ratio  # As in `formats.to_twin`.
+    return for_format(quantizer.scale.contiguous(), quantizer.spec.dtype, codes.dtype)
 
 
 def _bits(part: torch.Tensor) -> torch.Tensor:

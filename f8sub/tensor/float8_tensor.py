@@ -5,13 +5,9 @@ import functools
 import hashlib
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_map
 
@@ -21,7 +17,7 @@ from ..from_torchao import Granularity, PerRow
 from ..granularity import grid_for
 from ..grid import Axis, Grid
 from ..specs import ActivationSpec, Float8MMConfig, MxRule, ScaleRule, check_mx_rule
-from . import dispatch
+from . import dispatch, tracing
 from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_mx_rule, checked_settings
 
 _PER_ROW = PerRow()
@@ -262,7 +258,7 @@ class Float8Tensor(torch.Tensor):
             return dispatch.run_op(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        _refuse_written_view(self.qdata)
+        tracing.refuse_written_view(self.qdata)
         with torch._C.DisableTorchFunctionSubclass():  # A compiled model flattens each weight on every call.
             metadata = self._grid, self.dtype, self.activation, self.mm_config, self.mx_rule
         if self.activation_scale is None:
@@ -282,7 +278,7 @@ class Float8Tensor(torch.Tensor):
         """This tensor's part in the key of torch.compile's cache on disk."""
         layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in self._inner_tensors]
         described = repr((layouts, self.__tensor_flatten__()[1], self.requires_grad, self.is_inference()))
-        return hashlib.sha256(_source_digest() + described.encode()).hexdigest()
+        return hashlib.sha256(tracing.source_digest() + described.encode()).hexdigest()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         from . import pickling  # It imports this class.
@@ -314,10 +310,7 @@ class Float8Tensor(torch.Tensor):
         return storage
 
 
-# Where Dynamo gives up on a function, such as transformers' loop over experts, it goes on to compile each function
-# that this one calls. Those of an eager op are not written to be traced.
-for _entry in Float8Tensor.__torch_function__, Float8Tensor.__torch_dispatch__:
-    set_code_exec_strategy(_entry.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+tracing.never_compile(Float8Tensor.__torch_function__, Float8Tensor.__torch_dispatch__)
 
 
 def fresh(
@@ -354,9 +347,9 @@ def wrap(
 ) -> Float8Tensor:
     """A Float8Tensor from parts that are known to fit together."""
     if torch.compiler.is_dynamo_compiling():
-        in_graph = None if static is None else (static.scale, _plain(static.grid))
-        settings = dtype, _fields(activation), _fields(mm_config), in_graph, mx_rule
-        return _wrap_in_graph(qdata, scale, _plain(grid), *settings)
+        in_graph = None if static is None else (static.scale, tracing.plain_grid(static.grid))
+        settings = dtype, tracing.spec_fields(activation), tracing.spec_fields(mm_config), in_graph, mx_rule
+        return _wrap_in_graph(qdata, scale, tracing.plain_grid(grid), *settings)
     tensor = torch.Tensor._make_wrapper_subclass(
         Float8Tensor,
         qdata.shape if size is None else size,
@@ -378,14 +371,6 @@ def _interned(*settings: Any) -> tuple[Any, ...]:
     return settings
 
 
-def _plain(grid: Grid) -> tuple[list[tuple[Any, ...]], bool]:
-    return [tuple(axis) for axis in grid.axes], grid.shares_all
-
-
-def _fields(spec: Any) -> list[tuple[str, Any]]:
-    return [] if spec is None else [(name, getattr(spec, name)) for name in spec.__dataclass_fields__]
-
-
 @torch.compiler.allow_in_graph
 def _wrap_in_graph(
     qdata: torch.Tensor,
@@ -398,24 +383,17 @@ def _wrap_in_graph(
     mx_rule: MxRule | None,
 ) -> Float8Tensor:
     """Dynamo cannot trace the making of a wrapper, but it can record a call whose arguments are plain values."""
-    grid, activation, static = tree_map(_constant, (grid, activation, static))
+    grid, activation, static = tree_map(tracing.constant, (grid, activation, static))
     settings = ActivationSpec(**dict(activation)) if activation else None, Float8MMConfig(**dict(mm_config))
     static = static and StaticScale(static[0], Grid.from_plain(*static[1]))
     return wrap(qdata, scale, Grid.from_plain(*grid), dtype, *settings, static, mx_rule=mx_rule)
-
-
-def _constant(value: Any) -> Any:
-    """dynamic=True makes even a block size symbolic, and a symbol must not outlive its trace in a returned tensor."""
-    if isinstance(value, torch.SymInt):
-        return int(value)
-    return float(value) if isinstance(value, torch.SymFloat) else value
 
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Whether Python can look at the elements: not on the meta device, under a tracer, or during graph capture."""
     if type(tensor) is not torch.Tensor or tensor.is_meta:
         return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not hardware.is_capturing(tensor)
 
 
 def native_codes(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -423,13 +401,6 @@ def native_codes(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor
     if hardware.dtype_on(codes.device, codes.dtype) == codes.dtype:
         return codes, scale
     return formats.to_twin(codes, scale) if formats.fits_twin(codes, scale) else (codes, scale)
-
-
-@functools.cache
-def _source_digest() -> bytes:
-    """A cached graph holds what the op tables did when it was traced, so it must not outlive them."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
 
 
 def _laid_out_like(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -447,17 +418,6 @@ def _released_from_base(result: Any) -> Any:
     if type(result) in (tuple, list) and result and isinstance(result[0], Float8Tensor):
         return type(result)(map(_released_from_base, result))
     return result
-
-
-def _refuse_written_view(codes: torch.Tensor) -> None:
-    """torch rebuilds a returned view at the offset of the graph's output, which Inductor loses after a write."""
-    if type(codes) is not FunctionalTensor or torch._is_functional_tensor_base(codes.elem):
-        return
-    if torch._functionalize_has_data_mutation(codes.elem):  # type: ignore[attr-defined]
-        raise NotImplementedError(
-            "A compiled function cannot return a view of a Float8Tensor that it also writes to. Take the view "
-            "outside the function, or return its clone()."
-        )
 
 
 def _refuse_pointer() -> NoReturn:

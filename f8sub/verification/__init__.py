@@ -14,7 +14,8 @@ from torch import nn
 
 from ..backends import choose, static
 from ..backends.product import Operands, Recipe
-from .graphs import is_capturing, watching_replays
+from ..hardware import is_capturing
+from .graphs import watching_replays
 from .recompute import compared_pieces
 from .report import Tally, VerifyReport
 from .weights import Layer, Weights

@@ -11,10 +11,6 @@ _lock = threading.Lock()
 _plain_replay = torch.cuda.CUDAGraph.replay
 
 
-def is_capturing(out: torch.Tensor) -> bool:
-    return out.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _announced_replay(self: torch.cuda.CUDAGraph) -> None:
     for listener in tuple(_listeners):
         listener()

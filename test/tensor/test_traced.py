@@ -8,7 +8,6 @@ from support import assert_exact, quantized, uneven
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from f8sub import Float8DynamicConfig, Float8Tensor, PerBlock, PerRow, PerTensor
-from f8sub.tensor import float8_tensor
 
 BLOCKS = PerBlock([128, 128])
 
@@ -159,7 +158,7 @@ def test_the_compile_cache_tells_grids_and_releases_apart(monkeypatch):
     weight = Float8Tensor.empty((256, 256), BLOCKS)
     assert weight._stable_hash_for_caching() == weight.clone()._stable_hash_for_caching()
     keys = [weight[start : start + 200].clone()._stable_hash_for_caching() for start in (0, 1)]
-    monkeypatch.setattr(float8_tensor, "_source_digest", lambda: b"another release")
+    monkeypatch.setattr("f8sub.tensor.tracing.source_digest", lambda: b"another release")
     assert len({*keys, weight[:200].clone()._stable_hash_for_caching()}) == 3
 
 
