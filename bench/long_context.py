@@ -15,7 +15,7 @@ from timer import prepare_together_measure_alone
 from transformers import AttentionInterface
 
 import f8sub
-from f8sub.fusion.attention import group_heads_
+from f8sub.models.grouped_attention import group_heads_
 
 CONTENDERS = {
     "grouped": "bf16, grouped SDPA under the mask",

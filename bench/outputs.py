@@ -12,8 +12,8 @@ from layer_set import random_operands
 from timer import LAYER_SET, copies_of, device_times, prepare_together_measure_alone
 
 from f8sub import linear
-from f8sub.backends.casts import cast
-from f8sub.grid import WHOLE, Axis
+from f8sub.core.grid import WHOLE, Axis
+from f8sub.ops.casts import cast
 
 
 def contenders_for(x):

@@ -1,9 +1,9 @@
 """Times candidate tiles, cast included, to fit the rules in f8sub/kernels/tiles.py.
 
-A sweep is `RULE:GRANULARITY:TOKENS:field=a,b:...`. RULE is stream, pipeline or matmul; the fields are those of its
+A sweep is `RULE:GRANULARITY:TOKENS:field=a,b:...`. RULE is small_m, pipeline or portable; the fields are those of its
 tile, and the others keep the rule's choice. Example:
 
-    python bench/tune.py stream:PerRow:1,16:fold=1,2:stages=3,5 pipeline:blocks:1024:piece=64:pieces=2,3
+    python bench/tune.py small_m:PerRow:1,16:fold=1,2:stages=3,5 pipeline:blocks:1024:piece=64:pieces=2,3
 """
 
 import argparse
@@ -20,8 +20,8 @@ from timer import LAYER_SET, copies_of, device_times, parse_shape, prepare_toget
 from triton.runtime.errors import OutOfResources
 
 from f8sub import Float8MMConfig
-from f8sub.backends import choose
 from f8sub.kernels import tiles
+from f8sub.ops.gemm import choose
 
 
 @functools.lru_cache(maxsize=8)
@@ -36,11 +36,11 @@ def prepare(job):
 
     def with_tile(action, tokens, n, k):
         x = torch.randn(tokens, k, dtype=torch.bfloat16, device="cuda")
-        weights = cold_weights(granularity, "triton" if rule_name == "matmul" else "gluon", n, k)
+        weights = cold_weights(granularity, "triton" if rule_name == "portable" else "gluon", n, k)
         choose.forget_plans()
         with (
             mock.patch.object(tiles, f"for_{rule_name}", lambda *problem: rule(*problem)._replace(**changes)),
-            mock.patch.object(tiles, "streams", lambda *problem: rule_name == "stream"),
+            mock.patch.object(tiles, "streams", lambda *problem: rule_name == "small_m"),
         ):
             return action(x, weights)
 

@@ -2,18 +2,25 @@
 
 from typing import Any
 
-from . import attention, parallel  # noqa: F401  # Importing attention registers its ops.
-from .calibrate import calibrate_
+from . import _moved, parallel  # noqa: F401  # Importing _moved lets old pickles load.
 from .checkpoint.reader import open_checkpoint
-from .config import Float8DynamicConfig, Float8SchemeConfig, Float8StaticConfig, Float8WeightOnlyConfig, MXFP8Config
-from .from_torchao import PerBlock, PerRow, PerTensor
+from .core.granularity import PerBlock, PerRow, PerTensor
+from .core.scheme import Float8Spec
+from .core.specs import Float8MMConfig
 from .functional import explain, linear
-from .fuse import fuse_
-from .integrations.loading import load_pretrained
-from .integrations.saving import save_pretrained
-from .quantize import dequantize_, quantize_
-from .scheme import Float8Spec
-from .specs import Float8MMConfig
+from .integrations import torchao as _torchao  # noqa: F401  # It registers our configs with torchao.
+from .integrations.transformers.loading import load_pretrained
+from .integrations.transformers.saving import save_pretrained
+from .quantization.calibrate import calibrate_
+from .quantization.config import (
+    Float8DynamicConfig,
+    Float8SchemeConfig,
+    Float8StaticConfig,
+    Float8WeightOnlyConfig,
+    MXFP8Config,
+)
+from .quantization.fuse import fuse_
+from .quantization.quantize import dequantize_, quantize_
 from .tensor import Float8Tensor
 from .verification import verify
 
@@ -50,6 +57,6 @@ def __getattr__(name: str) -> Any:
     """A subclass of transformers' cache cannot be defined without importing transformers."""
     if name != "Float8KVCache":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .integrations.kv_cache import Float8KVCache
+    from .integrations.transformers.cache import Float8KVCache
 
     return Float8KVCache

@@ -4,15 +4,15 @@ import numpy
 import torch
 import torch.nn.functional as F
 
-from . import hardware
-from .backends.choose import Explanation, explain_product
-from .backends.product import Operands, Product, as_rows, check_devices, why_x_stays_dense
-from .formats import MX_BLOCK, SMALLEST_SCALE, check_code_dtype, dtype_name
-from .grid import Grid
-from .specs import MxRule
+from .core import hardware
+from .core.formats import MX_BLOCK, SMALLEST_SCALE, check_code_dtype, dtype_name
+from .core.grid import Grid
+from .core.specs import MxRule
+from .ops.gemm.choose import Explanation, explain_gemm
+from .ops.gemm.description import Gemm, Operands, as_rows, check_devices, why_x_stays_dense
 from .tensor import Float8Tensor
+from .tensor.matmul import check_dtypes, codes_and_scale, recipe_for, static_scale
 from .tensor.outputs import project_to_float8
-from .tensor.products import check_dtypes, codes_and_scale, recipe_for, static_scale
 
 _OUT_GROUPS = 16, 32, 128
 
@@ -101,14 +101,14 @@ def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = N
     if recipe.is_static:
         operands = operands._replace(x_scale=static_scale(recipe, weight))
     check_devices(operands)
-    product = Product(recipe, operands, hardware.describe(weight.device))
+    gemm = Gemm(recipe, operands, hardware.describe(weight.device))
     if recipe.x_axes is None:
         activations = f"left dense (weight-only), because {why_x_stays_dense(weight._grid.axes[1], weight.activation)}"
     else:
         how = "already" if recipe.cast is None else "cast to"
-        activations = f"{how} {dtype_name(product.x_dtype)} in blocks of {Grid(recipe.x_axes).block_size(rows.shape)}"
+        activations = f"{how} {dtype_name(gemm.x_dtype)} in blocks of {Grid(recipe.x_axes).block_size(rows.shape)}"
         activations += ", with a static scale" if recipe.is_static else ""
-    return explain_product(product, activations)
+    return explain_gemm(gemm, activations)
 
 
 def _check_weight(weight: object) -> None:

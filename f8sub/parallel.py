@@ -5,15 +5,15 @@ import itertools
 import torch
 import torch.distributed as dist
 
-from . import formats, hardware, numerics
-from .backends.casts import cast
-from .backends.product import Recipe
-from .backends.static import usable_scale
-from .grid import WHOLE, Axis, Grid
-from .sharded import check_rank, is_dtensor, shard_span
+from .core import formats, hardware, numerics
+from .core.grid import WHOLE, Axis, Grid
+from .ops.casts import cast
+from .ops.gemm.description import GemmRecipe
+from .ops.static_scale import usable_scale
+from .quantization.sharded import check_rank, is_dtensor, shard_span
 from .tensor import Float8Tensor, ranks
 from .tensor.float8_tensor import wrap
-from .tensor.products import project, recipe_for, static_scale
+from .tensor.matmul import project, recipe_for, static_scale
 
 __all__ = ["all_gather_matmul", "matmul_reduce_scatter", "shard"]
 
@@ -158,20 +158,20 @@ def _checked_operands(
     return x.detach().to(dtype).flatten(0, -2), None if bias is None else bias.detach().to(dtype)
 
 
-def _code_dtype(rows: torch.Tensor, recipe: Recipe) -> torch.dtype | None:
+def _code_dtype(rows: torch.Tensor, recipe: GemmRecipe) -> torch.dtype | None:
     if recipe.cast is not None:
         return hardware.dtype_on(rows.device, recipe.cast.dtype)
     return rows.qdata.dtype if isinstance(rows, Float8Tensor) else None
 
 
-def _static_scale(rows: torch.Tensor, recipe: Recipe, weight: Float8Tensor) -> torch.Tensor | None:
+def _static_scale(rows: torch.Tensor, recipe: GemmRecipe, weight: Float8Tensor) -> torch.Tensor | None:
     scale, spec = static_scale(recipe, weight), recipe.cast
     if scale is None or spec is None:
         return None
     return usable_scale(scale, spec.dtype, hardware.dtype_on(rows.device, spec.dtype))
 
 
-def _cast(rows: torch.Tensor, recipe: Recipe, static: torch.Tensor | None = None) -> torch.Tensor:
+def _cast(rows: torch.Tensor, recipe: GemmRecipe, static: torch.Tensor | None = None) -> torch.Tensor:
     """`rows` as they meet the weight."""
     spec, axes, dtype = recipe.cast, recipe.x_axes, _code_dtype(rows, recipe)
     if spec is None or axes is None or dtype is None:
@@ -180,7 +180,7 @@ def _cast(rows: torch.Tensor, recipe: Recipe, static: torch.Tensor | None = None
     return wrap(codes, scale, Grid(axes).with_k(1), rows.dtype, None, recipe.mm_config, mx_rule=spec.mx_rule)
 
 
-def _cast_on_common_scale(rows: torch.Tensor, recipe: Recipe, group: "dist.ProcessGroup") -> torch.Tensor:
+def _cast_on_common_scale(rows: torch.Tensor, recipe: GemmRecipe, group: "dist.ProcessGroup") -> torch.Tensor:
     """One more row, of the largest magnitude on any rank, makes every rank's cast choose the same scale."""
     own_amax = numerics.cell_amax(rows, (Axis(WHOLE), Axis(WHOLE)))
     amax = ranks.gather_stacked(own_amax, group).amax()  # Unlike all_reduce, this is sure to keep a NaN.

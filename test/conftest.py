@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Read when a kernel is defined, so set before importing f8sub.
 
-from f8sub import cli, hardware
-from f8sub.backends import choose
+from f8sub import cli
+from f8sub.core import hardware
+from f8sub.ops.gemm import choose
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

@@ -1,6 +1,8 @@
 """The shape of the package: what may import what, and what is public."""
 
 import ast
+import graphlib
+import importlib
 import io
 import pickletools
 import re
@@ -15,24 +17,10 @@ from models import decoder
 import f8sub
 
 ROOT = Path(__file__).parent.parent
-MODULES = sorted(path.relative_to(ROOT) for path in (ROOT / "f8sub").rglob("*.py"))
-
-# Lowest first. A folder counts as one name.
-LAYERS = [
-    {"formats", "from_torchao", "grid"},
-    {"granularity", "hardware", "numerics", "parent", "specs", "stochastic", "targets"},
-    {"kernels", "scheme"},
-    {"backends", "quantizer"},
-    {"tensor"},
-    {"attention"},
-    {"config", "functional", "layers", "report", "simulated"},
-    {"experts", "parallel", "parts", "quantize", "save_guard", "selection", "sharded"},
-    {"attention_states", "calibrate", "fuse", "fusion", "verification"},
-    {"checkpoint"},
-    {"integrations"},
-    {"__init__"},
-    {"__main__", "cli", "commands", "training"},
-]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "f8sub").rglob("*.py")
+}
 
 # A name may be added here, and never removed.
 PUBLIC = {
@@ -61,54 +49,83 @@ PUBLIC = {
     "verify",
 }
 
-# What saved tensors and models name, by module.
+# What saved tensors and models name, by module. A name that moves needs its old path in f8sub/_moved.py.
 SAVED = {
     "f8sub.tensor.pickling": ["rebuild"],
-    "f8sub.fusion.attention": ["GroupingConfig"],
-    "f8sub.fusion.modules": ["DirectLinear", "FusedLinear", "FusedMLP", "FusedRMSNorm", "Site"],
-    "f8sub.parent": ["Parent"],
-    "f8sub.save_guard": ["SaveGuard"],
-    "f8sub.scheme": ["Float8Spec"],
-    "f8sub.quantizer": ["Float8Quantizer"],
-    "f8sub.simulated": ["CodedEmbedding", "CodedLinear", "SimulatedLinear"],
+    "f8sub.models.grouped_attention": ["GroupingConfig"],
+    "f8sub.nn.fused": ["DirectLinear", "FusedLinear", "FusedMLP", "FusedRMSNorm", "Site"],
+    "f8sub.nn.parent": ["WeakModule"],
+    "f8sub.quantization.save_guard": ["SaveGuard"],
+    "f8sub.core.scheme": ["Float8Spec"],
+    "f8sub.nn.quantizer": ["Float8Quantizer"],
+    "f8sub.nn.simulated": ["CodedEmbedding", "CodedLinear", "SimulatedLinear"],
+}
+
+# What the files of earlier releases name.
+RELEASED = {
+    "attention.scales": ["offer_scales"],
+    "backends.choose": ["Explanation"],
+    "config": ["Float8DynamicConfig", "Float8SchemeConfig", "Float8StaticConfig", "MXFP8Config"],
+    "experts": ["keep_dense_experts"],
+    "fuse": ["FuseReport"],
+    "fusion.attention": ["GroupingConfig"],
+    "fusion.modules": ["DirectLinear", "FusedLinear", "FusedMLP", "FusedRMSNorm", "Parent", "Site"],
+    "grid": ["Axis", "Grid"],
+    "integrations.kv_cache": ["Float8KVCache"],
+    "integrations.kv_layer": ["Float8Layer"],
+    "parent": ["Parent"],
+    "quantizer": ["Float8Quantizer"],
+    "report": ["QuantizeReport"],
+    "save_guard": ["SaveGuard"],
+    "scheme": ["Float8Spec"],
+    "simulated": ["CodedEmbedding", "CodedLinear", "SimulatedEmbedding", "SimulatedLinear"],
+    "specs": ["ActivationSpec", "Float8MMConfig"],
+    "tensor.pickling": ["rebuild"],
+    "training.linear": ["Float8Linear"],
+    "training.parallel": ["ColumnParallelLinear", "RowParallelLinear"],
+    "training.recipe": ["TrainingRecipe"],
+    "verification.report": ["LayerError", "VerifyReport"],
 }
 
 
-def layer_of(name):
-    for index, layer in enumerate(LAYERS):
-        if name in layer:
-            return index
-    pytest.fail(f"f8sub/{name} has no layer: add it to LAYERS in test/test_layers.py")
+def imports_of(module):
+    """The modules of f8sub that this one imports, inside its functions too."""
+    path = MODULES[module]
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), ".".join(path.parent.relative_to(ROOT).parts))
+            for name in (f"{origin}.{alias.name}" for alias in node.names if origin in MODULES):
+                yield name if name in MODULES else origin
 
 
-def imported_parts(path):
-    """The top-level parts of f8sub that a module imports, inside its functions too."""
-    parts = {module.parts[1].removesuffix(".py") for module in MODULES}
-    for node in ast.walk(ast.parse((ROOT / path).read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            names = [alias.name for alias in node.names]
-            if isinstance(node, ast.ImportFrom):
-                origin = resolve_name("." * node.level + (node.module or ""), ".".join(path.parent.parts))
-                names = [f"{origin}.{name}" for name in names]
-            for package, part, *_ in (f"{name}.".split(".") for name in names):
-                if package == "f8sub":
-                    yield part if part in parts else "__init__"
+def layer_of(module):
+    """A layer is a folder or a file at the package's root."""
+    return [*module.split("."), "__init__"][1]
 
 
-@pytest.mark.parametrize("path", MODULES, ids=Path.as_posix)
-def test_a_module_imports_from_no_higher_layer(path):
-    own = layer_of(path.parts[1].removesuffix(".py"))
-    higher = sorted({part for part in imported_parts(path) if layer_of(part) > own})
-    assert not higher, f"{path} imports {', '.join(higher)}, from a higher layer"
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter({module: set(imports_of(module)) for module in MODULES}).prepare()
 
 
-def test_every_listed_name_exists():
-    assert set().union(*LAYERS) <= {path.parts[1].removesuffix(".py") for path in MODULES}
+def test_imports_go_one_way_through_the_layers_as_contributing_lists_them():
+    table = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8").partition("## Layers")[2].partition("\n## ")[0]
+    listed = [
+        name for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"`(\w+)", cell)
+    ]
+    assert sorted(listed) == sorted({layer_of(module) for module in MODULES})
+    pairs = [(module, other) for module in MODULES for other in imports_of(module)]
+    assert [pair for pair in pairs if listed.index(layer_of(pair[0])) < listed.index(layer_of(pair[1]))] == []
+
+
+def test_each_folder_has_a_folder_of_tests():
+    assert {path.parent.name for path in ROOT.glob("f8sub/*/__init__.py")} <= {p.name for p in ROOT.glob("test/*")}
 
 
 def test_the_public_names_are_the_documented_ones():
     assert sorted(f8sub.__all__) == sorted(PUBLIC)
-    pages = "".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    pages = "".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     for name in PUBLIC:
         assert hasattr(f8sub, name)
         assert re.search(rf"`(f8sub\.)?{name}\b", pages), f"No page documents {name}"
@@ -130,14 +147,7 @@ def test_a_saved_model_names_only_what_stays_in_place():
     assert named == {f"{module} {name}" for module, names in SAVED.items() for name in names}
 
 
-def test_saved_names_that_the_model_above_lacks_still_resolve():
-    from f8sub.attention.scales import offer_scales  # noqa: F401
-    from f8sub.experts import keep_dense_experts  # noqa: F401
-    from f8sub.fusion.modules import Parent  # Where the first release had it.
-    from f8sub.simulated import SimulatedEmbedding  # noqa: F401
-    from f8sub.specs import Float8MMConfig  # noqa: F401
-    from f8sub.training.linear import Float8Linear  # noqa: F401
-    from f8sub.training.parallel import ColumnParallelLinear, RowParallelLinear  # noqa: F401
-    from f8sub.training.recipe import TrainingRecipe  # noqa: F401
-
-    assert Parent is f8sub.parent.Parent
+@pytest.mark.parametrize("module", RELEASED)
+def test_the_names_in_released_files_still_resolve(module):
+    for name in RELEASED[module]:
+        assert callable(getattr(importlib.import_module(f"f8sub.{module}"), name))

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats import DENSE_DTYPES, FORMATS, dtype_name
-from ..layers import KEY_PROJECTIONS
-from ..scheme import ATTENTION_PARTS, Float8Spec, stored_shape
-from ..targets import Identity
+from ..core.formats import DENSE_DTYPES, FORMATS, dtype_name
+from ..core.scheme import ATTENTION_PARTS, Float8Spec, stored_shape
+from ..models.slots import KEY_PROJECTIONS
+from ..quantization.selection import Identity
 from .dialects.base import Dialect, Layer, Specs
 from .tensor_files import Stored
 

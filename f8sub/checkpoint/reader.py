@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ..formats import DENSE_DTYPES, FORMATS, check_dense_dtype, dtype_name
-from ..parts import float8_weight, with_input
-from ..scheme import Float8Spec, Part, is_plain
-from ..sharded import check_rank, shard_span
-from ..specs import Float8MMConfig
+from ..core.formats import DENSE_DTYPES, FORMATS, check_dense_dtype, dtype_name
+from ..core.scheme import Float8Spec, QuantParams, is_plain
+from ..core.specs import Float8MMConfig
+from ..quantization.parts import float8_weight, with_input
+from ..quantization.sharded import check_rank, shard_span
 from ..tensor import Float8Tensor
 from ..tensor.float8_tensor import native_codes
 from .dialects import dialect_of
@@ -125,7 +125,7 @@ class Checkpoint:
 
 
 def _float8_part(
-    name: str, module: Any, parts: dict[str, Part], cut: Cut, device: Any, dtype: torch.dtype, mm_config: Any
+    name: str, module: Any, parts: dict[str, QuantParams], cut: Cut, device: Any, dtype: torch.dtype, mm_config: Any
 ) -> Float8Tensor:
     """The whole weight is cut as a view, with one byte for all of its codes, and then gets the part's own."""
     weight, part = module.weight, parts["weight"]

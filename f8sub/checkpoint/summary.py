@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ..formats import FORMATS, dtype_name
-from ..report import format_bytes, grouped_names
+from ..core.formats import FORMATS, dtype_name
+from ..quantization.report import format_bytes, grouped_names
 from .reader import Folder
 
 

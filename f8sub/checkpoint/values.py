@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import torch
 
-from .. import numerics
-from ..formats import E8M0, FORMATS
-from ..grid import Axis, Grid
-from ..quantizer import Float8Quantizer, cell_range, fit_range
-from ..scheme import Float8Spec, Part, axes_of, rule_of, stored_shape
-from ..specs import MxRule, ScaleRule
+from ..core import numerics
+from ..core.formats import E8M0, FORMATS
+from ..core.grid import Axis, Grid
+from ..core.scheme import Float8Spec, QuantParams, axes_of, rule_of, stored_shape
+from ..core.specs import MxRule, ScaleRule
+from ..nn.quantizer import Float8Quantizer, cell_range, fit_range
 from .layout import StoredModule, StoredPart
 from .matrices import Matrix
 from .tensor_files import Stored
@@ -27,17 +27,19 @@ def check_finite(weight: Matrix, values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def read_parts(module: StoredModule) -> dict[str, Part]:
+def read_parts(module: StoredModule) -> dict[str, QuantParams]:
     parts = {name: _read_part(name, stored) for name, stored in module.parts.items()}
     if module.weight is not None and "weight" in parts and parts["weight"].scale is None:
         spec = replace(parts["weight"].spec, dynamic=False)  # A weight does not change.
         below, above = (check_finite(module.weight, t) for t in cell_range(module.weight.read(), spec, "weight"))
         shape = stored_shape(spec, "weight", module.weight.shape)
-        parts["weight"] = Part(spec, *(t if t is None else t.reshape(shape) for t in fit_range(below, above, spec)))
+        parts["weight"] = QuantParams(
+            spec, *(t if t is None else t.reshape(shape) for t in fit_range(below, above, spec))
+        )
     return parts
 
 
-def read_codes(weight: Stored, part: Part) -> torch.Tensor:
+def read_codes(weight: Stored, part: QuantParams) -> torch.Tensor:
     """A dense weight is encoded under the part's scales, which an uncompressed checkpoint stores beside it."""
     if weight.dtype in FORMATS:
         return weight.read()
@@ -48,10 +50,10 @@ def read_codes(weight: Stored, part: Part) -> torch.Tensor:
     return quantizer.encode(weight.read(), quantizer.scale, quantizer.zero_point)
 
 
-def _read_part(name: str, stored: StoredPart) -> Part:
+def _read_part(name: str, stored: StoredPart) -> QuantParams:
     spec = stored.spec
     if stored.scale is None:
-        return Part(spec)
+        return QuantParams(spec)
     scale = _read_scale(stored.scale, may_be_zero=name == "weight")
     scale = _unswizzled(scale, *stored.shape) if stored.is_swizzled else scale.reshape(stored.shape)
     if stored.global_scale is not None:
@@ -67,7 +69,9 @@ def _read_part(name: str, stored: StoredPart) -> Part:
         stored.zero_point.fail("holds NaN or infinity")
     zero_point = zero_point if zero_point is not None and zero_point.any() else None
     g_idx = None if stored.g_idx is None else _read_order(stored.g_idx, spec.group_size or 1, stored.shape[-1])
-    return Part(replace(spec, symmetric=zero_point is None, actorder=g_idx is not None), scale, zero_point, g_idx)
+    return QuantParams(
+        replace(spec, symmetric=zero_point is None, actorder=g_idx is not None), scale, zero_point, g_idx
+    )
 
 
 def _read_scale(stored: Stored, may_be_zero: bool) -> torch.Tensor:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..report import grouped_names
-from ..scheme import ATTENTION_PARTS, Float8Spec, adjusts_scales
+from ..core.scheme import ATTENTION_PARTS, Float8Spec, adjusts_scales
+from ..quantization.report import grouped_names
 from .dialects import CONFIG_KEYS
 from .dialects.compressed_tensors import MX_DTYPES, PART_KEYS, args_of
 from .documents import CheckpointError
@@ -23,7 +23,7 @@ _UNITS = {"": 1, "B": 1, **{f"{p}B": 1000**n for n, p in enumerate("KMGT", 1)}}
 _UNITS |= {f"{p}IB": 1024**n for n, p in enumerate("KMGT", 1)}
 
 
-class Described(NamedTuple):
+class ModuleInfo(NamedTuple):
     """A linear layer, embedding or attention module, quantized or not."""
 
     name: str
@@ -43,7 +43,7 @@ def shard_bytes(size: int | str) -> int:
 def write_folder(
     path: PathOrId,
     config: dict[str, Any],
-    modules: Sequence[Described],
+    modules: Sequence[ModuleInfo],
     tensors: Iterable[Sequence[Pending]],
     *,
     copies: Mapping[str, Path],
@@ -65,7 +65,7 @@ def write_folder(
         write_shards(folder, tensors, largest)
 
 
-def _quantization_config(modules: Sequence[Described]) -> dict[str, Any]:
+def _quantization_config(modules: Sequence[ModuleInfo]) -> dict[str, Any]:
     for module in modules:
         for part, spec in module.specs.items():
             if spec.dtype not in (MX_DTYPES if spec.mx_rule else [torch.float8_e4m3fn]):
@@ -97,7 +97,7 @@ def _quantization_config(modules: Sequence[Described]) -> dict[str, Any]:
     }
 
 
-def _specs_of_group(module: Described) -> Mapping[str, Float8Spec]:
+def _specs_of_group(module: ModuleInfo) -> Mapping[str, Float8Spec]:
     """Attention is in a group only if it has all of q, k and v, which are then its input."""
     if module.shape:
         return module.specs
@@ -111,7 +111,7 @@ def _group(targets: list[str], specs: Mapping[str, Float8Spec]) -> dict[str, Any
     return {"targets": targets, **args, "format": storage if "weight" in specs else "dense"}
 
 
-def _cache_scheme(attention: Sequence[Described]) -> Float8Spec | None:
+def _cache_scheme(attention: Sequence[ModuleInfo]) -> Float8Spec | None:
     """Scales for k and v alone can be declared only for the whole model."""
     specs = {module.specs["k"] for module in attention if module.specs}
     is_declared_by_groups = all(module.specs.keys() >= set(ATTENTION_PARTS) for module in attention if module.specs)
@@ -123,12 +123,12 @@ def _cache_scheme(attention: Sequence[Described]) -> Float8Spec | None:
     return without_q.pop()
 
 
-def _unscaled_attention(modules: Sequence[Described]) -> list[str]:
+def _unscaled_attention(modules: Sequence[ModuleInfo]) -> list[str]:
     scaled_kinds = {module.kind for module in modules if not module.shape and module.specs}
     return [module.name for module in modules if module.kind in scaled_kinds and not module.specs]
 
 
-def _warn_of_other_readers(modules: Sequence[Described]) -> None:
+def _warn_of_other_readers(modules: Sequence[ModuleInfo]) -> None:
     names_by_trouble = defaultdict(list)
     for module in modules:
         for trouble in dict.fromkeys(_trouble(module, part, spec) for part, spec in module.specs.items()):
@@ -141,7 +141,7 @@ def _warn_of_other_readers(modules: Sequence[Described]) -> None:
             warnings.warn(message, stacklevel=4)
 
 
-def _trouble(module: Described, part: str, spec: Float8Spec) -> str | None:
+def _trouble(module: ModuleInfo, part: str, spec: Float8Spec) -> str | None:
     if module.trouble:
         return module.trouble
     if spec.dtype != torch.float8_e4m3fn:

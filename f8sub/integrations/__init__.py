@@ -1,1 +1,1 @@
-"""Checkpoints as transformers models. transformers is imported only when one of these is called."""
+"""f8sub inside other libraries."""

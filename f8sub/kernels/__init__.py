@@ -5,8 +5,8 @@ import importlib
 
 import torch
 
-from ..formats import FORMATS
-from ..hardware import Gpu, float8_refusal
+from ..core.formats import FORMATS
+from ..core.hardware import Gpu, float8_refusal
 
 
 class Refused(RuntimeError):
@@ -23,7 +23,7 @@ def _import_failure(module: str) -> str | None:
 
 
 def gluon_failure() -> str | None:
-    failure = _import_failure(".hopper.gluon_api")
+    failure = _import_failure(".gemm.hopper.gluon_api")
     return failure and f"this Triton's Gluon cannot be used ({failure})"
 
 

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..formats import E8M0, dtype_name
-from ..hardware import Gpu
+from ..core.formats import E8M0, dtype_name
+from ..core.hardware import Gpu
 from . import Refused
 
 _MOST_DESCRIPTORS = 256  # A launch serves all layers of one shape.

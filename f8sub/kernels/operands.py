@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..formats import E8M0, MX_BLOCK
-from ..grid import WHOLE, Axis
-from ..specs import ScaleRule
+from ..core.formats import E8M0, MX_BLOCK
+from ..core.grid import WHOLE, Axis
+from ..core.specs import ScaleRule
 
 
 class ScaleRows(NamedTuple):
@@ -74,7 +74,7 @@ class Experts(NamedTuple):
     scale_stride: int
 
 
-class Problem(NamedTuple):
+class GemmDesc(NamedTuple):
     """x · weightᵀ = out, as a kernel meets it after any cast."""
 
     x: Matrix

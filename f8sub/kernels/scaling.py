@@ -6,14 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import stochastic
-from ..formats import FORMATS, SMALLEST_SCALE
-from ..specs import ScaleRule
+from ..core import numerics
+from ..core.formats import FORMATS, SMALLEST_SCALE
+from ..core.specs import ScaleRule
 
 _SMALLEST_SCALE = tl.constexpr(SMALLEST_SCALE)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
-_MIX_FIRST, _MIX_SECOND = map(tl.constexpr, stochastic.MULTIPLIERS)
-_NOISE_BITS = tl.constexpr(stochastic.NOISE_BITS)
+_MIX_FIRST, _MIX_SECOND = map(tl.constexpr, numerics.MULTIPLIERS)
+_NOISE_BITS = tl.constexpr(numerics.NOISE_BITS)
 
 
 class Rule(NamedTuple):
@@ -54,8 +54,8 @@ def as_stored(scale: tl.tensor, rule: Rule) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(peak: tl.tensor, rule: Rule) -> tl.tensor:
-    amax = tl.minimum(tl.maximum(peak.to(tl.float32, bitcast=True), rule.amax_lower), rule.amax_upper)
+def scale_for(amax_bits: tl.tensor, rule: Rule) -> tl.tensor:
+    amax = tl.minimum(tl.maximum(amax_bits.to(tl.float32, bitcast=True), rule.amax_lower), rule.amax_upper)
     if rule.mx_rule == "floor":
         scale = widened(tl.maximum((amax.to(tl.int32, bitcast=True) >> 23) - (rule.largest_bits >> 23) + 127, 0))
     elif rule.mx_rule == "ceil":
@@ -64,7 +64,7 @@ def scale_for(peak: tl.tensor, rule: Rule) -> tl.tensor:
         scale = tl.maximum(amax * (1.0 / rule.largest_code), _SMALLEST_SCALE)
         if rule.rounds_up:
             scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & _INFINITY_BITS).to(tl.float32, bitcast=True)
-    return tl.where(peak < _INFINITY_BITS, scale, float("nan"))
+    return tl.where(amax_bits < _INFINITY_BITS, scale, float("nan"))
 
 
 @triton.jit

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..grid import Axis
-from ..hardware import Gpu
-from .operands import Problem
+from ..core.grid import Axis
+from ..core.hardware import Gpu
+from .operands import GemmDesc
 
 MMA_DEPTH = 32  # One float8 tensor-core instruction sums this many terms, which must share a scale.
 STEP = 128  # The usual step along K: one scale block, and one 128-byte swizzled row of codes.
@@ -30,7 +30,7 @@ class CastTile(NamedTuple):
     group_width: int
     warps: int
     has_one_scale: bool = False
-    peaks: int = 0
+    partial_amax: int = 0
 
 
 def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: bool, is_static: bool) -> CastTile | None:
@@ -53,12 +53,14 @@ def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: boo
     seeks_amax = has_one_scale and not is_static
     is_scanned = seeks_amax and tokens * columns <= _LARGEST_SCANNED_TENSOR
     elements = max(width, 8192 if is_scanned else 128 * per_thread)
-    peaks = min(_next_power_of_two(-(-tokens * columns // elements)), 1024) if seeks_amax and not is_scanned else 0
+    partial_amax = (
+        min(_next_power_of_two(-(-tokens * columns // elements)), 1024) if seeks_amax and not is_scanned else 0
+    )
     warps = min(16, elements // (32 * per_thread))
-    return CastTile(elements // width, width // group_width, group_width, warps, has_one_scale, peaks)
+    return CastTile(elements // width, width // group_width, group_width, warps, has_one_scale, partial_amax)
 
 
-class MatmulTile(NamedTuple):
+class PortableTile(NamedTuple):
     tokens: int
     features: int
     step: int
@@ -68,7 +70,7 @@ class MatmulTile(NamedTuple):
     weight_is_tall: bool
 
 
-NATIVE_MX = MatmulTile(128, 128, STEP, 1, 8, 3, False)  # The scaled MMA is 128 rows tall. Not fitted.
+NATIVE_MX = PortableTile(128, 128, STEP, 1, 8, 3, False)  # The scaled MMA is 128 rows tall. Not fitted.
 
 
 def longest_step(k_axes: Sequence[Axis]) -> int | None:
@@ -79,32 +81,34 @@ def longest_step(k_axes: Sequence[Axis]) -> int | None:
     return step if step >= MMA_DEPTH else None
 
 
-def _token_tiles(problem: Problem, height: int) -> int:
+def _token_tiles(desc: GemmDesc, height: int) -> int:
     """For a grouped product, an estimate: each expert with tokens leaves half a tile empty."""
-    return max(problem.experts_used, -(-problem.x.rows // height) + problem.experts_used // 2)
+    return max(desc.experts_used, -(-desc.x.rows // height) + desc.experts_used // 2)
 
 
-def for_matmul(problem: Problem, step_limit: int | None, decode_to: torch.dtype | None, gpu: Gpu | None) -> MatmulTile:
+def for_portable(
+    desc: GemmDesc, step_limit: int | None, decode_to: torch.dtype | None, gpu: Gpu | None
+) -> PortableTile:
     """For the portable kernel. Without a `step_limit`, scales are applied to each element."""
     processors, shared_memory = (gpu.processors, gpu.shared_memory) if gpu else (1, 1 << 18)
-    used = problem.experts_used
-    tokens, features, k = problem.x.rows // used, problem.weight.rows * used, problem.weight.columns
+    used = desc.experts_used
+    tokens, features, k = desc.x.rows // used, desc.weight.rows * used, desc.weight.columns
     itemsize = 1 if decode_to is None else decode_to.itemsize
     step = max(MMA_DEPTH, min(_next_power_of_two(step_limit or 1), STEP // itemsize))
     if tokens <= FEW_TOKENS:
         height = 32 if decode_to and features < 64 * processors else 64
         unroll = 2 if k > step and step_limit is not None else 1  # A float32 scale for each element fills the room.
-        tile = MatmulTile(max(16, _next_power_of_two(tokens)), height, step, unroll, 4, 5, True)
+        tile = PortableTile(max(16, _next_power_of_two(tokens)), height, step, unroll, 4, 5, True)
     elif itemsize == 4 or step_limit is None or tokens * features < 128 * 128 * processors // 2:
-        tile = MatmulTile(64, 64, step, 1, 4, 5, decode_to is not None)
+        tile = PortableTile(64, 64, step, 1, 4, 5, decode_to is not None)
     else:
-        tile = MatmulTile(128, 128, step, 1, 8, 4, decode_to is not None)
-    tile = tile._replace(features=max(tile.features, problem.out_group))
+        tile = PortableTile(128, 128, step, 1, 8, 4, decode_to is not None)
+    tile = tile._replace(features=max(tile.features, desc.out_group))
     stage_bytes = (tile.tokens + tile.features) * tile.step * tile.unroll * itemsize
     return tile._replace(stages=2 if gpu and gpu.is_amd else max(2, min(tile.stages, shared_memory // stage_bytes - 1)))
 
 
-class StreamTile(NamedTuple):
+class SmallMTile(NamedTuple):
     tokens: int
     fold: int
     unroll: int
@@ -120,15 +124,15 @@ def streams(tokens: int, features: int, k: int, has_blocks: bool, gpu: Gpu) -> b
     return tokens <= FEW_TOKENS or -(-tokens // 64) * -(-features // 64) <= gpu.processors
 
 
-def for_stream(problem: Problem, gpu: Gpu) -> StreamTile:
-    x, weight, k = problem.x, problem.weight, problem.weight.columns
+def for_small_m(desc: GemmDesc, gpu: Gpu) -> SmallMTile:
+    x, weight, k = desc.x, desc.weight, desc.weight.columns
     is_packed = weight.strides[0] == k and (x.strides[0] == k or x.rows == 1)
 
     def can_fold(fold: int) -> bool:
-        return is_packed and fold <= min(8, 64 // problem.out_group) and k % (fold * STEP) == 0 and k >= 2 * fold * STEP
+        return is_packed and fold <= min(8, 64 // desc.out_group) and k % (fold * STEP) == 0 and k >= 2 * fold * STEP
 
     def programs(tokens: int, fold: int) -> int:
-        return -(-x.rows // tokens) * -(-weight.rows * fold // max(64, problem.out_group))
+        return -(-x.rows // tokens) * -(-weight.rows * fold // max(64, desc.out_group))
 
     # Up to 32 columns cost no time, and more programs share out the weight more evenly.
     tokens, fold = min(64, _next_power_of_two(x.rows)), 1
@@ -146,7 +150,7 @@ def for_stream(problem: Problem, gpu: Gpu) -> StreamTile:
     # pays only where it saves a nearly empty wave.
     waves = programs(tokens, fold) / gpu.processors
     height = 128 if tokens >= 32 and waves > 2 and (waves <= 3 or x.axes is None) else 64
-    height = max(height, problem.out_group)
+    height = max(height, desc.out_group)
     unroll = 1 if height == 128 and tokens * x.dtype.itemsize >= 64 else 2
 
     # A program alone on its SM needs a deep ring. Where there are more, a shallow one lets two run side by side.
@@ -157,7 +161,7 @@ def for_stream(problem: Problem, gpu: Gpu) -> StreamTile:
     table_bytes = 4 * max(8, tokens * fold) * _next_power_of_two(-(-k // fold // STEP)) if weight.has_blocks else 0
     room = gpu.shared_memory // (1 if is_alone else 2) - table_bytes - _SPARE_SHARED_MEMORY
     stages = max(2, min(5 if is_alone else 3, room // stage_bytes))
-    return StreamTile(tokens, fold, unroll, stages, height, warmed=512 if x.rows <= 16 else 256)
+    return SmallMTile(tokens, fold, unroll, stages, height, warmed=512 if x.rows <= 16 else 256)
 
 
 class PipelineTile(NamedTuple):
@@ -208,7 +212,7 @@ _BLOCK_TILES = {
     PipelineTile(128, 1, is_precise=True): 15.0,
     PipelineTile(64, 1, is_precise=True): 11.0,
 }
-_DECODING_TILES = {
+_WEIGHT_ONLY_TILES = {
     PipelineTile(128, 2, step=64): 42.0,
     PipelineTile(64, 3): 33.5,
     PipelineTile(128, 1, 2): 25.0,
@@ -216,18 +220,18 @@ _DECODING_TILES = {
 }
 
 
-def for_pipeline(problem: Problem, gpu: Gpu) -> PipelineTile:
+def for_pipeline(desc: GemmDesc, gpu: Gpu) -> PipelineTile:
     """Wide tiles are the most efficient, but a last wave that fills few SMs takes as long as a full one."""
-    decodes = problem.x.axes is None
+    decodes = desc.x.axes is None
     if decodes:
-        costs = _DECODING_TILES
+        costs = _WEIGHT_ONLY_TILES
     else:
-        costs = _BLOCK_TILES if problem.weight.has_blocks else _PRECISE_TILES if problem.is_precise else _FAST_TILES
+        costs = _BLOCK_TILES if desc.weight.has_blocks else _PRECISE_TILES if desc.is_precise else _FAST_TILES
 
     def cost(tile: PipelineTile) -> float:
         tokens, features = (tile.width, 128) if decodes else (128, tile.width)
-        needed = _token_tiles(problem, tokens) * -(-problem.weight.rows // features)
+        needed = _token_tiles(desc, tokens) * -(-desc.weight.rows // features)
         return -(-needed // gpu.processors) * costs[tile]
 
-    best = min((tile for tile in costs if decodes or tile.piece >= problem.out_group), key=cost)
-    return best._replace(has_long_epilogue=problem.out.axes is not None or problem.adds_to_out)
+    best = min((tile for tile in costs if decodes or tile.piece >= desc.out_group), key=cost)
+    return best._replace(has_long_epilogue=desc.out.axes is not None or desc.adds_to_out)

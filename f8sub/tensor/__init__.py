@@ -2,7 +2,20 @@
 
 import torch
 
-from . import copies, eager, gathers, grouped, outputs, pickling, products, strided, transformer_layers, views, writes  # noqa: F401
+from . import (  # noqa: F401
+    copies,
+    eager,
+    gathers,
+    grouped,
+    matmul,
+    outputs,
+    pickling,
+    sdpa,
+    strided,
+    transformer_layers,
+    views,
+    writes,
+)
 from .float8_tensor import Float8Tensor
 
 if torch.distributed.is_available():

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import formats
-from ..grid import WHOLE, Axis, Grid
-from ..specs import ActivationSpec, Float8MMConfig, MxRule, check_mx_rule, checked_mm_config
+from ..core import formats
+from ..core.grid import WHOLE, Axis, Grid
+from ..core.specs import ActivationSpec, Float8MMConfig, MxRule, check_mx_rule, checked_mm_config
 
 
 def checked_settings(

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from .. import numerics
-from ..formats import movable
-from ..grid import Grid
+from ..core import numerics
+from ..core.formats import movable
+from ..core.grid import Grid
 from . import ranks, transfers
 from .dispatch import implements, intercepts
 from .float8_tensor import Float8Tensor, has_values

@@ -4,8 +4,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from .. import hardware
-from ..formats import DENSE_DTYPES, movable, stored
+from ..core import hardware
+from ..core.formats import DENSE_DTYPES, movable, stored
 from .dispatch import implements, intercepts, unsupported
 from .float8_tensor import FIELDS, Float8Tensor, native_codes
 

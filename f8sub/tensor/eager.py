@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
-from ..backends import choose
-from ..backends.product import Operands
 from ..kernels import Refused
+from ..ops.gemm import choose
+from ..ops.gemm.description import Operands
 from .dispatch import intercepts
 from .float8_tensor import Float8Tensor
-from .products import recipe_for
+from .matmul import recipe_for
 from .views import alias
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -52,8 +52,8 @@ def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any
         return _product(function, input, weight, bias)
     recipe = recipe_for(None, weight, input.dtype)
     if recipe.cast is None and operands.x_scale is not None:
-        return choose.multiply(recipe, operands._replace(x_scale=None))
-    result = choose.multiply(recipe, operands)
+        return choose.run_gemm(recipe, operands._replace(x_scale=None))
+    result = choose.run_gemm(recipe, operands)
     if _are_aligned(tensors) and (run := choose.known_plan(recipe, operands)):
         _remember(weight, tensors, settings, run)
     return result

@@ -10,9 +10,9 @@ from typing import cast
 
 import torch
 
-from .. import formats, numerics
-from ..grid import Axis, Grid, common_axis
-from ..specs import MxRule, ScaleRule
+from ..core import formats, numerics
+from ..core.grid import Axis, Grid, common_axis
+from ..core.specs import MxRule, ScaleRule
 from .float8_tensor import Float8Tensor, has_values
 
 Parts = tuple[torch.Tensor, torch.Tensor]  # Codes and scales.

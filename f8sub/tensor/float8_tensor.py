@@ -11,12 +11,11 @@ import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_map
 
-from .. import formats, hardware, numerics
-from ..backends import ops
-from ..from_torchao import Granularity, PerRow
-from ..granularity import grid_for
-from ..grid import Axis, Grid
-from ..specs import ActivationSpec, Float8MMConfig, MxRule, ScaleRule, check_mx_rule
+from .. import ops
+from ..core import formats, hardware, numerics
+from ..core.granularity import Granularity, PerRow, grid_for
+from ..core.grid import Axis, Grid
+from ..core.specs import ActivationSpec, Float8MMConfig, MxRule, ScaleRule, check_mx_rule
 from . import dispatch, tracing
 from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_mx_rule, checked_settings
 
@@ -279,11 +278,6 @@ class Float8Tensor(torch.Tensor):
         layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in self._inner_tensors]
         described = repr((layouts, self.__tensor_flatten__()[1], self.requires_grad, self.is_inference()))
         return hashlib.sha256(tracing.source_digest() + described.encode()).hexdigest()
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        from . import pickling  # It imports this class.
-
-        return pickling.rebuild, (pickling.saved_form(self),)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Float8Tensor":
         # Copies of inner tensors share storage wherever the originals did, so the grid's sharing still holds.

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .. import numerics
-from ..formats import movable
-from ..grid import Axis, Grid, common_axis, concatenated_axis, may_continue
+from ..core import numerics
+from ..core.formats import movable
+from ..core.grid import Axis, Grid, common_axis, concatenated_axis, may_continue
 from . import static_scales
 from .dispatch import implements, unsupported
 from .float8_tensor import Float8Tensor, StaticScale, has_values

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ..backends import ops
-from ..formats import check_dense_dtype
+from .. import ops
+from ..core.formats import check_dense_dtype
 from .dispatch import implements, unsupported
 from .float8_tensor import Float8Tensor
-from .products import check_dtypes, codes_and_scale, recipe_for, static_scale
+from .matmul import check_dtypes, codes_and_scale, recipe_for, static_scale
 
 aten = torch.ops.aten
 

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 
-from .. import hardware
-from ..backends import ops, static
-from ..backends.product import as_rows
-from ..grid import WHOLE, Axis, Grid
-from ..specs import ActivationSpec, MxRule
+from .. import ops
+from ..core import hardware
+from ..core.grid import WHOLE, Axis, Grid
+from ..core.specs import ActivationSpec, MxRule
+from ..ops.gemm.description import as_rows
+from ..ops.static_scale import for_format
 from .dispatch import implements
 from .float8_tensor import Float8Tensor, wrap
-from .products import codes_and_scale, recipe_for, static_scale
+from .matmul import codes_and_scale, recipe_for, static_scale
 
 # A tracer records this op, which Float8Tensor's dispatch turns into `linear_to_float8` on codes and scales.
 _library = torch.library.Library("f8sub", "FRAGMENT")
@@ -41,7 +42,7 @@ def _project_to_float8(
     recipe = recipe_for(rows, weight, x.dtype)._replace(output=output)
     rows, x_scale = codes_and_scale(rows)
     x_scale = static_scale(recipe, weight) if x_scale is None else x_scale
-    scale = scale if scale is None else static.for_format(scale, dtype, code_dtype)
+    scale = scale if scale is None else for_format(scale, dtype, code_dtype)
     codes, scales = ops.linear_to_float8(rows, x_scale, weight.qdata, weight.scale, bias, scale, seed, recipe.to_text())
     shape = (*x.shape[:-1], len(weight))
     grid = Grid((*[Axis(token_block)] * (x.dim() - 1), Axis(output.k_block, is_k=True)))

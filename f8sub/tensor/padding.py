@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..formats import movable
-from ..grid import Axis, Grid
+from ..core.formats import movable
+from ..core.grid import Axis, Grid
 from . import static_scales
 from .dispatch import implements, unsupported
 from .float8_tensor import Float8Tensor, fresh

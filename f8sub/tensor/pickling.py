@@ -4,14 +4,15 @@ Saved files name `f8sub.tensor.pickling.rebuild`, so it can be neither renamed n
 new version, and `rebuild` goes on reading every older one.
 """
 
+import copyreg
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from ..formats import E8M0, dtype_name, dtype_named
-from ..grid import Axis, Grid
-from ..specs import ActivationSpec, Float8MMConfig
+from ..core.formats import E8M0, dtype_name, dtype_named
+from ..core.grid import Axis, Grid
+from ..core.specs import ActivationSpec, Float8MMConfig
 from .checks import check_parts
 from .float8_tensor import Float8Tensor, StaticScale, native_codes, wrap
 
@@ -68,4 +69,5 @@ def rebuild(saved: dict[str, Any]) -> Float8Tensor:
     return tensor
 
 
+copyreg.pickle(Float8Tensor, lambda tensor: (rebuild, (saved_form(tensor),)))
 torch.serialization.add_safe_globals([rebuild])

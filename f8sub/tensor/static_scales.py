@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ..backends.static import check_again
-from ..grid import WHOLE, Axis, Grid
+from ..core.grid import WHOLE, Axis, Grid
+from ..ops.static_scale import check_again
 from .fitting import fit
 from .float8_tensor import Float8Tensor, StaticScale, has_values, wrap
 

@@ -10,7 +10,7 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._subclasses.functional_tensor import FunctionalTensor
 
-from ..grid import Grid
+from ..core.grid import Grid
 
 
 def never_compile(*functions: Any) -> None:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from ..formats import movable
-from ..grid import Grid
+from ..core.formats import movable
+from ..core.grid import Grid
 from . import ranks, static_scales
 from .dispatch import unsupported
 from .float8_tensor import Float8Tensor, has_values

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..grid import Axis, Grid
+from ..core.grid import Axis, Grid
 from . import static_scales
 from .dispatch import implements
 from .float8_tensor import Float8Tensor, StaticScale

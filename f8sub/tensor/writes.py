@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..formats import DENSE_DTYPES, E8M0
+from ..core.formats import DENSE_DTYPES, E8M0
 from . import static_scales
 from .dispatch import implements, unsupported
 from .fitting import fit

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch._prims_common import make_contiguous_strides_for
 
-from .. import hardware, kernels
-from ..backends.allocation import allocator
-from ..backends.choose import MOST_PLANS
-from ..grid import Grid
+from .. import kernels
+from ..core import hardware
+from ..core.grid import Grid
 from ..kernels.operands import Matrix
+from ..ops.allocation import allocator
+from ..ops.gemm.choose import MOST_PLANS
 from . import reference
 from .recipe import SCALINGS
 
@@ -30,7 +31,7 @@ _library.define(
 )
 
 
-class Copy(NamedTuple):
+class QuantizedOperand(NamedTuple):
     """One operand of a product."""
 
     codes: torch.Tensor  # [rows, K], with K padded with zeros.
@@ -64,7 +65,9 @@ def cast_both(
         return None, None
     cast = torch.ops.f8sub.cast_both.default if is_traced(x) else _cast_both
     parts = cast(x, amax, seed, scaling, dtype, plain, turned)
-    return Copy(parts[0], parts[1]) if plain else None, Copy(parts[-2], parts[-1]) if turned else None
+    return QuantizedOperand(parts[0], parts[1]) if plain else None, QuantizedOperand(
+        parts[-2], parts[-1]
+    ) if turned else None
 
 
 def padded(size: int) -> int:
@@ -127,7 +130,7 @@ def _plan_survey(x: torch.Tensor, name: str, has_sums: bool) -> Callable[..., An
     new_amax, new_sums = _allocators(_survey_results(x, name, has_sums), x.device)
     fill: Callable[..., None] = functools.partial(reference.fill_survey, scaling=scaling)
     if scaling.rule.mx_rule is None and _has_kernels(x, gpu):
-        from ..kernels.transposing import Survey
+        from ..kernels.cast.transposed import Survey
 
         kernel = Survey(Matrix.of(x), scaling.axes[0].is_whole, has_sums, gpu)
         new_peaks, new_partial_sums = _allocators(kernel.scratch, x.device)
@@ -149,7 +152,7 @@ def _plan_cast(
     before, after = ([] if is_wanted else [None, None] for is_wanted in (plain, turned))
     fill: Callable[..., None] = functools.partial(reference.fill_copies, scaling=scaling)
     if _has_kernels(x, gpu, dtype := hardware.native_dtype(dtype, gpu)):
-        from ..kernels.transposing import plan_cast_both
+        from ..kernels.cast.transposed import plan_cast_both
 
         sizes = padded(x.shape[0]), padded(x.shape[1])
         fill = plan_cast_both(Matrix.of(x), sizes, scaling.axes[0].block, dtype, scaling.rule, gpu, has_seed)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .. import hardware, layers
-from ..layers import FilterFn, Slot
-from ..report import grouped_names
-from ..sharded import is_dtensor
-from ..specs import is_emulated
+from ..core import hardware
+from ..core.specs import is_emulated
+from ..models.defaults import Defaults
+from ..models.slots import FilterFn, WeightSlot, check_model, slots_of, why_impossible
+from ..quantization.report import grouped_names
+from ..quantization.sharded import is_dtensor
 from .linear import Float8Linear
 from .recipe import TrainingRecipe, checked_recipe
 
@@ -50,15 +51,15 @@ def convert_(
         filter_fn: Given (module, name), whether to convert a layer that is large enough. Without it, output heads,
             tied weights and mixture-of-experts routers stay dense.
     """
-    layers.check_model(model)
+    check_model(model)
     recipe = checked_recipe(recipe)
     if type(min_features) is not int or min_features < 0:
         raise ValueError(f"min_features must be an int, 0 or more; got {min_features!r}")
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be None or a function of (module, name); got {filter_fn!r}")
-    defaults = layers.Defaults(model)
+    defaults = Defaults(model)
 
-    def why_left(slot: Slot) -> str | None:
+    def why_left(slot: WeightSlot) -> str | None:
         if reason := _why_impossible(slot):
             return reason
         if min(slot.widths) < min_features:
@@ -67,7 +68,7 @@ def convert_(
             return defaults.why_left(slot)
         return None if filter_fn(slot.module, slot.module_name) else "refused by filter_fn"
 
-    slots = [slot for name, module in model.named_modules() for slot in layers.slots_of(module, name)]
+    slots = [slot for name, module in model.named_modules() for slot in slots_of(module, name)]
     reasons = {slot: why_left(slot) for slot in slots if not slot.is_embedding}
     chosen = [slot for slot, reason in reasons.items() if reason is None]
     for slot in chosen:
@@ -84,8 +85,8 @@ def convert_(
     return report
 
 
-def _why_impossible(slot: Slot) -> str | None:
-    if reason := layers.why_impossible(slot):
+def _why_impossible(slot: WeightSlot) -> str | None:
+    if reason := why_impossible(slot):
         return reason
     if type(slot.module) not in (nn.Linear, Float8Linear):
         return f"it is a {type(slot.module).__name__}, not a plain nn.Linear"

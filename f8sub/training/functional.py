@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.product import as_rows, check_devices
-from ..formats import DENSE_DTYPES
-from ..sharded import is_dtensor
+from ..core.formats import DENSE_DTYPES
+from ..ops.gemm.description import as_rows, check_devices
+from ..quantization.sharded import is_dtensor
 from ..tensor import Float8Tensor
 from . import phases
-from .casts import Copy
+from .casts import QuantizedOperand
 from .recipe import TrainingRecipe, checked_recipe
 
 
@@ -92,7 +92,12 @@ def forward(
 
 
 def saved_for(
-    x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe, amax: torch.Tensor, kept: Copy | None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: Any,
+    recipe: TrainingRecipe,
+    amax: torch.Tensor,
+    kept: QuantizedOperand | None,
 ) -> Saved:
     codes, scales = (None, None) if kept is None else kept
     return Saved(recipe, tuple(x.shape), x.dtype, None if bias is None else bias.dtype, weight, amax, codes, scales)
@@ -110,7 +115,9 @@ def backward(grad_output: torch.Tensor, saved: Saved, input_grad: bool, as_float
         grad_x = product(grad, phases.turn_weight(weight, saved.weight_amax, recipe), recipe, saved.input_dtype)
         grad_x, grad = grad_x if len(saved.input_shape) == 2 else grad_x.view(saved.input_shape), None
     if saved.input_codes is not None and saved.input_scales is not None:
-        grad_weight = phases.weight_gradient(turned_grad, Copy(saved.input_codes, saved.input_scales), weight, recipe)
+        grad_weight = phases.weight_gradient(
+            turned_grad, QuantizedOperand(saved.input_codes, saved.input_scales), weight, recipe
+        )
     return Gradients(grad_x, grad_weight, None if sums is None else sums.to(saved.bias_dtype))
 
 

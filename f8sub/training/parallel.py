@@ -15,15 +15,15 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 from torch.distributed import _functional_collectives as collectives
 
-from .. import numerics
-from ..backends.product import as_rows
-from ..grid import Grid
+from ..core import numerics
+from ..core.grid import Grid
+from ..core.specs import ActivationSpec
+from ..ops.gemm.description import as_rows
 from ..parallel import _checked_group, all_gather_matmul, matmul_reduce_scatter
-from ..specs import ActivationSpec
 from ..tensor import Float8Tensor, ranks
 from ..tensor.float8_tensor import wrap
 from . import functional, phases
-from .casts import Copy, cast_both, padded, survey
+from .casts import QuantizedOperand, cast_both, padded, survey
 from .linear import LinearWithRecipe, check_main_grad, stash, unstashed
 from .recipe import SCALINGS, TrainingRecipe
 
@@ -33,7 +33,7 @@ _reduce_scatter = getattr(collectives, "reduce_scatter_single_autograd", collect
 
 
 def _operand(
-    cast: Copy, k: int, dtype: torch.dtype, recipe: TrainingRecipe, casts_to: torch.dtype | None = None
+    cast: QuantizedOperand, k: int, dtype: torch.dtype, recipe: TrainingRecipe, casts_to: torch.dtype | None = None
 ) -> Float8Tensor:
     """`cast` without its padding. As a weight, it has the collective cast the other operand to `casts_to`."""
     axes, rule, _ = SCALINGS[recipe.scaling]
@@ -47,17 +47,17 @@ def _for_backward(recipe: TrainingRecipe) -> TrainingRecipe:
     return dataclasses.replace(recipe, mm_config=dataclasses.replace(recipe.mm_config, use_fast_accum=False))
 
 
-def _copy_of(gathered: Any) -> Copy:
+def _copy_of(gathered: Any) -> QuantizedOperand:
     rows: Any = as_rows(gathered)
-    return Copy(rows.qdata, rows.scale)
+    return QuantizedOperand(rows.qdata, rows.scale)
 
 
-def _turned(gathered: Copy, scaling: str) -> Copy:
+def _turned(gathered: QuantizedOperand, scaling: str) -> QuantizedOperand:
     """Codes under one scale are only transposed. Others are scaled along the wrong axis, and are rounded again."""
     (codes, scales), axes = gathered, SCALINGS[scaling].axes
     if axes[0].is_whole:
         turned = F.pad(codes.view(torch.uint8).t(), (0, padded(len(codes)) - len(codes)))
-        return Copy(turned.contiguous().view(codes.dtype), scales)
+        return QuantizedOperand(turned.contiguous().view(codes.dtype), scales)
     values = numerics.dequantize(codes, scales, axes)
     return cast_both(values, survey(values, scaling)[0], scaling, codes.dtype, plain=False)[1]
 
@@ -91,7 +91,7 @@ class _Column(torch.autograd.Function):
             del grad, copies, left, right
         if weight_grad:
             with phases.labelled("cast_input"):
-                turned_x = _turned(Copy(saved.input_codes, saved.input_scales), recipe.scaling)
+                turned_x = _turned(QuantizedOperand(saved.input_codes, saved.input_scales), recipe.scaling)
             grad_weight = phases.weight_gradient(turned_grad, turned_x, weight, recipe)
         return grad_x, grad_weight, None if sums is None else sums.to(saved.bias_dtype), None, None
 
@@ -126,7 +126,7 @@ class _Row(torch.autograd.Function):
         if weight_grad:
             with phases.labelled("cast_gradient"):
                 turned_grad, gathered = _turned(_copy_of(gathered), recipe.scaling), None
-            turned_x = Copy(saved.input_codes, saved.input_scales)
+            turned_x = QuantizedOperand(saved.input_codes, saved.input_scales)
             grad_weight = phases.weight_gradient(turned_grad, turned_x, weight, recipe)
         if bias_grad:
             sums = as_rows(grad_output).sum(0, dtype=torch.float32)

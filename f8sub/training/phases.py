@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from .. import hardware
-from ..backends import ops
-from ..backends.choose import multiply
-from ..backends.product import Operands, Recipe
-from ..grid import Axis, Grid
-from ..specs import ActivationSpec, Float8MMConfig
+from .. import ops
+from ..core import hardware
+from ..core.grid import Axis, Grid
+from ..core.specs import ActivationSpec, Float8MMConfig
+from ..ops.gemm.choose import run_gemm
+from ..ops.gemm.description import GemmRecipe, Operands
 from ..tensor.float8_tensor import wrap
-from .casts import Copy, cast_both, is_traced, survey
+from .casts import QuantizedOperand, cast_both, is_traced, survey
 from .recipe import SCALINGS, TrainingRecipe
 
 _GRADIENT_GROUP = 16
@@ -32,14 +32,14 @@ def cast_input(x: torch.Tensor, recipe: TrainingRecipe, *, plain: bool = True, t
         return cast_both(x, amax, recipe.scaling, recipe.activation_dtype, plain=plain, turned=turned)
 
 
-def cast_weight(weight: torch.Tensor, recipe: TrainingRecipe) -> tuple[Copy, torch.Tensor]:
+def cast_weight(weight: torch.Tensor, recipe: TrainingRecipe) -> tuple[QuantizedOperand, torch.Tensor]:
     """Also what `turn_weight` takes. Casting twice costs one more read, and no copy has to wait for backward."""
     with labelled("cast_weight"):
         amax, _ = survey(weight, recipe.scaling)
         return cast_both(weight, amax, recipe.scaling, recipe.weight_dtype, turned=False)[0], amax
 
 
-def turn_weight(weight: torch.Tensor, amax: torch.Tensor, recipe: TrainingRecipe) -> Copy:
+def turn_weight(weight: torch.Tensor, amax: torch.Tensor, recipe: TrainingRecipe) -> QuantizedOperand:
     with labelled("cast_weight"):
         return cast_both(weight, amax, recipe.scaling, recipe.weight_dtype, plain=False)[1]
 
@@ -55,17 +55,23 @@ def cast_gradient(
         return copies[0], copies[1], totals if sums else None
 
 
-def output(x: Copy, weight: Copy, bias: torch.Tensor | None, recipe: TrainingRecipe, dtype: torch.dtype) -> Any:
+def output(
+    x: QuantizedOperand, weight: QuantizedOperand, bias: torch.Tensor | None, recipe: TrainingRecipe, dtype: torch.dtype
+) -> Any:
     with labelled("output"):
         return _product(x, weight, bias, _settings(recipe, dtype, is_forward=True))
 
 
-def input_gradient(grad: Copy, turned_weight: Copy, recipe: TrainingRecipe, dtype: torch.dtype) -> torch.Tensor:
+def input_gradient(
+    grad: QuantizedOperand, turned_weight: QuantizedOperand, recipe: TrainingRecipe, dtype: torch.dtype
+) -> torch.Tensor:
     with labelled("input_gradient"):
         return _product(grad, turned_weight, None, _settings(recipe, dtype))
 
 
-def float8_input_gradient(grad: Copy, turned_weight: Copy, recipe: TrainingRecipe, dtype: torch.dtype) -> torch.Tensor:
+def float8_input_gradient(
+    grad: QuantizedOperand, turned_weight: QuantizedOperand, recipe: TrainingRecipe, dtype: torch.dtype
+) -> torch.Tensor:
     with labelled("input_gradient"):
         device = grad.codes.device
         text = _text(*_settings(recipe, dtype), hardware.dtype_on(device, recipe.gradient_dtype))
@@ -73,7 +79,9 @@ def float8_input_gradient(grad: Copy, turned_weight: Copy, recipe: TrainingRecip
         return wrap(codes, scales, Grid((Axis(1), Axis(_GRADIENT_GROUP, is_k=True))), dtype, None, recipe.mm_config)
 
 
-def weight_gradient(turned_grad: Copy, turned_x: Copy, weight: torch.Tensor, recipe: TrainingRecipe) -> Any:
+def weight_gradient(
+    turned_grad: QuantizedOperand, turned_x: QuantizedOperand, weight: torch.Tensor, recipe: TrainingRecipe
+) -> Any:
     """None if it was added to `weight.main_grad`."""
     with labelled("weight_gradient"):
         if not recipe.use_main_grad:
@@ -98,10 +106,12 @@ def _new_seed(device: torch.device, recipe: TrainingRecipe) -> torch.Tensor | No
     return torch.randint(1 << 62, (1,), device=device) if recipe.stochastic_rounding else None
 
 
-def _product(left: Copy, right: Copy, bias: torch.Tensor | None, settings: tuple[Any, ...]) -> torch.Tensor:
+def _product(
+    left: QuantizedOperand, right: QuantizedOperand, bias: torch.Tensor | None, settings: tuple[Any, ...]
+) -> torch.Tensor:
     if is_traced(left.codes):
         return ops.linear(*left, *right, bias, None, _text(*settings))
-    return multiply(_product_recipe(*settings), Operands(left.codes, left.scales, right.codes, right.scales, bias))
+    return run_gemm(_product_recipe(*settings), Operands(left.codes, left.scales, right.codes, right.scales, bias))
 
 
 def _settings(recipe: TrainingRecipe, dtype: torch.dtype, *, is_forward: bool = False) -> tuple[Any, ...]:
@@ -115,7 +125,7 @@ def _text(*settings: Any) -> str:
     return _cached_text(_product_recipe(*settings))
 
 
-_cached_text = functools.cache(Recipe.to_text)
+_cached_text = functools.cache(GemmRecipe.to_text)
 
 
 @functools.cache
@@ -126,7 +136,7 @@ def _product_recipe(
     is_fast: bool,
     backend: str | None,
     code_dtype: torch.dtype | None = None,
-) -> Recipe:
+) -> GemmRecipe:
     axes, config = SCALINGS[scaling].axes, Float8MMConfig(emulate, is_fast, backend=backend)
     result = None if code_dtype is None else ActivationSpec(code_dtype, 1, _GRADIENT_GROUP)
-    return Recipe(axes, axes, None, config, dtype, output=result)
+    return GemmRecipe(axes, axes, None, config, dtype, output=result)

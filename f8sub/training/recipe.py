@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats import MX_BLOCK, check_code_dtype
-from ..grid import WHOLE, Axis
-from ..specs import Float8MMConfig, ScaleRule, checked_mm_config
+from ..core.formats import MX_BLOCK, check_code_dtype
+from ..core.grid import WHOLE, Axis
+from ..core.specs import Float8MMConfig, ScaleRule, checked_mm_config
 
 
 class Scaling(NamedTuple):

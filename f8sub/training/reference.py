@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from .. import numerics, stochastic
-from ..grid import WHOLE, Axis
+from ..core import numerics
+from ..core.grid import WHOLE, Axis
 from .recipe import Scaling
 
 
@@ -21,7 +21,7 @@ def fill_copies(
     x: torch.Tensor, amax: torch.Tensor, seed: torch.Tensor | None, *outputs: torch.Tensor | None, scaling: Scaling
 ) -> None:
     """`outputs` are the codes and scales of x, then of its transpose. An element has the same noise in both."""
-    uniform = None if seed is None else stochastic.noise(seed, *x.shape)
+    uniform = None if seed is None else numerics.noise(seed, *x.shape)
     of_rows, of_columns = (amax, amax) if scaling.axes[0].is_whole else (amax[: len(x)], amax[len(x) :])
     _fill_copy(x, of_rows, uniform, outputs[0], outputs[1], scaling)
     _fill_copy(x.t(), of_columns, None if uniform is None else uniform.t(), outputs[2], outputs[3], scaling)
@@ -44,5 +44,5 @@ def _fill_copy(
         encoded = numerics.encode(x, scales, axes, codes.dtype, rule)
     else:
         scaled = x.float() * numerics.spread(numerics.reciprocal(scales, rule), x.shape, axes)
-        encoded = stochastic.rounded(scaled.nan_to_num(0.0), uniform, codes.dtype).to(codes.dtype)
+        encoded = numerics.rounded_stochastically(scaled.nan_to_num(0.0), uniform, codes.dtype).to(codes.dtype)
     codes.view(torch.uint8).copy_(F.pad(encoded.view(torch.uint8), (0, codes.shape[1] - x.shape[1])))

@@ -12,9 +12,10 @@ from typing import Literal
 import torch
 from torch import nn
 
-from ..backends import choose, static
-from ..backends.product import Operands, Recipe
-from ..hardware import is_capturing
+from ..core.hardware import is_capturing
+from ..ops.gemm import choose
+from ..ops.gemm.description import GemmRecipe, Operands
+from ..ops.static_scale import observer
 from .graphs import watching_replays
 from .recompute import compared_pieces
 from .report import Tally, VerifyReport
@@ -90,8 +91,8 @@ class _Checker:
         self._in_graphs: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def see_product(self, recipe: Recipe, operands: Operands, out: torch.Tensor) -> None:
-        if static.observer.get() is not None or out.numel() == 0:  # Calibration runs other products than the model's.
+    def see_product(self, recipe: GemmRecipe, operands: Operands, out: torch.Tensor) -> None:
+        if observer.get() is not None or out.numel() == 0:  # Calibration runs other products than the model's.
             return
         with self._lock, torch.no_grad(), torch.autocast("cpu", enabled=False):
             if is_capturing(out):

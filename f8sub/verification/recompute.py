@@ -5,26 +5,26 @@ from typing import Any
 
 import torch
 
-from .. import hardware, numerics
-from ..backends import reference
-from ..backends.product import Operands, Product, Recipe, as_rows, rows_by_expert
+from ..core import hardware, numerics
+from ..ops.gemm import reference
+from ..ops.gemm.description import Gemm, GemmRecipe, Operands, as_rows, rows_by_expert
 from .weights import Piece, Weights
 
 
 def compared_pieces(
-    recipe: Recipe, operands: Operands, out: torch.Tensor, against: str, weights: Weights
+    recipe: GemmRecipe, operands: Operands, out: torch.Tensor, against: str, weights: Weights
 ) -> Iterator[tuple[Piece, torch.Tensor, torch.Tensor]]:
     """For each layer or expert in the product, its actual and its expected output."""
     on_cpu = Operands._make(map(_on_cpu, operands._replace(x=as_rows(operands.x))))
-    product = Product(recipe, on_cpu, hardware.describe(out.device))  # The card decides which format x is cast to.
+    gemm = Gemm(recipe, on_cpu, hardware.describe(out.device))  # The card decides which format x is cast to.
     result = _on_cpu(as_rows(out))
-    actual = _values(product, result)
+    actual = _values(gemm, result)
     parts = [(tokens, piece) for tokens, codes in _matrices(operands, len(actual)) for piece in weights.pieces(codes)]
     if against == "bf16":
-        product = _without_casts(product)
+        gemm = _without_casts(gemm)
     if any(piece.original is None for _, piece in parts):
-        from_codes = _run(product) if product.recipe.output is None else _expected_float8(product, result)
-    x, bias = product.operands.x, product.operands.bias
+        from_codes = _run(gemm) if gemm.recipe.output is None else _expected_float8(gemm, result)
+    x, bias = gemm.operands.x, gemm.operands.bias
     for tokens, piece in parts:
         if piece.original is None:
             expected = from_codes[tokens, piece.rows]
@@ -50,34 +50,34 @@ def _on_cpu(tensor: Any) -> Any:
     return tensor.view(torch.uint8).cpu().view(tensor.dtype) if tensor.itemsize == 1 else tensor.cpu()
 
 
-def _run(product: Product) -> torch.Tensor:
-    return reference.plan(product).run(product.operands)
+def _run(gemm: Gemm) -> torch.Tensor:
+    return reference.plan(gemm).run(gemm.operands)
 
 
-def _values(product: Product, result: torch.Tensor) -> torch.Tensor:
-    axes, scale = product.out_axes, product.operands.out_scale
+def _values(gemm: Gemm, result: torch.Tensor) -> torch.Tensor:
+    axes, scale = gemm.out_axes, gemm.operands.out_scale
     return result if axes is None or scale is None else numerics.dequantize(result, scale, axes)
 
 
-def _without_casts(product: Product) -> Product:
+def _without_casts(gemm: Gemm) -> Gemm:
     """The weight-only product on x as it was before its cast. An x that came as codes is taken at their values."""
-    recipe, operands = product.recipe, product.operands
+    recipe, operands = gemm.recipe, gemm.operands
     x = numerics.apply_prologue(operands.x, recipe.prologue, operands.norm_weight)
     if recipe.cast is None and recipe.x_axes is not None and operands.x_scale is not None:
         x = numerics.dequantize(x, operands.x_scale, recipe.x_axes)
-    return product._replace(
+    return gemm._replace(
         recipe=recipe._replace(x_axes=None, cast=None, prologue=None, output=None),
         operands=operands._replace(x=x, x_scale=None, norm_weight=None),
     )
 
 
-def _expected_float8(product: Product, actual_codes: torch.Tensor) -> torch.Tensor:
+def _expected_float8(gemm: Gemm, actual_codes: torch.Tensor) -> torch.Tensor:
     """The order of a sum can tip a result to the code on its other side, up to 25% away. That code is as right."""
-    unrounded = _run(product._replace(recipe=product.recipe._replace(output=None, out_dtype=torch.float32)))
-    own_scale = torch.empty_like(product.operands.out_scale)  # type: ignore[arg-type]  # The run writes to it.
-    product = product._replace(operands=product.operands._replace(out_scale=own_scale))
-    codes = _run(product)
-    expected, other = _values(product, codes), _values(product, actual_codes)
+    unrounded = _run(gemm._replace(recipe=gemm.recipe._replace(output=None, out_dtype=torch.float32)))
+    own_scale = torch.empty_like(gemm.operands.out_scale)  # type: ignore[arg-type]  # The run writes to it.
+    gemm = gemm._replace(operands=gemm.operands._replace(out_scale=own_scale))
+    codes = _run(gemm)
+    expected, other = _values(gemm, codes), _values(gemm, actual_codes)
     is_neighbour = (codes.view(torch.uint8).int() - actual_codes.view(torch.uint8)).abs() == 1
     is_between = (expected - unrounded).sign() * (other - unrounded).sign() <= 0
     return torch.where(is_neighbour & is_between & expected.isfinite() & other.isfinite(), other, expected)

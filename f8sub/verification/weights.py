@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..formats import DENSE_DTYPES
-from ..layers import local_part
+from ..core.formats import DENSE_DTYPES
+from ..models.slots import local_part
 from ..tensor import Float8Tensor
 
 

@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from checkpoint.folders import ATTENTION, BLOCK, CHANNEL, UP, Fixture, args, compressed, tensors_in
+from folders import ATTENTION, BLOCK, CHANNEL, UP, Fixture, args, compressed, tensors_in
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import decoder, float8_names

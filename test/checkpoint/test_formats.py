@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from checkpoint.folders import (
+from folders import (
     ATTENTION,
     BLOCK,
     CHANNEL,
@@ -38,10 +38,10 @@ from f8sub import (
     load_pretrained,
     open_checkpoint,
     parallel,
-    parts,
     quantize_,
     save_pretrained,
 )
+from f8sub.quantization import parts
 
 pytestmark = [pytest.mark.usefixtures("without_gradients"), pytest.mark.filterwarnings("ignore:f8sub can load")]
 

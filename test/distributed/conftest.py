@@ -16,7 +16,7 @@ from multiprocessing.connection import wait
 
 import pytest
 import torch
-from distributed.parallel_cases import loopback_only
+from parallel_cases import loopback_only
 
 SECONDS_PER_TEST = 240
 SECONDS_PER_COLLECTIVE = 120

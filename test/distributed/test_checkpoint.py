@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from distributed.parallel_cases import assert_identical, assert_near, assert_same_weights, mlp, on_worlds, parallelized
+from parallel_cases import assert_identical, assert_near, assert_same_weights, mlp, on_worlds, parallelized
 from support import each_granularity
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict

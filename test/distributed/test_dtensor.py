@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from distributed.parallel_cases import assert_identical, assert_is_shard_of, is_last, mine, on_several_ranks
+from parallel_cases import assert_identical, assert_is_shard_of, is_last, mine, on_several_ranks
 from support import assert_exact, each_granularity, quantized, static_weight, uneven
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 

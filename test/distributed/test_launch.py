@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from distributed.parallel_cases import QUANTIZATION_NOISE, loopback_only
+from parallel_cases import QUANTIZATION_NOISE, loopback_only
 
 ROOT = Path(__file__).parents[2]
 

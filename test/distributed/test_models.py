@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchao.quantization
-from distributed.parallel_cases import (
+from parallel_cases import (
     QUANTIZATION_NOISE,
     assert_is_shard_of,
     assert_near,

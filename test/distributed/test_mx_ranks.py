@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
-from distributed.parallel_cases import (
+from parallel_cases import (
     QUANTIZATION_NOISE,
     assert_identical,
     assert_is_shard_of,

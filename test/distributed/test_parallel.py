@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from distributed.parallel_cases import (
+from parallel_cases import (
     QUANTIZATION_NOISE,
     assert_near,
     is_last,

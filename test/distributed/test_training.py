@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from distributed.parallel_cases import on_worlds
+from parallel_cases import on_worlds
 from support import assert_exact, relative_error, uneven
 from torch import nn
 from torch.distributed.fsdp import fully_shard

@@ -12,16 +12,16 @@ import tempfile
 
 import torch
 import triton
-from product_cases import ALL_CASES
+from gemm_cases import ALL_CASES
 from support import GPUS
 from triton.backends.compiler import GPUTarget
 
-from f8sub.backends.choose import BACKENDS, watching
-from f8sub.backends.product import Product
-from f8sub.formats import FORMATS
-from f8sub.hardware import native_dtype
+from f8sub.core.formats import FORMATS
+from f8sub.core.hardware import native_dtype
+from f8sub.core.specs import Prologue
 from f8sub.kernels.launch import Launch
-from f8sub.specs import Prologue
+from f8sub.ops.gemm.choose import BACKENDS, watching
+from f8sub.ops.gemm.description import Gemm
 
 
 class DescribedDriver:
@@ -62,9 +62,7 @@ def product_of(name, gpu):
         norm_weight=x[0].clone() if prologue == "rms_norm" else None,
     )
     output = recipe.output and dataclasses.replace(recipe.output, dtype=native_dtype(recipe.output.dtype, gpu))
-    return Product(
-        recipe._replace(prologue=Prologue(prologue, 1e-5) if prologue else None, output=output), operands, gpu
-    )
+    return Gemm(recipe._replace(prologue=Prologue(prologue, 1e-5) if prologue else None, output=output), operands, gpu)
 
 
 def main(card, backend, *names):

@@ -6,11 +6,12 @@ import pytest
 import torch
 from support import relative_error, uneven
 
-from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor, hardware, numerics
-from f8sub.backends.casts import plan_cast
-from f8sub.grid import WHOLE, Axis
-from f8sub.numerics import PLAIN_RULE
-from f8sub.specs import Prologue, ScaleRule
+from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor
+from f8sub.core import hardware, numerics
+from f8sub.core.grid import WHOLE, Axis
+from f8sub.core.numerics import PLAIN_RULE
+from f8sub.core.specs import Prologue, ScaleRule
+from f8sub.ops.casts import plan_cast
 
 GRIDS = {
     "tensor": (Axis(WHOLE), Axis(WHOLE)),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from product_cases import GROUPED_CASES, LARGE_GROUPED_CASES, GroupedCase
+from gemm_cases import GROUPED_CASES, LARGE_GROUPED_CASES, GroupedCase
 from support import relative_error
 
 from f8sub import Float8Tensor

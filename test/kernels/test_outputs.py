@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from product_cases import LARGE_OUTPUT_CASES, OUTPUT_CASES, Case
+from gemm_cases import LARGE_OUTPUT_CASES, OUTPUT_CASES, Case
 from support import assert_exact, quantized, relative_error, uneven
 
-from f8sub import Float8MMConfig, Float8Tensor, MXFP8Config, PerBlock, PerRow, PerTensor, linear, stochastic
-from f8sub.tensor.products import project
+from f8sub import Float8MMConfig, Float8Tensor, MXFP8Config, PerBlock, PerRow, PerTensor, linear
+from f8sub.core import numerics
+from f8sub.tensor.matmul import project
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about NaN.
@@ -87,13 +88,13 @@ def test_a_seed_gives_the_same_codes_on_every_backend(passing):
         assert (
             passing(values, out_group_size=32, seed=other).qdata.float() != result.qdata.float()
         ).float().mean() > 0.2
-    uniform = stochastic.noise(torch.tensor(seed - 2**64), *result.shape)
+    uniform = numerics.noise(torch.tensor(seed - 2**64), *result.shape)
     scaled = values * result.scale.repeat_interleave(32, 1).reciprocal()
-    assert torch.equal(result.qdata.float(), stochastic.rounded(scaled, uniform, E4M3))
+    assert torch.equal(result.qdata.float(), numerics.rounded_stochastically(scaled, uniform, E4M3))
 
 
 def test_noise_is_uniform_and_uncorrelated_between_neighbours_and_seeds():
-    noise = torch.stack([stochastic.noise(torch.tensor(seed), 128, 128) for seed in range(16)])
+    noise = torch.stack([numerics.noise(torch.tensor(seed), 128, 128) for seed in range(16)])
     counts = noise.histc(64, 0, 1)
     assert ((counts - counts.mean()).square() / counts.mean()).sum() < 110  # χ² with 63 degrees, at p = 0.0002.
     for shift in (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 0), (1, -1, 0), (1, 0, 1), (0, 1, 1):

@@ -57,19 +57,29 @@ HOPPER = [
     "out-128-stochastic-block-300",
 ]
 TARGETS = {
-    "sm_80": ("A100", "triton", WEIGHT_ONLY, {"matmul"}),
+    "sm_80": ("A100", "triton", WEIGHT_ONLY, {"portable_gemm"}),
     **{
-        GPUS[card].arch: (card, "triton", PORTABLE, {"cast", "find_peaks", "matmul", "route", "spread_expert_scales"})
+        GPUS[card].arch: (
+            card,
+            "triton",
+            PORTABLE,
+            {"cast", "find_amax", "portable_gemm", "route", "spread_expert_scales"},
+        )
         for card in ("L40S", "H100", "B200", "MI300")
     },
-    "sm_90-gluon": ("H100", "gluon", HOPPER, {"cast", "decode_mx", "route", "stream", "tiled", "decoding"}),
+    "sm_90-gluon": (
+        "H100",
+        "gluon",
+        HOPPER,
+        {"cast", "decode_mx", "route", "small_m_gemm", "large_m_gemm", "weight_only_gemm"},
+    ),
 }
 
 
 @pytest.mark.parametrize("release", ["installed", "newest"])
 @pytest.mark.parametrize(("card", "backend", "cases", "kernels"), TARGETS.values(), ids=TARGETS)
 def test_kernels_compile(release, card, backend, cases, kernels):
-    path = [HERE.parent, HERE.parents[1], os.environ.get("PYTHONPATH", ".")]
+    path = [HERE.parent / "helpers", HERE.parents[1], os.environ.get("PYTHONPATH", ".")]
     if not find_spec("triton"):
         pytest.skip("Triton is not installed")
     if release == "newest":

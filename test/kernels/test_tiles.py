@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import GPUS
 
-from f8sub.grid import WHOLE, Axis
+from f8sub.core.grid import WHOLE, Axis
+from f8sub.core.specs import ScaleRule
 from f8sub.kernels import tiles
-from f8sub.kernels.operands import Matrix, Problem
-from f8sub.specs import ScaleRule
+from f8sub.kernels.operands import GemmDesc, Matrix
 
 H100 = GPUS["H100"]
 CODES = torch.float8_e4m3fn
@@ -20,7 +20,7 @@ def problem(m, n, k, has_blocks=False, is_dense=False, out_group=0):
     x = Matrix(m, k, torch.bfloat16, (k, 1)) if is_dense else Matrix(m, k, CODES, (k, 1), (Axis(1), along_k))
     weight = Matrix(n, k, CODES, (k, 1), (Axis(128 if has_blocks else 1), along_k))
     out = Matrix(m, n, CODES, (n, 1), (Axis(1), Axis(out_group)) if out_group else None)
-    return Problem(x, weight, out, ScaleRule(), None, is_precise=True, follows_cast=True)
+    return GemmDesc(x, weight, out, ScaleRule(), None, is_precise=True, follows_cast=True)
 
 
 @given(
@@ -33,7 +33,7 @@ def problem(m, n, k, has_blocks=False, is_dense=False, out_group=0):
     st.sampled_from([0, 16, 32, 128]),
 )
 def test_a_stream_tile_is_valid(m, n, steps, step, has_blocks, is_dense, out_group):
-    tile = tiles.for_stream(problem(m, n, steps * step, has_blocks, is_dense, out_group), H100)
+    tile = tiles.for_small_m(problem(m, n, steps * step, has_blocks, is_dense, out_group), H100)
     assert tile.stages >= 2
     assert tile.height // tile.fold >= out_group
     assert tile.tokens * tile.fold <= 64
@@ -43,7 +43,7 @@ def test_a_stream_tile_is_valid(m, n, steps, step, has_blocks, is_dense, out_gro
 @pytest.mark.parametrize("m", [1, 3, 16])
 @pytest.mark.parametrize("n", [1024, 3584, 4096])
 def test_narrow_weights_are_folded_over_most_sms(m, n):
-    tile = tiles.for_stream(problem(m, n, 4096), H100)
+    tile = tiles.for_small_m(problem(m, n, 4096), H100)
     assert -(-m // tile.tokens) * n * tile.fold // 64 >= 64
 
 

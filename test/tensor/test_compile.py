@@ -9,7 +9,8 @@ from support import GPUS, assert_exact, each_granularity, quantized, relative_er
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from f8sub import Float8DynamicConfig, Float8Tensor, PerBlock, PerRow, hardware, quantize_
+from f8sub import Float8DynamicConfig, Float8Tensor, PerBlock, PerRow, quantize_
+from f8sub.core import hardware
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from support import GRANULARITIES, assert_exact, relative_error, uneven
 
-from f8sub import Float8DynamicConfig, Float8SchemeConfig, Float8Spec, Float8Tensor, MXFP8Config, PerBlock, numerics
+from f8sub import Float8DynamicConfig, Float8SchemeConfig, Float8Spec, Float8Tensor, MXFP8Config, PerBlock
+from f8sub.core import numerics
 
 each_grouping = pytest.mark.parametrize("group_size", [None, 64])
 pytestmark = pytest.mark.usefixtures("without_gradients")

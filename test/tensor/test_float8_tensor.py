@@ -6,7 +6,7 @@ from chains import aliases
 from support import assert_exact, each_granularity, quantized, relative_error, uneven
 
 from f8sub import Float8DynamicConfig, Float8Tensor, PerBlock, PerRow, PerTensor
-from f8sub.formats import FORMATS
+from f8sub.core.formats import FORMATS
 
 BLOCKS = PerBlock([128, 128])
 CODES = torch.tensor([[1.0, 2, 3], [4, 5, 6], [7, 8, -9]]).to(torch.float8_e4m3fn)

@@ -5,7 +5,7 @@ from chains import aliases
 from support import assert_exact, each_granularity, quantized, uneven
 
 from f8sub import Float8MMConfig, Float8Tensor, PerBlock, PerRow, PerTensor
-from f8sub.formats import FORMATS
+from f8sub.core.formats import FORMATS
 
 BLOCKS = PerBlock([128, 128])
 

@@ -9,8 +9,8 @@ from support import assert_exact, each_granularity, quantized, uneven
 from torch import nn
 
 from f8sub import Float8DynamicConfig, Float8MMConfig, Float8Tensor, PerBlock, quantize_
-from f8sub.formats import FORMATS
-from f8sub.specs import ActivationSpec
+from f8sub.core.formats import FORMATS
+from f8sub.core.specs import ActivationSpec
 from f8sub.tensor import pickling
 
 BLOCKS = PerBlock([128, 128])

@@ -11,7 +11,8 @@ from chains import COPIES, VIEWS, Chain
 from support import assert_exact, relative_error, static_weight, uneven
 from torch import nn
 
-from f8sub import Float8StaticConfig, Float8Tensor, PerRow, explain, numerics
+from f8sub import Float8StaticConfig, Float8Tensor, PerRow, explain
+from f8sub.core import numerics
 
 each_grouping = pytest.mark.parametrize("group_size", [None, 64])
 pytestmark = pytest.mark.usefixtures("without_gradients")

@@ -7,7 +7,7 @@ from support import assert_exact, each_granularity, quantized, uneven
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor
-from f8sub.formats import FORMATS
+from f8sub.core.formats import FORMATS
 
 BLOCKS = PerBlock([128, 128])
 

@@ -6,7 +6,7 @@ import torch
 from support import assert_exact, each_granularity, quantized, relative_error, uneven
 
 from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor
-from f8sub.formats import FORMATS
+from f8sub.core.formats import FORMATS
 
 BLOCKS = PerBlock([128, 128])
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import assert_exact, relative_error, uneven
 
-from f8sub import hardware, numerics
+from f8sub.core import hardware, numerics
 from f8sub.kernels.operands import Matrix
 from f8sub.training import casts
 from f8sub.training.recipe import SCALINGS
@@ -39,17 +39,17 @@ def by_kernels(x, scaling, dtype, seed, device):
     if x.is_cuda:
         amax, sums = casts.survey(x, scaling, sums=True)
         return casts.cast_both(x, amax, scaling, dtype, seed=seed), sums
-    from f8sub.kernels import transposing
+    from f8sub.kernels.cast import transposed
 
     (axes, rule, _), (amax, sums) = SCALINGS[scaling], casts.survey(x, scaling, sums=True)
     if rule.mx_rule is None:
-        kernel = transposing.Survey(Matrix.of(x), axes[0].is_whole, True, None)
+        kernel = transposed.Survey(Matrix.of(x), axes[0].is_whole, True, None)
         kernel.fill(*casts._allocators(kernel.scratch, device), x, amax.fill_(-1), sums.fill_(-1))
     parts = casts._empty_copies(x, amax, seed, scaling, dtype, True, True)
     for part in parts:
         part.view(torch.uint8).fill_(0x55)
     padded = tuple(map(casts.padded, x.shape))
-    transposing.plan_cast_both(Matrix.of(x), padded, axes[0].block, dtype, rule, None)(x, amax, seed, *parts)
+    transposed.plan_cast_both(Matrix.of(x), padded, axes[0].block, dtype, rule, None)(x, amax, seed, *parts)
     return (parts[:2], parts[2:]), sums
 
 
@@ -132,9 +132,9 @@ def test_the_ops_describe_their_results_to_compilers(scaling):
 def test_the_kernels_compile_and_move_whole_words(card):
     pytest.importorskip("triton")
     here = Path(__file__).parent
-    path = os.pathsep.join(map(str, [here.parent, here.parents[1], os.environ.get("PYTHONPATH", ".")]))
+    path = os.pathsep.join(map(str, [here.parent / "helpers", here.parents[1], os.environ.get("PYTHONPATH", ".")]))
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
-    command = [sys.executable, here / "compile_casts.py", card]
+    command = [sys.executable, here.parent / "kernels/compile_casts.py", card]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     compiled = [json.loads(line) for line in run.stdout.splitlines()]

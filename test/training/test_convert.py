@@ -13,7 +13,8 @@ from support import GPUS, assert_exact, relative_error
 from torch import nn
 
 import f8sub
-from f8sub import Float8DynamicConfig, Float8MMConfig, Float8SchemeConfig, Float8Spec, hardware
+from f8sub import Float8DynamicConfig, Float8MMConfig, Float8SchemeConfig, Float8Spec
+from f8sub.core import hardware
 from f8sub.training import Float8Linear, TrainingRecipe, convert_
 
 

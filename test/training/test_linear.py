@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from f8sub import Float8MMConfig, Float8Tensor
-from f8sub.backends.choose import watching
+from f8sub.ops.gemm.choose import watching
 from f8sub.training import Float8Linear, TrainingRecipe, convert_, linear_backward, linear_forward
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...formats import MX_BLOCK
-from ...scheme import Float8Spec
-from ...targets import Identity
+from ...core.formats import MX_BLOCK
+from ...core.scheme import Float8Spec
+from ...quantization.selection import Identity
 from ..documents import Section
 from ..tensor_files import Stored
 

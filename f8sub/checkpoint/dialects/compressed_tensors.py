@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from ...formats import MX_BLOCK, dtype_name
-from ...scheme import ATTENTION_PARTS, Float8Spec, check_spec, rule_of
-from ...specs import ScaleRule
-from ...targets import Identity, best_match, checked_patterns, matches
+from ...core.formats import MX_BLOCK, dtype_name
+from ...core.scheme import ATTENTION_PARTS, Float8Spec, check_spec, rule_of
+from ...core.specs import ScaleRule
+from ...quantization.config import checked_patterns
+from ...quantization.selection import Identity, best_match, matches
 from ..documents import Section, shortened
 from .base import CHANNEL, MX, MX_WEIGHT, TENSOR, TOKEN, Dialect, Layer, Specs
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from ...formats import MX_BLOCK
-from ...targets import Identity
+from ...core.formats import MX_BLOCK
+from ...quantization.selection import Identity
 from ..documents import shortened
 from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Layer, Specs
 

@@ -1,7 +1,7 @@
 """NVIDIA's ModelOpt, from hf_quant_config.json or from config.json."""
 
-from ...scheme import Float8Spec
-from ...targets import Identity
+from ...core.scheme import Float8Spec
+from ...quantization.selection import Identity
 from ..documents import Section, shortened
 from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Layer, Specs
 

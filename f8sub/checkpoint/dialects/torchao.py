@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from ...formats import FORMATS, MX_BLOCK, dtype_name
-from ...grid import WHOLE
-from ...scheme import Float8Spec, spec_of_blocks
-from ...specs import MxRule
+from ...core.formats import FORMATS, MX_BLOCK, dtype_name
+from ...core.grid import WHOLE
+from ...core.scheme import Float8Spec, spec_of_blocks
+from ...core.specs import MxRule
 from ..documents import Section, parse_json, shortened
 from .base import MX, MX_WEIGHT, Dialect, Layer, Specs
 

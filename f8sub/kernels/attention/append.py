@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...hardware import Gpu
-from ...specs import ScaleRule
+from ...core.hardware import Gpu
+from ...core.specs import ScaleRule
 from ..launch import Launch, await_inputs
 from ..scaling import Rule, in_code_units, kernel_rule, magnitude_bits, scale_for
 from . import tiles

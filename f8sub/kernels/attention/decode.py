@@ -18,9 +18,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ...hardware import Gpu
+from ...core.hardware import Gpu
+from ..gemm.portable import _decoded_e4m3
 from ..launch import Launch, await_inputs
-from ..matmul import _decoded_e4m3
 from . import tiles
 from .merge import LOWEST, inverse, plan_combine, shares_of
 

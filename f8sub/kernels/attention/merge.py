@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...hardware import Gpu
+from ...core.hardware import Gpu
 from ..launch import Launch, await_inputs
 from . import tiles
 

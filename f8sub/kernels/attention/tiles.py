@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ...hardware import Gpu
+from ...core.hardware import Gpu
 
 LARGEST_HEAD = 256
 MOST_ROWS = 16  # The height of an MMA.

@@ -1,0 +1,66 @@
+"""torchao's granularity classes: checked, normalized, and turned into grids."""
+
+import torch  # noqa: F401  # It comes first, so that torch's own warnings and filters are left as they are.
+
+from .grid import WHOLE, Axis, Grid
+from .quiet import quietly
+
+with quietly():  # torchao warns about extensions that we do not use.
+    from torchao.quantization.granularity import Granularity, PerBlock, PerRow, PerTensor
+
+__all__ = ["Granularity", "PerBlock", "PerRow", "PerTensor", "grid_for", "normalize_for_weight", "normalize_pair"]
+
+_PAIR_FORMS = (
+    "None (PerTensor for both); PerTensor() or PerRow() for both; PerBlock([128, 128]); or an (activation, weight) "
+    "pair: (PerTensor(), PerTensor()), (PerRow(), PerRow()) or (PerBlock([1, 128]), PerBlock([128, 128]))"
+)
+
+
+def _normalized(granularity: object) -> Granularity | None:
+    """A granularity with its block as a list, so that equal ones compare equal. None for anything invalid."""
+    if isinstance(granularity, PerBlock):
+        block = granularity.block_size
+        is_valid = isinstance(block, list | tuple) and block and all(type(size) is int and size > 0 for size in block)
+        return PerBlock(list(block)) if is_valid else None
+    return granularity if isinstance(granularity, PerTensor | PerRow) else None
+
+
+def normalize_pair(granularity: object) -> tuple[Granularity, Granularity]:
+    """The (activation, weight) pair that a dynamic config's `granularity` stands for."""
+    pairs = [(PerTensor(), PerTensor()), (PerRow(), PerRow()), (PerBlock([1, 128]), PerBlock([128, 128]))]
+    if granularity is None:
+        return pairs[0]
+    for pair in pairs:
+        if isinstance(granularity, list | tuple):
+            if tuple(map(_normalized, granularity)) == pair:
+                return pair
+        elif _normalized(granularity) == pair[1]:
+            return pair
+    raise ValueError(f"Invalid granularity {granularity!r}. The valid forms are: {_PAIR_FORMS}.")
+
+
+def normalize_for_weight(granularity: object) -> Granularity:
+    """The granularity of a weight-only config, in which any two-dimensional block is valid."""
+    normalized = PerRow() if granularity is None else _normalized(granularity)
+    if normalized in (PerTensor(), PerRow()) or (isinstance(normalized, PerBlock) and len(normalized.block_size) == 2):
+        return normalized
+    raise ValueError(
+        f"Invalid granularity {granularity!r}. The valid forms are: PerTensor(), PerRow() or PerBlock([rows, columns])."
+    )
+
+
+def grid_for(granularity: object, ndim: int) -> Grid:
+    """The grid of a fresh tensor. Its K axis is the one that PerRow reduces, or else the last."""
+    normalized = _normalized(granularity)
+    if isinstance(normalized, PerTensor):
+        return Grid((Axis(WHOLE),) * ndim).with_k(ndim - 1)
+    if isinstance(normalized, PerRow) and -ndim <= normalized.dim < ndim:
+        reduced = normalized.dim % ndim
+        return Grid((Axis(1),) * ndim).with_axis(reduced, Axis(WHOLE, is_k=True))
+    if isinstance(normalized, PerBlock) and len(normalized.block_size) <= ndim:
+        blocks = [1] * (ndim - len(normalized.block_size)) + normalized.block_size
+        return Grid(tuple(map(Axis, blocks))).with_k(ndim - 1)
+    raise ValueError(
+        f"Invalid granularity {granularity!r} for a tensor with {ndim} dimensions. Use PerTensor(), PerRow(dim) with "
+        "one of its dimensions, or PerBlock with a positive size for each of its last dimensions."
+    )

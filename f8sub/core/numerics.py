@@ -1,0 +1,179 @@
+"""Quantizing and dequantizing on a grid, in plain torch. These functions define f8sub's numbers."""
+
+import math
+import struct
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from .formats import E8M0, FORMATS, SMALLEST_SCALE, movable, stored
+from .grid import Axis, Grid
+from .specs import MxRule, Prologue, ScaleRule
+
+PLAIN_RULE = ScaleRule()
+MULTIPLIERS = 0x85EBCA6B, 0xC2B2AE35  # Those of MurmurHash3's finalizer.
+NOISE_BITS = 20  # A count of steps is under 16, so float32 holds this many bits beside it.
+_WORD = 0xFFFFFFFF
+
+
+def cells_at(axis: Axis, index: torch.Tensor) -> torch.Tensor:
+    """`axis.cell(index)`, measured from each element's middle.
+
+    Where Inductor sees `i // block`, it makes a CPU loop into one over whole blocks, and leaves a short one unwritten.
+    """
+    return index * 0 if axis.is_whole else (index * (2 * axis.step) + (2 * axis.offset + 1)) // (2 * axis.block)
+
+
+def first_elements(axis: Axis, size: int, device: torch.device) -> torch.Tensor:
+    """The index of each cell's first element. A cell that a long step skips gets the next element."""
+    cells = torch.arange(axis.cells(size), device=device)
+    if axis.is_per_element:
+        return cells
+    return ((cells * axis.block - axis.offset + axis.step - 1) // axis.step).clamp(min=0)
+
+
+def regrid(scale: torch.Tensor, shape: Sequence[int], old: Sequence[Axis], new: Sequence[Axis]) -> torch.Tensor:
+    """For each new cell, the scale of its first element. May return `scale` itself."""
+    if 0 in shape:
+        return stored(movable(scale).new_zeros(Grid(tuple(new)).scale_shape(shape)), scale.dtype)
+    for dim, (size, source, target) in enumerate(zip(shape, old, new, strict=True)):
+        if source.geometry != target.geometry:
+            cells = cells_at(source, first_elements(target, size, scale.device))
+            scale = stored(movable(scale).index_select(dim, cells), scale.dtype)
+    return scale
+
+
+def spread(scale: torch.Tensor, shape: Sequence[int], axes: Sequence[Axis]) -> torch.Tensor:
+    """Every element's scale, in a tensor that broadcasts to `shape`."""
+    for dim in reversed(range(len(axes))):  # Innermost first: later gathers then copy whole rows.
+        if not axes[dim].is_per_element and scale.shape[dim] != 1:
+            scale = scale.index_select(dim, cells_at(axes[dim], torch.arange(shape[dim], device=scale.device)))
+    return scale
+
+
+def cell_amax(values: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
+    """The largest magnitude in each cell, in float32; NaN where the cell holds one."""
+    scale_shape = [axis.cells(size) for axis, size in zip(axes, values.shape, strict=True)]
+    if values.numel() == 0:
+        return values.new_zeros(scale_shape, dtype=torch.float32)
+    amax = values.abs()
+    for dim in reversed(range(len(axes))):
+        amax = _amax_along(amax, dim, axes[dim], scale_shape[dim])
+    return amax.float()
+
+
+def _amax_along(magnitudes: torch.Tensor, dim: int, axis: Axis, cells: int) -> torch.Tensor:
+    if axis.is_per_element:
+        return magnitudes
+    if cells == 1:
+        return magnitudes.amax(dim, keepdim=True)
+    lines = magnitudes.movedim(dim, -1)
+    size = lines.shape[-1]
+    if axis.step != 1:
+        cell_of = cells_at(axis, torch.arange(size, device=lines.device)).expand_as(lines)
+        return lines.new_zeros(*lines.shape[:-1], cells).scatter_reduce_(-1, cell_of, lines, "amax").movedim(-1, dim)
+    if size != cells * axis.block:
+        lines = F.pad(lines, (axis.offset, cells * axis.block - axis.offset - size))
+    return lines.unflatten(-1, (cells, axis.block)).amax(-1).movedim(-1, dim)
+
+
+def scale_for(amax: torch.Tensor, dtype: torch.dtype, rule: ScaleRule = PLAIN_RULE) -> torch.Tensor:
+    """The scale that maps `amax`, held within the rule's bounds, to the largest code. NaN unless `amax` is finite."""
+    bounded = amax.clamp(rule.amax_lower, rule.amax_upper)
+    if rule.mx_rule is not None:
+        return mx_scale_for(torch.where(amax.isfinite(), bounded, math.nan), dtype, rule.mx_rule)
+    scale = (bounded * (1 / FORMATS[dtype].largest)).clamp(min=SMALLEST_SCALE)
+    if rule.rounds_up:
+        scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    return torch.where(amax.isfinite(), scale, math.nan).contiguous()
+
+
+def mx_scale_for(amax: torch.Tensor, dtype: torch.dtype, rule: MxRule) -> torch.Tensor:
+    """A power of two. "floor" gives `amax` the largest code's exponent, and may clip it; "ceil" doubles that if so."""
+    largest = struct.unpack("i", struct.pack("f", FORMATS[dtype].largest))[0]
+    bits = amax.view(torch.int32)
+    exponents = (bits >> 23) - (largest >> 23) if rule == "floor" else (bits - largest + 0x7FFFFF) >> 23
+    powers = ((exponents + 127).clamp(min=0) << 23).view(torch.float32)
+    return torch.where(amax.isfinite(), powers, math.nan).contiguous().to(E8M0)
+
+
+def reciprocal(scale: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
+    """What a cast multiplies by."""
+    if scale.dtype != E8M0:
+        return scale.reciprocal()
+    # Byte 0 is subnormal in float32, and its blocks underflow, in the ways that torchao's do.
+    powers = scale.float()
+    return torch.where(powers < SMALLEST_SCALE, 1 / SMALLEST_SCALE if rule.mx_rule == "floor" else 1, 1 / powers)
+
+
+def encode(
+    values: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis], dtype: torch.dtype, rule: ScaleRule = PLAIN_RULE
+) -> torch.Tensor:
+    """Codes for `values`. Under a NaN scale they are zero, so that every backend agrees on their bits."""
+    largest = FORMATS[dtype].largest
+    scaled = values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    scaled *= spread(reciprocal(scale, rule), values.shape, axes)
+    return scaled.nan_to_num_(0.0).clamp_(-largest, largest).to(dtype)
+
+
+def quantize(
+    values: torch.Tensor,
+    axes: Sequence[Axis],
+    dtype: torch.dtype,
+    rule: ScaleRule = PLAIN_RULE,
+    static_scale: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Contiguous codes and scales.
+
+    A `static_scale` has one entry for each cell of the last axis. It cannot turn NaN for a bad number, so the code
+    does, as it also does where that scale is unset.
+    """
+    if static_scale is None:
+        scale = scale_for(cell_amax(values, axes), dtype, rule)
+        return encode(values, scale, axes, dtype, rule), scale
+    scale = static_scale.expand(Grid(tuple(axes)).scale_shape(values.shape)).contiguous()
+    is_good = values.float().isfinite() & spread(scale > 0, values.shape, axes)
+    codes = encode(values, scale, axes, dtype).view(torch.uint8)
+    return codes.masked_fill_(~is_good, FORMATS[dtype].nan_byte).view(dtype), scale
+
+
+def dequantize(codes: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
+    return codes.float().mul_(spread(scale.float(), codes.shape, axes))
+
+
+def apply_prologue(x: torch.Tensor, prologue: Prologue | None, norm_weight: torch.Tensor | None) -> torch.Tensor:
+    """RMSNorm of x, or SiLU of its left half times its right half, rounded where transformers' Llama rounds."""
+    if prologue is None:
+        return x
+    if prologue.kind == "silu_mul":
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
+    values = x.float()
+    normalized = (values * torch.rsqrt(values.square().mean(-1, keepdim=True) + prologue.eps)).to(x.dtype)
+    return normalized if norm_weight is None else normalized * norm_weight
+
+
+def _mixed(word: torch.Tensor) -> torch.Tensor:
+    """A bijection of 32-bit words, held in int64, in which each bit changes half of the others."""
+    word = word & _WORD
+    word = (word ^ word >> 16) * MULTIPLIERS[0] & _WORD
+    word = (word ^ word >> 13) * MULTIPLIERS[1] & _WORD
+    return word ^ word >> 16
+
+
+def noise(seed: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
+    """The noise is uniform in [0, 1). It depends on the seed, row and column alone, so every kernel draws the same."""
+    row, column = (torch.arange(size, device=seed.device) for size in (rows, columns))
+    key = _mixed(_mixed(seed + MULTIPLIERS[0]) ^ seed >> 32)
+    word = _mixed(_mixed(_mixed(row) ^ key)[:, None] ^ _mixed(column + _mixed(key + 1)))
+    return (word >> 32 - NOISE_BITS).float() / (1 << NOISE_BITS)
+
+
+def rounded_stochastically(scaled: torch.Tensor, uniform: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """One of the two neighbouring values of `dtype`, the nearer the likelier. Subnormals are one step apart."""
+    limits = torch.finfo(dtype)
+    scaled = scaled.clamp(-limits.max, limits.max)
+    binade = (scaled.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=limits.smallest_normal)
+    step = binade / (8 if dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz) else 4)
+    return ((scaled.abs() / step + uniform).floor() * step).copysign(scaled)

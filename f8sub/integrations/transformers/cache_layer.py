@@ -1,0 +1,289 @@
+"""One layer of a Float8KVCache.
+
+Token `t` lives in slot `t % capacity`. A full-attention layer has a slot for every token. A sliding one stops at its
+window, and then is a ring, whose slots are matched to the mask's columns when it is read.
+"""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from transformers.cache_utils import CacheLayerMixin
+
+from ... import ops
+from ...core import hardware
+from ...nn.cache_scales import Quantizers
+from ...nn.quantizer import Float8Quantizer
+from ...ops.static_scale import for_format
+from ...tensor import Float8Tensor
+from .cached_states import CachedStates, CacheView
+
+_E4M3 = torch.float8_e4m3fn
+_SLOTS_AT_ONCE = 32
+
+
+class Float8Layer(CacheLayerMixin):
+    is_croppable = True
+
+    def __init__(self, max_length: int | None, window: int | None) -> None:
+        self.max_length, self.window = max_length, window
+        self.is_compileable, self.is_sliding = max_length is not None, window is not None
+        self.is_initialized = self.record_past = False
+        self.cache: list[torch.Tensor] = []
+        self.length: Any = 0  # With a maximum it is a tensor, which a CUDA graph can advance.
+        self._first_kept = 0  # As of the last crop.
+        self._settles_between_graphs = False
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        self.dtype, self.batch_size, self.is_initialized = key_states.dtype, len(key_states), True
+        self.cache = _empty_cache(key_states, value_states)
+        if not (torch.compiler.is_compiling() and self._settles_between_graphs):
+            self._preallocate()
+
+    def settle(self) -> None:
+        """Called outside any graph, before a call of the model.
+
+        What a CUDA graph allocates lasts only until the next one runs, and generate compiles a chunked prefill. So that
+        graph allocates as a growing cache does, and its tokens move to their lasting place here.
+        """
+        self._settles_between_graphs = not self.is_initialized
+        if self.is_initialized:
+            self._preallocate()
+
+    def _preallocate(self) -> None:
+        if self.max_length is None or self._is_preallocated:
+            return
+        self._move_to(self._capacity_for(self.max_length))
+        with _for_any_mode():
+            self.length = torch.full((), self.length, dtype=torch.int64, device=self.device)
+        self._pin()
+
+    @property
+    def _is_preallocated(self) -> bool:
+        return isinstance(self.length, torch.Tensor)
+
+    @property
+    def device(self) -> torch.device:
+        return self.cache[0].device
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, quantizers: Quantizers | None = None
+    ) -> tuple[CachedStates, CachedStates]:
+        quantizers, tokens = quantizers or {}, key_states.shape[2]
+        for quantizer in quantizers.values():
+            quantizer.check_is_set()
+        start = self.room_for(tokens)
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        self._check_fit(key_states, value_states)
+        static = [_static_scale(quantizers.get(part), self.cache[0]) for part in "kv"]
+        seen = self._write(start, key_states.detach(), value_states.detach(), *static)
+        self._set_length(start + tokens)
+        reading = CacheView(*seen, quantizers.get("q"), key_states.requires_grad or value_states.requires_grad)
+        return CachedStates(reading, True, key_states.dtype), CachedStates(reading, False, key_states.dtype)
+
+    def _write(self, start: Any, *new: Any) -> tuple[list[torch.Tensor], torch.Tensor | None, int]:
+        """Store keys and values under their static scales. Returns what they attend to, as a `CacheView` holds it."""
+        tokens, is_known = new[0].shape[2], not isinstance(start, torch.Tensor)
+        end: Any = start + tokens if is_known else self.max_length  # Where the length is unknown, its bound.
+        self._grow(end)
+        capacity, positions = self.cache[0].shape[2], self._arange(start, tokens)
+        if end <= capacity:
+            ops.append(*new, positions, *self.cache)
+            return [part[:, :, :end] for part in self.cache] if end < capacity else self.cache, None, end
+        if tokens == 1:
+            ops.append(*new, positions % capacity, *self.cache)
+            return self.cache, self._positions_in_ring(start + 1), end
+
+        # The last of these tokens take slots that the first still attend to, so attention gets a copy.
+        held = capacity if not is_known or start else 0
+        seen = [ops.resized(part, held + tokens, 0, held) for part in self.cache]
+        seen_positions = torch.cat([self._positions_in_ring(start), positions]) if held else None
+        ops.append(*new, self._arange(held, tokens), *seen)
+        is_kept = positions >= start + tokens - capacity
+        ops.append(*new, torch.where(is_kept, positions % capacity, -1), *self.cache)
+        return seen, seen_positions, end
+
+    def get_seq_length(self) -> Any:
+        """An int; or, while a graph is being made that must serve every length, a tensor."""
+        return self.length if is_in_graph(self.length) else int(self.length)
+
+    def room_for(self, tokens: int) -> Any:
+        """The length, if so many more tokens fit."""
+        length = self.get_seq_length()
+        known = 0 if isinstance(length, torch.Tensor) else length
+        if self.max_length is not None and known + tokens > self.max_length:
+            raise ValueError(
+                f"This Float8KVCache holds {known} tokens, and {tokens} more would pass its max_cache_len of "
+                f"{self.max_length}. Make it longer, call reset(), or leave max_cache_len out so that it grows."
+            )
+        return length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        length = self.room_for(query_length)  # generate asks outside its compiled step, so an overflow is caught here.
+        return self.max_length or length + query_length, 0
+
+    def get_max_length(self) -> int:
+        return self.max_length or -1
+
+    @property
+    def keys(self) -> Float8Tensor | None:  # type: ignore[override]
+        return self._kept(*self.cache[:2]) if self.cache else None
+
+    @property
+    def values(self) -> Float8Tensor | None:  # type: ignore[override]
+        return self._kept(*self.cache[2:]) if self.cache else None
+
+    def reset(self) -> None:
+        """What the slots hold is never read again, so it may stay."""
+        self._set_length(0)
+        self._first_kept = 0
+        if not self._is_preallocated:
+            self.cache, self.is_initialized = [], False
+
+    def activate_past_recording(self) -> None:
+        """Keep tokens that leave the window, so that any crop is possible."""
+        self.record_past = True
+        if self.max_length is not None and self._is_preallocated:
+            self._grow(self.max_length)
+
+    def length_after_crop(self, tokens: int) -> int:
+        """As in transformers, a negative number is removed from the end, and a positive one is the length to keep."""
+        length = self.get_seq_length()
+        remaining = min(length, tokens) if tokens > 0 else max(0, length + tokens)
+        if remaining and self.window and max(0, remaining + 1 - self.window) < self._first_token():
+            raise RuntimeError(
+                f"Cannot crop to {remaining} tokens: a sliding layer has dropped those before {self._first_token()}. "
+                "Call activate_past_recording() on the cache before filling it."
+            )
+        return remaining
+
+    def crop(self, tokens_to_remove: int) -> None:
+        remaining = self.length_after_crop(int(tokens_to_remove))
+        self._first_kept = min(self._first_token(), remaining)
+        self._set_length(remaining)
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.is_initialized:
+            self.batch_select_indices(torch.arange(self.batch_size).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Any) -> None:
+        """In place if the batch keeps its size, since a CUDA graph knows these addresses."""
+        if not self.is_initialized:
+            return
+        rows = torch.arange(self.batch_size, device=self.device)[torch.as_tensor(indices, device=self.device)]
+        if len(rows) != self.batch_size:
+            with _for_any_mode():
+                self.cache, self.batch_size = [_bits(part)[rows].view(part.dtype) for part in self.cache], len(rows)
+            self._pin()
+            return
+        length = self.get_seq_length()
+        for part in self.cache:
+            filled = _bits(part)[:, :, :length]
+            filled.copy_(filled[rows])
+
+    def offload(self) -> None:
+        raise NotImplementedError("A Float8KVCache cannot be offloaded; use DynamicCache(offloading=True)")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """pickle writes a float8 tensor, and then cannot read it."""
+        return vars(self) | {"cache": [(_bits(part), part.dtype) for part in self.cache]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, cache=[bits.view(dtype) for bits, dtype in state["cache"]])
+        self._pin()
+
+    def _check_fit(self, keys: torch.Tensor, values: torch.Tensor) -> None:
+        for states, codes in (keys, self.cache[0]), (values, self.cache[2]):
+            wanted = (*codes.shape[:2], keys.shape[2], codes.shape[3])
+            if tuple(states.shape) != wanted or states.device != self.device:
+                raise ValueError(
+                    f"This Float8KVCache takes [batch, heads, tokens, head size] = {wanted} on {self.device}; got "
+                    f"{tuple(states.shape)} on {states.device}. Make a new cache for another batch size or model."
+                )
+
+    def _capacity_for(self, tokens: int) -> int:
+        return tokens if self.window is None or self.record_past else min(tokens, self.window)
+
+    def _grow(self, tokens: int) -> None:
+        """By a sixty-fourth: that copying is little beside attention's reading, and few slots stand empty."""
+        if self._capacity_for(tokens) <= self.cache[0].shape[2]:
+            return
+        slots = -(-(tokens + tokens // 64) // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
+        self._move_to(self._capacity_for(min(slots, self.max_length or slots)))
+
+    def _move_to(self, capacity: int) -> None:
+        first, end = self._first_token(), self.get_seq_length()
+        with _for_any_mode():
+            self.cache, self._first_kept = [ops.resized(part, capacity, first, end) for part in self.cache], first
+        self._pin()
+
+    def _first_token(self) -> int:
+        return max(self._first_kept, self.get_seq_length() - self.cache[0].shape[2]) if self.cache else 0
+
+    def _kept(self, codes: torch.Tensor, scales: torch.Tensor) -> Float8Tensor:
+        first, length = self._first_token(), self.get_seq_length()
+        slots = self._arange(first, length - first) % codes.shape[2] if first else slice(length)
+        codes, scales = (_bits(part)[:, :, slots].view(part.dtype) for part in (codes, scales))
+        return Float8Tensor(codes, scales, (1, 1, 1, codes.shape[3]), self.dtype)
+
+    def _positions_in_ring(self, length: Any) -> torch.Tensor:
+        capacity = self.cache[0].shape[2]
+        return length - 1 - (length - 1 + capacity - self._arange(0, capacity)) % capacity
+
+    def _arange(self, start: Any, count: int) -> torch.Tensor:
+        if isinstance(start, torch.Tensor):
+            return start + torch.arange(count, device=self.device)
+        return torch.arange(start, start + count, device=self.device)
+
+    def _set_length(self, length: Any) -> None:
+        if not self._is_preallocated:
+            self.length = length
+        elif isinstance(length, torch.Tensor):
+            self.length.copy_(length)
+        else:
+            self.length.fill_(length)
+
+    def _pin(self) -> None:
+        """torch.compile leaves out CUDA graphs that write to their inputs, unless those never move."""
+        if self._is_preallocated and not torch.compiler.is_compiling():
+            for tensor in (*self.cache, self.length):
+                torch._dynamo.mark_static_address(tensor)
+
+
+def is_in_graph(length: Any) -> bool:
+    """Whether a graph is being made, so that a length on the device cannot be looked at."""
+    if torch.compiler.is_compiling():
+        return True
+    return isinstance(length, torch.Tensor) and hardware.is_capturing(length)
+
+
+def _for_any_mode() -> Any:
+    """A tensor that was made in inference mode could not be written to after it."""
+    return nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
+
+
+def _empty_cache(keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]:
+    code_dtype = hardware.dtype_on(keys.device, _E4M3)
+    parts = (keys.shape[3], code_dtype), (1, torch.float32), (values.shape[3], code_dtype), (1, torch.float32)
+    return [keys.new_empty((*keys.shape[:2], 0, size), dtype=dtype) for size, dtype in parts]
+
+
+def _static_scale(quantizer: Float8Quantizer | None, codes: torch.Tensor) -> torch.Tensor | None:
+    """None, which means dynamic, also for what the cache's codes cannot follow: a zero point, or e5m2's range."""
+    if quantizer is None or not quantizer.spec.symmetric or quantizer.spec.dtype not in (_E4M3, torch.float8_e4m3fnuz):
+        return None
+    if quantizer.scale.numel() not in (1, codes.shape[1]):
+        raise ValueError(
+            f"This layer has {quantizer.scale.numel()} stored {quantizer.part} scales, and caches {codes.shape[1]} "
+            'heads. For a model whose heads are sharded, calibrate with attention="tensor".'
+        )
+    return for_format(quantizer.scale.contiguous(), quantizer.spec.dtype, codes.dtype)
+
+
+def _bits(part: torch.Tensor) -> torch.Tensor:
+    """torch cannot index float8 on every device."""
+    return part.view(torch.uint8) if part.dtype.itemsize == 1 else part

@@ -1,0 +1,1 @@
+"""Kernels that quantize a dense matrix."""

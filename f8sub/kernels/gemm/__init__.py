@@ -1,0 +1,1 @@
+"""GEMM kernels: a portable one, and Gluon kernels for Hopper."""

@@ -1,0 +1,1 @@
+"""What f8sub knows of other libraries' modules."""

@@ -1,0 +1,1 @@
+"""The modules that f8sub puts into a model."""

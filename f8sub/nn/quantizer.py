@@ -1,0 +1,109 @@
+"""What a Float8Tensor cannot say, in plain torch: zero points, column orders, and activations outside a product.
+
+Saved models name the class, so it cannot move.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core import numerics
+from ..core.formats import FORMATS, SMALLEST_SCALE
+from ..core.grid import Grid
+from ..core.scheme import Float8Spec, QuantParams, axes_of, rule_of, stored_shape
+
+
+class Float8Quantizer(nn.Module):
+    """Rounds one part of a layer to float8, and back. `shape` is that of the part as a matrix; see `axes_of`."""
+
+    scale: Any
+    zero_point: Any
+    g_idx: Any
+
+    def __init__(self, name: str, part: QuantParams, shape: Sequence[int], device: torch.device) -> None:
+        super().__init__()
+        self.part, self.spec = name, part.spec
+        self.is_set = bool(part.spec.dynamic) or part.scale is not None
+        self.observe: Callable[[torch.Tensor], None] | None = None  # While it is set, nothing is rounded.
+        is_stored, cells = not part.spec.dynamic, stored_shape(part.spec, name, shape)
+        unset = {
+            "scale": torch.zeros(cells, dtype=torch.float32) if is_stored else None,
+            "zero_point": torch.zeros(cells, dtype=torch.float32) if is_stored and not part.spec.symmetric else None,
+            "g_idx": torch.zeros(shape[1], dtype=torch.int32) if part.spec.actorder else None,
+        }
+        for key, default in unset.items():
+            tensor = default if getattr(part, key) is None else getattr(part, key)
+            self.register_buffer(key, None if tensor is None else tensor.to(device))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        matrix = x.detach().reshape(-1, x.shape[-1])
+        if self.observe is not None:
+            self.observe(matrix)
+            return x
+        self.check_is_set()
+        stored = self.scale, self.zero_point
+        scale, zero = fit_range(*cell_range(matrix, self.spec, self.part), self.spec) if self.spec.dynamic else stored
+        rounded = self.decode(self.encode(matrix, scale, zero), scale, zero).to(x.dtype).view(x.shape)
+        return rounded + (x - x.detach()) if x.requires_grad else rounded  # Gradients pass straight through.
+
+    def encode(self, matrix: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None) -> torch.Tensor:
+        scaled = matrix.float() * self._spread(numerics.reciprocal(scale, rule_of(self.spec)), matrix.shape)
+        scaled = scaled if zero is None else scaled + self._spread(zero, matrix.shape)
+        largest = FORMATS[self.spec.dtype].largest
+        return torch.where(matrix.isfinite(), scaled.clamp(-largest, largest), torch.nan).to(self.spec.dtype)
+
+    def decode(self, codes: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None) -> torch.Tensor:
+        values = codes.float() if zero is None else codes.float() - self._spread(zero, codes.shape)
+        return values * self._spread(scale.float(), codes.shape)
+
+    def _spread(self, stored: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        axes = axes_of(self.spec, self.part)
+        cells = stored.reshape(Grid(axes).scale_shape(shape))
+        return numerics.spread(cells, shape, axes) if self.g_idx is None else cells.index_select(1, self.g_idx)
+
+    def check_is_set(self) -> None:
+        if not self.is_set:
+            raise RuntimeError(
+                f"This layer's static {self.part} scale is not set yet. Run f8sub.calibrate_(model, batches), or load "
+                "a calibrated state dict."
+            )
+
+    def set_(self, scale: torch.Tensor, zero: torch.Tensor | None) -> None:
+        shape = (-1, 1, 1) if self.spec.strategy == "attn_head" else self.scale.shape
+        self.scale, self.zero_point = scale.reshape(shape), None if zero is None else zero.reshape(shape)
+        self.is_set = True
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> "Float8Quantizer":
+        """Scales stay float32 in a model of any dtype, so they travel as integers."""
+
+        def moved(tensor: torch.Tensor) -> torch.Tensor:
+            bits = fn(tensor.view(torch.int32))
+            return bits.view(tensor.dtype) if bits.dtype == torch.int32 else tensor.to(bits.device)  # Module.type
+
+        return super()._apply(moved, *args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if self.scale is not None and f"{prefix}scale" in state_dict and not self.scale.is_meta:
+            self.is_set = bool(self.scale.any())
+
+    def extra_repr(self) -> str:
+        return repr(self.spec)
+
+
+def cell_range(matrix: torch.Tensor, spec: Float8Spec, part: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """How far each cell reaches below zero, and above it."""
+    axes = axes_of(spec, part)
+    return numerics.cell_amax(matrix.clamp(max=0), axes), numerics.cell_amax(matrix.clamp(min=0), axes)
+
+
+def fit_range(below: torch.Tensor, above: torch.Tensor, spec: Float8Spec) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The scale and zero point for a `cell_range`. A zero point is itself a code, so that zero stays exact."""
+    if spec.symmetric:
+        return numerics.scale_for(torch.maximum(below, above), spec.dtype, rule_of(spec)), None
+    largest = FORMATS[spec.dtype].largest
+    scale = numerics.scale_for(below / 2 + above / 2, spec.dtype)
+    zero = torch.where(scale > SMALLEST_SCALE, below / scale - largest, 0)
+    return scale, zero.clamp(-largest, largest).to(spec.dtype).float()

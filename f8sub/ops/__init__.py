@@ -1,0 +1,6 @@
+"""Operations on plain tensors, each of which picks a kernel for its operands. Importing this registers them."""
+
+from .attention.library import append, decode, resized
+from .gemm.library import add_linear_, grouped_linear, linear, linear_to_float8, quantize
+
+__all__ = ["add_linear_", "append", "decode", "grouped_linear", "linear", "linear_to_float8", "quantize", "resized"]

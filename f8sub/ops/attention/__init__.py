@@ -1,0 +1,1 @@
+"""Attention over a float8 cache, on plain tensors."""

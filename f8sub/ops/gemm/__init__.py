@@ -1,0 +1,1 @@
+"""The backends that compute a GEMM, and the choice between them."""

@@ -1,0 +1,20 @@
+"""Running a script as a user would: in a new process, and without the tests' setting for Triton."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_python(*parts, cwd, path=ROOT, **variables):
+    """Fails unless the script succeeds. It imports f8sub from `path`."""
+    script = cwd / "script.py"
+    script.write_text("\n".join(map(textwrap.dedent, parts)), encoding="utf-8")
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | variables
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run([sys.executable, script], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result

@@ -1,0 +1,511 @@
+"""fuse_ keeps a model's outputs, whatever happens to the model afterwards, and leaves what it cannot prove."""
+
+import copy
+import functools
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from models import decoder, gpt2, token_ids
+from support import GRANULARITIES, assert_exact, each_granularity, relative_error
+from torch import nn
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
+
+import f8sub
+from f8sub import Float8DynamicConfig, Float8WeightOnlyConfig, PerRow, dequantize_, fuse_, ops, quantize_
+from f8sub.nn import joint
+from f8sub.ops.gemm import choose
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+PER_ROW = Float8DynamicConfig(PerRow())
+ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
+# A layer's products, as (rows, prologue).
+FUSED = [(384, "rms_norm"), (192, None), (640, "rms_norm"), (192, "silu_mul")]
+UNFUSED = [(rows, None) for rows in (192, 96, 96, 192, 320, 320, 192)]
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The products that a model runs."""
+    seen, run_gemm = [], joint.run_gemm
+
+    def recorded(recipe, operands):
+        seen.append((len(operands.weight), recipe.prologue and recipe.prologue.kind))
+        return run_gemm(recipe, operands)
+
+    for module in joint, choose, ops:
+        monkeypatch.setattr(module, "multiply", recorded)
+
+    def of(model, device="cpu"):
+        seen.clear()
+        choose.forget_plans()  # A repeated eager call would go straight to its plan.
+        model(token_ids(5, device))
+        return list(seen)
+
+    return of
+
+
+def quantized(model_type="qwen2", config=PER_ROW, device="cpu", dtype=torch.bfloat16, **options):
+    model = decoder(model_type, num_hidden_layers=1, **options)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # Norms start as ones, and biases as zeros.
+            parameter.add_(torch.randn_like(parameter) / 4)
+    quantize_(model.to(device, dtype), config)
+    return model
+
+
+def pair(*args, **kwargs):
+    """A fused model and its unfused twin."""
+    plain = quantized(*args, **kwargs)
+    fused = copy.deepcopy(plain)
+    assert fuse_(fused).fused
+    return fused, plain
+
+
+def assert_same_logits(model, plain, tokens=7):
+    """A GPU sums in another order, which can move an activation to the next code."""
+    ids = token_ids(tokens, plain.device, batch=2)
+    actual, expected = model(ids).logits, plain(ids).logits
+    assert actual.dtype == expected.dtype
+    assert relative_error(actual, expected) < (1e-3 if plain.device.type == "cpu" else 2e-2)
+
+
+def layer_of(model):
+    return model.model.layers[0]
+
+
+def stored_bytes(model):
+    weights = [weight for weight in model.parameters() if isinstance(weight, f8sub.Float8Tensor)]
+    storages = [part.untyped_storage() for weight in weights for part in (weight.qdata, weight.scale)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", "granite"])
+def test_the_family_is_fused_whole(model_type, device, products):
+    options = {"residual_multiplier": 0.3} if model_type == "granite" else {"head_dim": 48}
+    plain = quantized(model_type, device=device, **options)
+    fused = copy.deepcopy(plain)
+    report = fuse_(fused)
+    assert (len(report.fused), report.skipped) == (5, {})
+    assert products(fused, device) == FUSED
+    assert list(fused.state_dict()) == list(plain.state_dict())
+    assert_same_logits(fused, plain)
+    assert_same_logits(fused, plain, tokens=1)
+
+
+@each_granularity
+def test_weights_keep_their_values_and_are_stored_once(granularity, device, products):
+    fused, plain = pair("llama", Float8DynamicConfig(granularity), device, attention_bias=True, mlp_bias=True)
+    assert products(fused, device) == FUSED
+    assert_same_logits(fused, plain)
+    for ours, theirs in zip(fused.parameters(), plain.parameters(), strict=True):
+        assert_exact(ours, theirs)
+    rows = sum(rows for rows, _ in UNFUSED)
+    assert stored_bytes(fused) <= stored_bytes(plain) + 4 * rows
+
+
+def test_aligned_blocks_keep_their_grid():
+    config = Float8DynamicConfig(GRANULARITIES["block"])
+    fused, plain = pair("llama", config, hidden_size=256, intermediate_size=384)
+    assert layer_of(fused).self_attn.k_proj.weight.block_size == (128, 128)
+    assert stored_bytes(fused) == stored_bytes(plain)
+    assert_same_logits(fused, plain)
+
+
+def test_weight_only_layers_share_the_product_alone(device, products):
+    fused, plain = pair(config=Float8WeightOnlyConfig(), device=device)
+    assert products(fused, device) == [(rows, None) for rows, _ in FUSED]
+    assert "weight-only" in fuse_(fused).skipped[f"{MLP}.act_fn"]
+    assert_same_logits(fused, plain)
+
+
+def test_generate_gives_the_same_tokens():
+    ids = token_ids(4)
+    options = {"max_new_tokens": 4, "do_sample": False, "cache_implementation": "static"}
+    assert_exact(*(model.generate(ids, **options) for model in pair()))
+
+
+def test_the_report_groups_layers():
+    model = decoder(hidden_act="gelu")
+    quantize_(model, PER_ROW)
+    lines = str(fuse_(model)).splitlines()
+    assert lines[0] == "Fused 8 of 10 modules"
+    assert lines[1] == (
+        "  fused model.layers.*.self_attn (2): one product for q_proj, k_proj, v_proj; "
+        "query heads share their keys and values"
+    )
+    assert lines[-1] == "  skipped model.layers.*.mlp.act_fn (2): the MLP does not compute down(SiLU(gate) · up)"
+
+
+def test_bad_input_is_named():
+    with pytest.raises(TypeError, match="nn.Module"):
+        fuse_("llama")
+    with pytest.raises(ValueError, match="call quantize_"):
+        fuse_(model := gpt2())
+    quantize_(model, PER_ROW)
+    assert "no decoder layer" in fuse_(model).skipped["GPT2LMHeadModel"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "name", "reason"),
+    [
+        ("gemma", {}, ATTENTION, "Llama's RMSNorm"),
+        ("olmo2", {}, MLP, "Llama's RMSNorm"),
+        ("phi3", {}, ATTENTION, "no q_proj"),
+        ("mixtral", {"num_local_experts": 2}, MLP, "no gate_proj"),
+        ("llama", {"hidden_act": "gelu"}, f"{MLP}.act_fn", "SiLU"),
+        ("llama", {"head_dim": 24}, ATTENTION, "as wide as their input"),
+    ],
+)
+def test_other_architectures_are_left(model_type, options, name, reason):
+    plain = quantized(model_type, **options)
+    fused = copy.deepcopy(plain)
+    assert reason in fuse_(fused).skipped[name]
+    assert_same_logits(fused, plain)
+
+
+class OnePlusNorm(LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x) + (super().forward(x) / self.weight)
+
+
+class GatedAttention(LlamaAttention):
+    def forward(self, hidden_states, **kwargs):
+        out, weights = super().forward(hidden_states, **kwargs)
+        return out * hidden_states.mean(-1, keepdim=True), weights
+
+
+class WidthScaledAttention(LlamaAttention):
+    def forward(self, hidden_states, **kwargs):
+        out, weights = super().forward(hidden_states, **kwargs)
+        return out * hidden_states.shape[-1], weights
+
+
+class ClampedMLP(LlamaMLP):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x).clamp(max=100))
+
+
+class PostNormLayer(LlamaDecoderLayer):
+    def forward(self, x, **kwargs):
+        x = self.input_layernorm(x + self.self_attn(x, **kwargs)[0])
+        return self.post_attention_layernorm(x + self.mlp(x))
+
+
+@pytest.mark.parametrize(
+    ("part", "lookalike", "name", "reason"),
+    [
+        ("input_layernorm", OnePlusNorm, ATTENTION, "Llama's RMSNorm"),
+        ("self_attn", GatedAttention, ATTENTION, "nothing else"),
+        ("self_attn", WidthScaledAttention, ATTENTION, "nothing else"),
+        ("mlp", ClampedMLP, f"{MLP}.act_fn", "SiLU"),
+        ("", PostNormLayer, MLP, "nothing else"),
+    ],
+)
+def test_the_same_structure_with_other_arithmetic_is_left(part, lookalike, name, reason):
+    plain = quantized("llama")
+    layer_of(plain).get_submodule(part).__class__ = lookalike
+    fused = copy.deepcopy(plain)
+    assert reason in fuse_(fused).skipped[name]
+    assert_same_logits(fused, plain)
+
+
+@pytest.mark.parametrize(("part", "lookalike"), [("self_attn", WidthScaledAttention), ("", PostNormLayer)])
+@pytest.mark.parametrize("by_class", [True, False])
+def test_forward_code_may_be_replaced_after_fusing(part, lookalike, by_class):
+    fused, plain = pair("llama")
+    for model in fused, plain:
+        module = layer_of(model).get_submodule(part)
+        module.__class__ = lookalike
+        if not by_class:
+            module.forward, module.__class__ = functools.partial(forward_as, lookalike, module), lookalike.__base__
+    assert_same_logits(fused, plain)
+
+
+def forward_as(lookalike, module, *args, **kwargs):
+    twin = object.__new__(lookalike)
+    vars(twin).update(vars(module))
+    return lookalike.forward(twin, *args, **kwargs)
+
+
+def test_unlike_and_shared_projections_are_left():
+    model = decoder()
+    first, second = model.model.layers
+    quantize_(model, Float8WeightOnlyConfig(), lambda module, _: module is first.self_attn.k_proj)
+    quantize_(model.model.layers, PER_ROW, lambda module, _: module is not second.self_attn.v_proj)
+    second.mlp.up_proj.weight = first.mlp.up_proj.weight
+    report = fuse_(model)
+    assert not report.fused
+    assert report.skipped[ATTENTION] == "the projections differ in config"
+    assert report.skipped["model.layers.1.self_attn"] == "v_proj is not quantized"
+    assert "shares" in report.skipped[MLP]
+
+
+class Adapter(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def forward(self, x):
+        return self.base(x) + x.amax(-1, keepdim=True)
+
+
+def adapt(layer, name):
+    layer.set_submodule(name, Adapter(layer.get_submodule(name)))
+
+
+def hook(layer, name):
+    layer.get_submodule(name).register_forward_hook(lambda _, inputs, out: out + inputs[0].amax(-1, keepdim=True))
+
+
+def pre_hook(layer, name):
+    layer.get_submodule(name).register_forward_pre_hook(lambda _, inputs: inputs[0].abs())
+
+
+def replace_forward(layer, name):
+    forward = layer.get_submodule(name).forward
+    layer.get_submodule(name).forward = lambda x: forward(x.abs()).abs()
+
+
+@pytest.mark.parametrize("change", [adapt, hook, pre_hook, replace_forward])
+@pytest.mark.parametrize("name", ["input_layernorm", "self_attn.v_proj", "mlp", "mlp.act_fn", "mlp.down_proj"])
+def test_hooks_and_adapters_run_whenever_they_were_added(change, name):
+    fused_first, plain = pair()
+    fused_last = copy.deepcopy(plain)
+    for model in fused_first, fused_last, plain:
+        change(layer_of(model), name)
+    assert fuse_(fused_last).skipped
+    assert_same_logits(fused_first, plain)
+    assert_same_logits(fused_last, plain)
+
+
+def test_recording_hidden_states_keeps_the_fast_route(products):
+    ids, (fused, plain) = token_ids(3), pair()
+    assert_exact(*(model(ids, output_hidden_states=True).hidden_states for model in (fused, plain)))
+    assert products(fused) == FUSED
+
+
+def test_a_projection_alone_is_still_a_linear():
+    x, models = torch.randn(3, 192, dtype=torch.bfloat16), pair()
+    for name in "self_attn.k_proj", "mlp":
+        assert_exact(*(layer_of(model).get_submodule(name)(x) for model in models))
+
+
+def saved_and_loaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=isinstance(value, dict))
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [copy.deepcopy, saved_and_loaded, nn.Module.half, nn.Module.float, nn.Module.cpu],
+    ids=lambda convert: convert.__name__,
+)
+def test_a_converted_model_is_still_fused(convert, device, products):
+    fused, plain = map(convert, pair(device=device))
+    assert products(fused, plain.device) == FUSED
+    assert stored_bytes(fused) == stored_bytes(plain)
+    assert_same_logits(fused, plain)
+
+
+def test_a_model_may_be_fused_before_it_is_moved(device, products):
+    fused, plain = (model.to(device) for model in pair())
+    assert products(fused, device) == FUSED
+    assert_same_logits(fused, plain)
+
+
+def test_a_model_may_be_fused_before_it_has_weights(products):
+    plain, empty = quantized(), quantized(device="meta")
+    assert not fuse_(empty).skipped
+    empty.to_empty(device="cpu").load_state_dict(plain.state_dict())
+    empty.model.rotary_emb = plain.model.rotary_emb
+    assert products(empty) == FUSED
+    assert_same_logits(empty, plain)
+
+
+def test_a_copy_is_independent_and_a_deleted_model_is_freed():
+    fused, plain = pair()
+    copied = copy.deepcopy(fused)
+    layer_of(fused).self_attn.v_proj.weight.zero_()
+    assert_same_logits(copied, plain)
+    codes = weakref.ref(layer_of(copied).self_attn.v_proj.weight.qdata)
+    gc.disable()
+    try:
+        del copied
+        assert codes() is None
+    finally:
+        gc.enable()
+
+
+@each_granularity
+@pytest.mark.parametrize("assign", [False, True])
+def test_state_dicts_load_both_ways(granularity, assign, products):
+    config = Float8DynamicConfig(granularity)
+    (fused, plain), (other_fused, other_plain) = pair(config=config), pair(config=config)
+    other_fused.load_state_dict(saved_and_loaded(plain.state_dict()), assign=assign)
+    other_plain.load_state_dict(saved_and_loaded(fused.state_dict()), assign=assign)
+    assert products(other_fused) == FUSED
+    assert_same_logits(other_fused, plain)
+    assert_same_logits(other_plain, plain)
+
+
+@each_granularity
+def test_a_write_to_one_part_reaches_the_product_and_no_other_part(granularity, device, products):
+    fused, plain = pair(config=Float8DynamicConfig(granularity), device=device)
+    ours, theirs = layer_of(fused).self_attn, layer_of(plain).self_attn
+    wanted = ours.k_proj.weight.dequantize() + (delta := torch.randn(96, 192, device=device).bfloat16() / 8)
+    ours.k_proj.weight.add_(delta)
+    assert relative_error(ours.k_proj.weight.dequantize(), wanted) < 0.04
+    assert_exact(ours.q_proj.weight, theirs.q_proj.weight)
+    assert_exact(ours.v_proj.weight, theirs.v_proj.weight)
+    theirs.k_proj.weight = nn.Parameter(ours.k_proj.weight.clone(), requires_grad=False)
+    assert products(fused, device) == FUSED
+    assert_same_logits(fused, plain)
+
+
+def set_data(attention):
+    attention.v_proj.weight.data = attention.k_proj.weight.clone()
+
+
+def set_dense_data(attention):
+    attention.v_proj.weight.data = attention.k_proj.weight.dequantize()
+
+
+def set_parameter(attention):
+    attention.v_proj.weight = nn.Parameter(attention.k_proj.weight.clone(), requires_grad=False)
+
+
+def set_bias(attention):
+    attention.v_proj.bias = nn.Parameter(-attention.v_proj.bias)
+
+
+def swap_projections(attention):
+    attention.k_proj, attention.v_proj = attention.v_proj, attention.k_proj
+
+
+@pytest.mark.parametrize("change", [set_data, set_dense_data, set_parameter, set_bias, swap_projections])
+def test_a_replaced_part_is_used_and_can_be_fused_again(change, products):
+    fused, plain = pair()
+    for model in fused, plain:
+        change(layer_of(model).self_attn)
+    assert_same_logits(fused, plain)
+    assert not fuse_(fused).skipped
+    assert products(fused) == FUSED
+    assert_same_logits(fused, plain)
+
+
+def test_a_part_may_lose_its_bias_or_its_cast():
+    fused, plain = pair()
+    for model in fused, plain:
+        layer_of(model).self_attn.k_proj.bias = None
+        dequantize_(layer_of(model).mlp.up_proj)
+        quantize_(layer_of(model).mlp.up_proj, Float8WeightOnlyConfig())
+    assert_same_logits(fused, plain)
+
+
+def test_fusing_twice_moves_nothing():
+    model = quantized()
+    first, address = fuse_(model), layer_of(model).mlp.up_proj.weight.qdata.data_ptr()
+    assert fuse_(model) == first
+    assert layer_of(model).mlp.up_proj.weight.qdata.data_ptr() == address
+
+
+def test_a_dequantized_model_is_dense_again(products):
+    fused, plain = pair()
+    for model in fused, plain:
+        dequantize_(model)
+    assert products(fused) == []
+    assert_same_logits(fused, plain)
+
+
+def test_gradients_take_the_unfused_route():
+    ids, models = token_ids(5), pair()
+    with torch.enable_grad():
+        for model in models:
+            model(ids, labels=ids).loss.backward()
+    for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
+        assert (ours.grad is not None) == ours.requires_grad
+        assert_exact(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, UNFUSED), (torch.bfloat16, FUSED)])
+def test_autocast_is_followed(dtype, expected, device, products):
+    fused, plain = pair(device=device, dtype=dtype)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert products(fused, device) == expected
+        assert_same_logits(fused, plain)
+
+
+def test_inference_mode_may_begin_before_or_after(products):
+    plain = quantized()
+    with torch.inference_mode():
+        born_inside = copy.deepcopy(plain)
+        fuse_(born_inside)
+    fused_inside = copy.deepcopy(plain)
+    with torch.inference_mode():
+        fuse_(fused_inside)
+        assert products(born_inside) == products(fused_inside) == FUSED
+    assert_same_logits(born_inside, plain)
+    layer_of(fused_inside).mlp.up_proj.weight.copy_(layer_of(plain).mlp.up_proj.weight)
+    assert_same_logits(fused_inside, plain)
+
+
+def test_a_compiled_graph_is_fused_and_never_stale(device, products):
+    torch.compiler.reset()
+    fused, plain = pair(device=device)
+    compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
+    assert_same_logits(compiled, plain)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert products(lambda _: compiled(token_ids(7, device, batch=2))) == FUSED
+        for model in fused, plain:
+            set_data(layer_of(model).self_attn)
+        assert_same_logits(compiled, plain)
+
+
+def layer_tail(model, x):
+    layer = layer_of(model)
+    return layer.mlp(layer.post_attention_layernorm(layer.self_attn.o_proj(x)))
+
+
+def test_a_dynamic_graph_takes_no_wrappers_and_follows_the_config():
+    torch.compiler.reset()
+    wrappers = []
+
+    def backend(graph, inputs):
+        wrappers.append(sum(isinstance(value, f8sub.Float8Tensor) for value in inputs))
+        return graph
+
+    compiled = torch.compile(layer_tail, fullgraph=True, dynamic=True, backend=backend)
+    for config in PER_ROW, Float8DynamicConfig(PerRow(), activation_dtype=torch.float8_e5m2):
+        fused, plain = pair(config=config)
+        for tokens in 3, 9:
+            x = torch.randn(tokens, 192, dtype=torch.bfloat16)
+            assert_exact(compiled(fused, x), layer_tail(plain, x))
+    assert wrappers == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["down_proj", "up_proj"])
+def test_a_graph_sees_its_own_write(name):
+    def write_and_run(model, x):
+        getattr(layer_of(model).mlp, name).weight.add_(x[0, 0])
+        return layer_tail(model, x)
+
+    torch.compiler.reset()
+    (fused, plain), x = pair(), torch.randn(3, 192, dtype=torch.bfloat16)
+    assert_exact(torch.compile(write_and_run, fullgraph=True, backend="aot_eager")(fused, x), write_and_run(plain, x))
+
+
+def test_a_weight_only_model_compiles():
+    torch.compiler.reset()
+    (fused, plain), x = pair(config=Float8WeightOnlyConfig()), torch.randn(3, 192, dtype=torch.bfloat16)
+    assert_exact(torch.compile(layer_tail, fullgraph=True, backend="aot_eager")(fused, x), layer_tail(plain, x))
+
+
+def test_an_exported_program_is_fused(products):
+    fused, plain = pair()
+    ids = token_ids(5)
+    program = torch.export.export(fused, (ids,), {"use_cache": False}).module()
+    assert products(lambda ids: program(ids, use_cache=False)) == FUSED
+    assert_exact(program(ids, use_cache=False).logits, plain(ids).logits)
