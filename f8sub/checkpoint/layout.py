@@ -11,7 +11,7 @@ import torch
 
 from ..core.formats import DENSE_DTYPES, FORMATS, dtype_name
 from ..core.scheme import ATTENTION_PARTS, Float8Spec, stored_shape
-from ..models.slots import KEY_PROJECTIONS
+from ..models.attention import KEY_PROJECTIONS
 from ..quantization.selection import Identity
 from .dialects.base import Dialect, Layer, Specs
 from .tensor_files import Stored

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .slots import uses_attention_table
+from .attention import uses_attention_table
 
 _NAME = "f8sub_grouped_sdpa"
 

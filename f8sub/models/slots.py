@@ -1,6 +1,5 @@
 """Finding the weights of a model that f8sub can quantize."""
 
-import inspect
 import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -15,7 +14,6 @@ from ..tensor import Float8Tensor
 FilterFn = Callable[[nn.Module, str], bool]
 
 ALREADY_QUANTIZED = "already quantized"
-KEY_PROJECTIONS = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")  # A module that has one is attention.
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
@@ -96,25 +94,6 @@ def check_model(model: object) -> None:
 
 def device_of(module: nn.Module) -> torch.device:
     return next(itertools.chain(module.parameters(), module.buffers())).device
-
-
-def uses_attention_table(module: nn.Module) -> bool:
-    """Whether its forward code takes the attention function from transformers' table, by its config."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names and hasattr(module, "config")
-
-
-def is_attention(module: nn.Module) -> bool:
-    has_projections = any(name in module._modules for name in KEY_PROJECTIONS)
-    return "attention" in type(module).__name__.lower() and (has_projections or uses_attention_table(module))
-
-
-def head_counts(attention: nn.Module) -> dict[str, int]:
-    """For q, k and v. Empty if the module has no config to tell."""
-    config = getattr(attention, "config", None)
-    queries = getattr(config, "num_attention_heads", None)
-    shared = getattr(config, "num_key_value_heads", None) or queries
-    return {"q": queries, "k": shared, "v": shared} if queries and shared else {}
 
 
 def _is_conv1d(module: nn.Module) -> bool:

@@ -26,7 +26,8 @@ from ..core.scheme import (
     stored_shape,
 )
 from ..core.specs import Float8MMConfig, MxRule, checked_mm_config
-from ..models.slots import WeightSlot, device_of, head_counts, local_part
+from ..models.attention import head_counts
+from ..models.slots import WeightSlot, device_of, local_part
 from ..nn import simulated
 from ..nn.cache_scales import update_hook_
 from ..nn.quantizer import Float8Quantizer

@@ -11,16 +11,9 @@ from typing import NamedTuple
 from torch import nn
 
 from ..core.scheme import Float8Spec, check_spec
+from ..models.attention import is_attention, uses_attention_table
 from ..models.defaults import Defaults
-from ..models.slots import (
-    FilterFn,
-    WeightSlot,
-    expert_slots,
-    is_attention,
-    slots_of,
-    uses_attention_table,
-    why_impossible,
-)
+from ..models.slots import FilterFn, WeightSlot, expert_slots, slots_of, why_impossible
 from ..nn.quantizer import Float8Quantizer
 from .config import Config, Float8DynamicConfig, Float8SchemeConfig, Float8WeightOnlyConfig, MXFP8Config
 from .parts import needs_quantizers, quantizers_of

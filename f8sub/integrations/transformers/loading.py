@@ -21,7 +21,8 @@ from ...core import hardware
 from ...core.formats import check_dense_dtype
 from ...core.scheme import Float8Spec, is_plain
 from ...core.specs import Float8MMConfig, checked_mm_config, is_emulated
-from ...models.slots import WeightSlot, head_counts, slots_of
+from ...models.attention import head_counts
+from ...models.slots import WeightSlot, slots_of
 from ...nn import simulated
 from ...quantization import parts, selection
 from ...quantization.config import Config, check_config

@@ -18,7 +18,8 @@ from ...checkpoint.reader import Folder
 from ...checkpoint.tensor_files import Stored
 from ...core.quiet import quietly
 from ...core.scheme import Float8Spec, axes_of, spec_of_blocks
-from ...models.slots import WeightSlot, is_attention
+from ...models.attention import is_attention
+from ...models.slots import WeightSlot
 from ...quantization.selection import Identity
 from .expert_names import stacks_of
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from ...checkpoint.writer import ModuleInfo
 from ...core.scheme import Float8Spec
-from ...models.slots import is_attention, slots_of
+from ...models.attention import is_attention
+from ...models.slots import slots_of
 from .expert_names import Stack
 
 
