@@ -1,0 +1,114 @@
+"""Every private name of torch's that f8sub uses, so that a release which moves one breaks only this file.
+
+Those that only save time have a public stand-in.
+"""
+
+import functools
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
+from torch.utils._pytree import tree_map, tree_map_only
+
+__all__ = ["is_traceable_wrapper_subclass_type", "tree_map", "tree_map_only"]
+
+Found = TypeVar("Found")
+
+
+def _optional(name: str, stand_in: Found) -> Found:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return stand_in
+
+
+DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
+assert_async = torch._assert_async
+functionalize_unsafe_set = torch._functionalize_unsafe_set
+has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+scaled_mm = torch._scaled_mm
+
+current_device = _optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
+current_raw_stream = _optional("torch._C:_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
+is_any_autocast_enabled = _optional(
+    "torch._C:_is_any_autocast_enabled", lambda: torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+)
+is_profiling = _optional("torch.autograd:_profiler_enabled", lambda: True)
+mark_static_address = _optional("torch._dynamo:mark_static_address", lambda tensor: None)
+_empty_strided_cuda = _optional("torch._C._dynamo.guards:_empty_strided_cuda", None)
+_TensorGuards = _optional("torch._C._dynamo.guards:TensorGuards", None)
+
+
+def allocator(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device, strides: Sequence[int] | None = None
+) -> Callable[[], torch.Tensor]:
+    """On a GPU this is Inductor's own allocation, which skips the dispatcher and uses the current device."""
+    strides = torch.empty(shape, device="meta").stride() if strides is None else tuple(strides)
+    if device.type == "cuda" and _empty_strided_cuda is not None:
+        return functools.partial(_empty_strided_cuda, tuple(shape), strides, dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+def layout_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A check in C++ that other tensors have the types, layouts and devices of these. It may say no for any."""
+    if _TensorGuards is None:
+        return lambda *others: False
+    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The dtype in which a GEMM would take this tensor."""
+    is_cast = is_any_autocast_enabled() and tensor.is_floating_point() and tensor.dtype != torch.float64
+    if is_cast and torch.is_autocast_enabled(kind := tensor.device.type):
+        return torch.get_autocast_dtype(kind)
+    return tensor.dtype
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode autograd is on."""
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    """Whether vmap, jvp or their kin are at work, for which our ops have no rules."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_recorded() -> bool:
+    """Whether a tracer other than Dynamo, or a dispatch mode, must see each op."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    """Whether a call on x must go through its registered op. Passing the dispatcher by saves host time."""
+    if torch.compiler.is_compiling() or type(x) not in (torch.Tensor, torch.nn.Parameter):
+        return True
+    return x.is_meta or x.is_neg() or is_recorded()  # Kernels would miss a pending negation.
+
+
+def is_composite(op_name: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op_name, torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def is_written_view(tensor: torch.Tensor) -> bool:
+    """Whether it is a view, in a graph that is being traced, of memory to which that graph has written."""
+    if type(tensor) is not FunctionalTensor or torch._is_functional_tensor_base(tensor.elem):
+        return False
+    return torch._functionalize_has_data_mutation(tensor.elem)  # type: ignore[attr-defined]
+
+
+def never_compile(*functions: Callable[..., object]) -> None:
+    """Keep Dynamo out of these functions and all that they call.
+
+    Where it gives up on a function, such as transformers' loop over experts, it goes on to compile each function that
+    this one calls. Those of an eager op are not written to be traced.
+    """
+    for function in functions:
+        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
