@@ -64,13 +64,13 @@ def all_gather_matmul(
     own = _cast_on_common_scale(rows, recipe, group) if has_one_scale else _cast(rows, recipe, static)
     chunks = _chunks(len(rows), group.size())
     gathered, transfers = _start_all_gather(own, chunks, group)
-    products = []
+    outputs = []
     for chunk, pending in zip(chunks, transfers, strict=True):
         _wait(pending)
-        product = project(_of_every_rank(gathered, chunk, group.size()), weight, bias, rows.dtype)
-        products.append(product.unflatten(0, (group.size(), chunk.stop - chunk.start)))
+        out = project(_of_every_rank(gathered, chunk, group.size()), weight, bias, rows.dtype)
+        outputs.append(out.unflatten(0, (group.size(), chunk.stop - chunk.start)))
     leading = (len(x) * group.size(), *x.shape[1:-1])
-    return _joined(products, 1).view(*leading, len(weight)), gathered.view(*leading, x.shape[-1])
+    return _joined(outputs, 1).view(*leading, len(weight)), gathered.view(*leading, x.shape[-1])
 
 
 @torch.compiler.disable

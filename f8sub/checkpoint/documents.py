@@ -1,22 +1,24 @@
 """The JSON in a model folder, read within limits and checked field by field."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 LARGEST_CONFIG = 16 << 20
 LARGEST_INDEX = 64 << 20  # Also for a safetensors header.
 DEEPEST_NESTING = 64
 
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "an integer"}
-_REQUIRED: Any = object()
+_REQUIRED = object()
+_Result = TypeVar("_Result")
 
 
 class CheckpointError(ValueError):
     """A folder that cannot be read or written. The message names the file, the tensor and the cause."""
 
 
-class Section(NamedTuple):
+class JsonObject(NamedTuple):
     """A JSON object, and where it stands."""
 
     fields: dict[str, Any]
@@ -32,8 +34,15 @@ class Section(NamedTuple):
             self.fail(f"{key} must be {wanted}; got {shortened(value)}")
         return value
 
-    def section(self, key: str) -> "Section":
-        return Section(self.get(key, dict, {}), f"{self.where}, {key}")
+    def child(self, key: str) -> "JsonObject":
+        return JsonObject(self.get(key, dict, {}), f"{self.where}, {key}")
+
+    def checked(self, function: Callable[..., _Result], *args: object, **kwargs: object) -> _Result:
+        """The arguments come from this object, so a ValueError from the call gains its place."""
+        try:
+            return function(*args, **kwargs)
+        except ValueError as error:
+            self.fail(str(error))
 
     def fail(self, cause: str) -> NoReturn:
         raise CheckpointError(f"{self.where}: {cause}")
@@ -50,13 +59,13 @@ def size_of(file: Path) -> int:
     return file.stat().st_size
 
 
-def read_json(file: Path, limit: int = LARGEST_CONFIG) -> Section:
+def read_json(file: Path, limit: int = LARGEST_CONFIG) -> JsonObject:
     if (size := size_of(file)) > limit:
         raise CheckpointError(f"{file} has {size} bytes, past the limit of {limit >> 20} MiB for such a file")
     return parse_json(file.read_bytes(), str(file))
 
 
-def parse_json(text: bytes | str, where: str) -> Section:
+def parse_json(text: bytes | str, where: str) -> JsonObject:
     too_deep = CheckpointError(f"{where} is nested deeper than the limit of {DEEPEST_NESTING} levels")
     try:
         document = json.loads(text)  # From bytes, it takes UTF-8, -16 or -32, with or without a BOM.
@@ -72,4 +81,4 @@ def parse_json(text: bytes | str, where: str) -> Section:
         level = [child for child in children if isinstance(child, dict | list)]
     if level:
         raise too_deep
-    return Section(document, where)
+    return JsonObject(document, where)

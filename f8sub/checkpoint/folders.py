@@ -22,15 +22,8 @@ OTHER_COMPANIONS = (
 )
 COMPANION_FILES = (
     *TOKENIZER_FILES,
-    *(
-        "*tokenizer*",
-        "*.model",
-        "*.tiktoken",
-        "*.spm",
-        "*vocab*.json",
-        "bpe.codes",
-        "additional_chat_templates/*.jinja",
-    ),
+    *("*tokenizer*", "*.model", "*.tiktoken", "*.spm", "*vocab*.json", "bpe.codes"),
+    "additional_chat_templates/*.jinja",
     *OTHER_COMPANIONS,
 )
 CODE_FILES = ("*.py",)
@@ -60,8 +53,8 @@ def local_folder(path: PathOrId) -> Path:
         raise TypeError(f"A checkpoint is named by a string or a path, not by a {type(path).__name__}")
     folder = Path(path).expanduser()
     if not folder.is_dir() or not os.fspath(path):
-        problem = f"{folder} is a file" if folder.is_file() else f"There is no folder {os.fspath(path)!r}"
-        raise CheckpointError(f"{problem}; give the folder that holds {CONFIG_FILE} and the weights")
+        cause = f"{folder} is a file" if folder.is_file() else f"There is no folder {os.fspath(path)!r}"
+        raise CheckpointError(f"{cause}; give the folder that holds {CONFIG_FILE} and the weights")
     return folder
 
 

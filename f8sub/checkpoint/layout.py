@@ -13,7 +13,7 @@ from ..core.formats import DENSE_DTYPES, FORMATS, dtype_name
 from ..core.scheme import ATTENTION_PARTS, Float8Spec, stored_shape
 from ..models.attention import KEY_PROJECTIONS
 from ..quantization.selection import Identity
-from .dialects.base import Dialect, Layer, Specs
+from .dialects.base import Dialect, Specs, StoredLayer
 from .tensor_files import Stored
 
 _SCALE_NAMES = {
@@ -41,7 +41,7 @@ Identify = Callable[[str], Identity | None]  # From a module's name in the files
 
 class StoredPart(NamedTuple):
     spec: Float8Spec
-    shape: tuple[int, ...] = ()  # As `scheme.Part` wants the scale.
+    shape: tuple[int, ...] = ()  # `QuantParams` wants the scale in this shape.
     scale: Stored | None = None
     global_scale: Stored | None = None
     zero_point: Stored | None = None
@@ -80,7 +80,7 @@ def find_modules(
         # Beside a dense weight, a bare `scale` is some parameter of the model's own.
         scale = _first(left, name, [leaf for leaf in _SCALE_NAMES["weight"] if is_float8 or leaf != "scale"])
         identity = identify(name)
-        layer = Layer(name, identity or _guessed_layer(name, model_type), weight, scale, is_guessed=identity is None)
+        layer = StoredLayer(name, identity or _guessed_layer(name, model_type), weight, scale, identity is None)
         specs = dialect.float8_layer(layer) if is_float8 else dialect.dense_layer(layer)
         if "weight" not in specs and (is_float8 or scale is not None):
             what = "float8" if is_float8 else f"{dtype_name(weight.dtype)} and has a scale"
@@ -103,7 +103,7 @@ def _first(tensors: dict[str, Stored], module: str, leaves: Sequence[str]) -> St
     return next((tensors[name] for leaf in leaves if (name := f"{module}.{leaf}") in tensors), None)
 
 
-def _claim_layer(left: dict[str, Stored], layer: Layer, specs: Specs, is_swizzled: bool) -> StoredModule:
+def _claim_layer(left: dict[str, Stored], layer: StoredLayer, specs: Specs, is_swizzled: bool) -> StoredModule:
     weight, is_embedding = layer.weight, "Embedding" in layer.identity.classes
     if weight.dtype not in (*FORMATS, *DENSE_DTYPES):
         weight.fail(f"is {dtype_name(weight.dtype)}, where its scheme means float8")

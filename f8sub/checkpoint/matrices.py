@@ -7,7 +7,7 @@ import torch
 from .tensor_files import Stored
 
 
-class Rows(NamedTuple):
+class StoredRows(NamedTuple):
     """Some rows of a stored matrix, or of its transpose."""
 
     matrix: Stored
@@ -29,13 +29,13 @@ class Rows(NamedTuple):
         self.matrix.fail(cause)
 
 
-Matrix = Stored | Rows
+StoredMatrix = Stored | StoredRows
 
 
-def matrices_in(stack: Stored, is_transposed: bool, sections: int) -> list[list[Matrix]]:
+def matrices_in(stack: Stored, is_transposed: bool, sections: int) -> list[list[StoredMatrix]]:
     """[N, K] for each expert and section, of a stack [experts, sections × N, K] or its transpose."""
     first = stack._replace(shape=stack.shape[1:])
     outputs, inputs = first.shape[::-1] if is_transposed else first.shape
     height = outputs // sections
     experts = (first._replace(start=first.start + index * first.nbytes) for index in range(stack.shape[0]))
-    return [[Rows(one, is_transposed, i * height, (height, inputs)) for i in range(sections)] for one in experts]
+    return [[StoredRows(one, is_transposed, i * height, (height, inputs)) for i in range(sections)] for one in experts]

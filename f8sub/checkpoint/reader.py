@@ -20,6 +20,7 @@ from .layout import Identify, StoredModule, find_modules
 from .tensor_files import Stored, read_headers
 from .values import read_codes, read_parts
 
+Device = torch.device | str | int
 Cut = tuple[int, int, int] | None  # The arguments of `narrow`, or None for the whole tensor.
 
 
@@ -42,7 +43,7 @@ class Folder:
     @property
     def dtype(self) -> torch.dtype:
         """The config's, or else that of most dense bytes."""
-        owners = self.config, self.config.section("text_config")
+        owners = self.config, self.config.child("text_config")
         named = [owner.fields.get(key) for owner in owners for key in ("dtype", "torch_dtype")]
         declared = [dtype for name in named for dtype in DENSE_DTYPES if name in (dtype_name(dtype), str(dtype))]
         if declared:
@@ -97,7 +98,7 @@ class Checkpoint:
         rank: int = 0,
         world_size: int = 1,
         span: tuple[int, int] | None = None,
-        device: torch.device | str | int = "cpu",
+        device: Device = "cpu",
         dtype: torch.dtype | None = None,
         mm_config: Float8MMConfig | None = None,
     ) -> torch.Tensor:
@@ -112,7 +113,7 @@ class Checkpoint:
         cut = _checked_cut(shape, dim, rank, world_size, span)
         owner, _, leaf = name.rpartition(".")
         if name in self._dense:
-            return _dense_part(self._dense[name], cut, device, dtype)
+            return _dense_shard(self._dense[name], cut, device, dtype)
         weight, parts = self._modules[owner].weight, read_parts(self._modules[owner])
         if any(not is_plain(part.spec) for key, part in parts.items() if key == leaf.removesuffix("_scale")):
             raise ValueError(f"{name} has zero points or a column order, which only f8sub.load_pretrained can apply")
@@ -120,12 +121,12 @@ class Checkpoint:
             scale: Any = parts[leaf.removesuffix("_scale")].scale
             return (scale if cut is None else scale.narrow(*cut).clone()).to(device)
         if "weight" not in parts:
-            return _dense_part(weight, cut, device, dtype)
-        return _float8_part(owner, self._modules[owner], parts, cut, device, dtype or self.dtype, mm_config)
+            return _dense_shard(weight, cut, device, dtype)
+        return _float8_shard(owner, self._modules[owner], parts, cut, device, dtype or self.dtype, mm_config)
 
 
-def _float8_part(
-    name: str, module: Any, parts: dict[str, QuantParams], cut: Cut, device: Any, dtype: torch.dtype, mm_config: Any
+def _float8_shard(
+    name: str, module: Any, parts: dict[str, QuantParams], cut: Cut, device: Device, dtype: torch.dtype, mm_config: Any
 ) -> Float8Tensor:
     """The whole weight is cut as a view, with one byte for all of its codes, and then gets the part's own."""
     weight, part = module.weight, parts["weight"]
@@ -136,7 +137,7 @@ def _float8_part(
     if "input" in parts and whole.activation is None:
         raise ValueError(f"The input of {name} is {parts['input'].spec!r}, which only f8sub.load_pretrained can apply")
     view: Any = whole if cut is None else whole.narrow(*cut)
-    codes = view.qdata.to(device, copy=True) if is_read_whole else _dense_part(weight, cut, device, None)
+    codes = view.qdata.to(device, copy=True) if is_read_whole else _dense_shard(weight, cut, device, None)
     return view._owning(*native_codes(codes, view.scale.to(codes.device, copy=True)), view._grid)
 
 
@@ -154,6 +155,6 @@ def _checked_cut(shape: tuple[int, ...], dim: int, rank: int, world_size: int, s
     return dim % len(shape), span[0] + start, length
 
 
-def _dense_part(stored: Stored, cut: Cut, device: Any, dtype: torch.dtype | None) -> torch.Tensor:
+def _dense_shard(stored: Stored, cut: Cut, device: Device, dtype: torch.dtype | None) -> torch.Tensor:
     tensor = stored.read() if cut is None else stored.read_span(*cut)
     return tensor.to(device, dtype if tensor.is_floating_point() else None)

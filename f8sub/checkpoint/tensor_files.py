@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from .documents import LARGEST_INDEX, CheckpointError, Section, parse_json, read_json, shortened, size_of
+from .documents import LARGEST_INDEX, CheckpointError, JsonObject, parse_json, read_json, shortened, size_of
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -69,7 +69,7 @@ class Stored(NamedTuple):
         raise CheckpointError(f"{self.file}: {self.name} {cause}")
 
 
-def shard_names(index: Section) -> dict[str, str]:
+def shard_names(index: JsonObject) -> dict[str, str]:
     """Each tensor's file."""
     weight_map = index.get("weight_map", dict)
     for tensor, shard in weight_map.items():
@@ -119,7 +119,7 @@ def _read_header(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
             raise CheckpointError(f"{path} has a header past the limit of {LARGEST_INDEX >> 20} MiB")
         header = parse_json(file.read(data_start - _LENGTH_BYTES), f"The header of {path}")
     names = [name for name in header.fields if name != "__metadata__"]
-    tensors, end = [_described(path, name, header.section(name), data_start) for name in names], data_start
+    tensors, end = [_described(path, name, header.child(name), data_start) for name in names], data_start
     for stored in sorted(tensors, key=lambda stored: (stored.start, stored.nbytes)):
         if stored.start < end:
             stored.fail("overlaps another tensor; the file is damaged")
@@ -128,7 +128,7 @@ def _read_header(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     return {stored.name: stored for stored in tensors}, header.get("__metadata__", dict, {})
 
 
-def _described(path: Path, name: str, entry: Section, data_start: int) -> Stored:
+def _described(path: Path, name: str, entry: JsonObject, data_start: int) -> Stored:
     dtype, shape, offsets = entry.get("dtype", str), entry.get("shape", list), entry.get("data_offsets", list)
     if dtype not in _DTYPES:
         entry.fail(f"f8sub cannot read the dtype {shortened(dtype)}")

@@ -14,13 +14,13 @@ from ..core.scheme import Float8Spec, QuantParams, axes_of, rule_of, stored_shap
 from ..core.specs import MxRule, ScaleRule
 from ..nn.quantizer import Float8Quantizer, cell_range, fit_range
 from .layout import StoredModule, StoredPart
-from .matrices import Matrix
+from .matrices import StoredMatrix
 from .tensor_files import Stored
 
 _ELEMENTS_AT_ONCE = 1 << 22
 
 
-def check_finite(weight: Matrix, values: torch.Tensor) -> torch.Tensor:
+def check_finite(weight: StoredMatrix, values: torch.Tensor) -> torch.Tensor:
     """`values` are the weight's, or its extremes."""
     if not values.isfinite().all():
         weight.fail("holds NaN or infinity; repair it, or leave the layer out with ignore")
@@ -33,9 +33,8 @@ def read_parts(module: StoredModule) -> dict[str, QuantParams]:
         spec = replace(parts["weight"].spec, dynamic=False)  # A weight does not change.
         below, above = (check_finite(module.weight, t) for t in cell_range(module.weight.read(), spec, "weight"))
         shape = stored_shape(spec, "weight", module.weight.shape)
-        parts["weight"] = QuantParams(
-            spec, *(t if t is None else t.reshape(shape) for t in fit_range(below, above, spec))
-        )
+        scale, zero_point = (t if t is None else t.reshape(shape) for t in fit_range(below, above, spec))
+        parts["weight"] = QuantParams(spec, scale, zero_point)
     return parts
 
 
@@ -64,14 +63,17 @@ def _read_part(name: str, stored: StoredPart) -> QuantParams:
         scale, given = scale.to(E8M0), scale
         if not torch.equal(scale.float(), given):
             stored.scale.fail("holds a scale that is no power of two, which an MX scale must be")
-    zero_point = None if stored.zero_point is None else stored.zero_point.read().float().reshape(stored.shape)
-    if stored.zero_point is not None and zero_point is not None and not zero_point.isfinite().all():
-        stored.zero_point.fail("holds NaN or infinity")
-    zero_point = zero_point if zero_point is not None and zero_point.any() else None
+    zero_point = None if stored.zero_point is None else _read_zero_point(stored.zero_point, stored.shape)
     g_idx = None if stored.g_idx is None else _read_order(stored.g_idx, spec.group_size or 1, stored.shape[-1])
-    return QuantParams(
-        replace(spec, symmetric=zero_point is None, actorder=g_idx is not None), scale, zero_point, g_idx
-    )
+    spec = replace(spec, symmetric=zero_point is None, actorder=g_idx is not None)
+    return QuantParams(spec, scale, zero_point, g_idx)
+
+
+def _read_zero_point(stored: Stored, shape: tuple[int, ...]) -> torch.Tensor | None:
+    zero_point = stored.read().float().reshape(shape)
+    if not zero_point.isfinite().all():
+        stored.fail("holds NaN or infinity")
+    return zero_point if zero_point.any() else None
 
 
 def _read_scale(stored: Stored, may_be_zero: bool) -> torch.Tensor:
@@ -101,7 +103,7 @@ def _read_order(stored: Stored, group_size: int, groups: int) -> torch.Tensor | 
     return g_idx.int()
 
 
-def row_pieces(stored: Matrix) -> Iterator[tuple[int, torch.Tensor]]:
+def row_pieces(stored: StoredMatrix) -> Iterator[tuple[int, torch.Tensor]]:
     """Each piece, with its first row."""
     if not stored.shape:
         yield 0, stored.read()
@@ -122,12 +124,12 @@ class QuantizedWeight:
     """
 
     def __init__(
-        self, weight: Matrix, spec: Float8Spec, mx_rule: MxRule | None, sharing: Sequence[Matrix] = ()
+        self, weight: StoredMatrix, spec: Float8Spec, mx_rule: MxRule | None, sharing: Sequence[StoredMatrix] = ()
     ) -> None:
         self.weight, self.spec, self._axes = weight, spec, axes_of(spec, "weight")
         self._rule, self._sharing = ScaleRule(mx_rule=mx_rule), sharing or [weight]
 
-    def _pieces(self, weight: Matrix) -> Iterator[tuple[torch.Tensor, tuple[Axis, Axis], slice]]:
+    def _pieces(self, weight: StoredMatrix) -> Iterator[tuple[torch.Tensor, tuple[Axis, Axis], slice]]:
         rows, columns = self._axes
         for start, values in row_pieces(weight):
             axis, cells = rows.cut(weight.shape[0], start, len(values), 1)

@@ -30,7 +30,7 @@ class ModuleInfo(NamedTuple):
     kind: str  # "Linear", "Embedding", "Conv1D", or an attention module's class.
     specs: Mapping[str, Float8Spec]
     shape: Sequence[int] = ()  # The weight's. Attention has none.
-    trouble: str | None = None  # What compressed-tensors cannot do, if this module is quantized.
+    refusal: str | None = None  # What compressed-tensors cannot do, if this module is quantized.
 
 
 def shard_bytes(size: int | str) -> int:
@@ -129,21 +129,21 @@ def _unscaled_attention(modules: Sequence[ModuleInfo]) -> list[str]:
 
 
 def _warn_of_other_readers(modules: Sequence[ModuleInfo]) -> None:
-    names_by_trouble = defaultdict(list)
+    names_by_refusal = defaultdict(list)
     for module in modules:
-        for trouble in dict.fromkeys(_trouble(module, part, spec) for part, spec in module.specs.items()):
-            if trouble:
-                names_by_trouble[trouble].append(module.name)
-    names_by_trouble["cannot run attention that lacks the scales which others have"] = _unscaled_attention(modules)
-    for trouble, names in names_by_trouble.items():
-        message = f"f8sub can load this checkpoint, but compressed-tensors {trouble}: {', '.join(grouped_names(names))}"
+        for refusal in dict.fromkeys(_why_not_portable(module, part, spec) for part, spec in module.specs.items()):
+            if refusal:
+                names_by_refusal[refusal].append(module.name)
+    names_by_refusal["cannot run attention that lacks the scales which others have"] = _unscaled_attention(modules)
+    for refusal, names in names_by_refusal.items():
+        message = f"f8sub can load this checkpoint, but compressed-tensors {refusal}: {', '.join(grouped_names(names))}"
         if names:
             warnings.warn(message, stacklevel=4)
 
 
-def _trouble(module: ModuleInfo, part: str, spec: Float8Spec) -> str | None:
-    if module.trouble:
-        return module.trouble
+def _why_not_portable(module: ModuleInfo, part: str, spec: Float8Spec) -> str | None:
+    if module.refusal:
+        return module.refusal
     if spec.dtype != torch.float8_e4m3fn:
         return "knows only e4m3, and gives wrong results for e5m2"
     if spec.actorder:

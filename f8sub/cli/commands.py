@@ -11,7 +11,7 @@ import sys
 import unicodedata
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -35,6 +35,8 @@ from . import comparison, conversion
 from .comparison import Measurement
 from .texts import read_text
 from .usage import UsageError
+
+Command = Callable[[argparse.Namespace], Iterator[str]]
 
 _GRANULARITIES = {"tensor": PerTensor(), "row": PerRow(), "block": PerBlock([128, 128])}
 _SCHEMES = [*_GRANULARITIES, "mxfp8"]
@@ -74,41 +76,27 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="f8sub", description="Float8 inference for PyTorch.", allow_abbrev=False)
     commands = parser.add_subparsers(required=True, metavar="{info,compare,quantize,inspect}")
 
-    summary = "Show the versions, the devices, and the backends that run on each."
-    commands.add_parser("info", help=summary, description=summary, allow_abbrev=False).set_defaults(command=_info)
+    def add_command(name: str, run: Command, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+        command.set_defaults(command=run)
+        return command
+
+    add_command("info", _info, "Show the versions, the devices, and the backends that run on each.")
 
     summary = "Quantize a causal language model, and measure it beside bf16."
-    usage = "%(prog)s MODEL [options]"
-    compare = commands.add_parser("compare", help=summary, description=summary, usage=usage, allow_abbrev=False)
-    compare.set_defaults(command=_compare)
-    compare.add_argument("model", metavar="MODEL", help="a model's name on huggingface.co, or a local folder")
-    compare.add_argument(
-        "--granularity",
-        nargs="+",
-        action="extend",
-        choices=_SCHEMES,
-        metavar="NAME",
-        help="what shares a scale: one or more of tensor, row, block and mxfp8 (default: row)",
-    )
+    compare = add_command("compare", _compare, summary, "%(prog)s MODEL [options]")
+    add = compare.add_argument
+    add("model", metavar="MODEL", help="a model's name on huggingface.co, or a local folder")
+    text = "what shares a scale: one or more of tensor, row, block and mxfp8 (default: row)"
+    add("--granularity", nargs="+", action="extend", choices=_SCHEMES, metavar="NAME", help=text)
     _add_ignore(compare)
-    compare.add_argument("--layers", action="store_true", help="also print each layer's error, worst first")
-    compare.add_argument("--weight-only", action="store_true", help="leave the activations in bf16")
-    compare.add_argument("--calibration", metavar="TEXT_FILE", help="also measure static scales, set from this text")
-    compare.add_argument("--device", help="cpu, cuda or cuda:N (default: the first GPU with float8, or else the CPU)")
-    _add_quantize(commands)
+    add("--layers", action="store_true", help="also print each layer's error, worst first")
+    add("--weight-only", action="store_true", help="leave the activations in bf16")
+    add("--calibration", metavar="TEXT_FILE", help="also measure static scales, set from this text")
+    add("--device", help="cpu, cuda or cuda:N (default: the first GPU with float8, or else the CPU)")
 
-    summary = "Show a checkpoint's format, schemes and sizes, without reading its weights."
-    inspect = commands.add_parser("inspect", help=summary, description=summary, allow_abbrev=False)
-    inspect.set_defaults(command=_inspect)
-    inspect.add_argument("path", metavar="PATH", help="a model folder")
-    return parser
-
-
-def _add_quantize(commands: Any) -> None:
     summary = "Write a dense checkpoint as a float8 one, in the compressed-tensors format."
-    usage = "%(prog)s SRC DST [options]"
-    quantize = commands.add_parser("quantize", help=summary, description=summary, usage=usage, allow_abbrev=False)
-    quantize.set_defaults(command=_quantize)
+    quantize = add_command("quantize", _quantize, summary, "%(prog)s SRC DST [options]")
     add = quantize.add_argument
     add("source", metavar="SRC", help="a model's name on huggingface.co, or a local folder")
     add("destination", metavar="DST", help="the folder to write")
@@ -122,6 +110,10 @@ def _add_quantize(commands: Any) -> None:
     add("--max-shard-size", default=SHARD_SIZE, metavar="SIZE", help="of one file (default: %(default)s)")
     add("--overwrite", action="store_true", help="replace the model in DST")
     add("--trust-remote-code", action="store_true", help="run the model code that SRC brings")
+
+    summary = "Show a checkpoint's format, schemes and sizes, without reading its weights."
+    add_command("inspect", _inspect, summary).add_argument("path", metavar="PATH", help="a model folder")
+    return parser
 
 
 def _add_ignore(command: argparse.ArgumentParser) -> None:
@@ -180,12 +172,12 @@ def _backends_on(device: torch.device) -> Iterator[str]:
 
 
 def _compare(arguments: argparse.Namespace) -> Iterator[str]:
-    device = _best_device() if arguments.device is None else _named_device(arguments.device)
+    device = _device(arguments.device)
     configs = _configs(arguments.granularity or ["row"], arguments.weight_only)
     _hide_progress_bars()
     text = "" if arguments.calibration is None else read_text(Path(arguments.calibration), _tell)
     configs |= {"static tensor": Float8StaticConfig()} if text else {}
-    with _in_a_line():
+    with _as_usage_errors():
         configs = {label: dataclasses.replace(config, ignore=arguments.ignore) for label, config in configs.items()}
         results = comparison.compare(arguments.model, configs, device, _tell, text, by_layer=arguments.layers)
 
@@ -222,9 +214,9 @@ def _quantize(arguments: argparse.Namespace) -> Iterator[str]:
         raise UsageError("blocks have dynamic activation scales; drop --calibration, or use another --granularity")
     else:
         config = Float8StaticConfig(_GRANULARITIES[name], attention=arguments.attention)
-        device = _best_device() if arguments.device is None else _named_device(arguments.device)
+        device = _device(arguments.device)
     _hide_progress_bars()
-    with _in_a_line(), warnings.catch_warnings():
+    with _as_usage_errors(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *where: _tell(f"f8sub: warning: {message}")  # type: ignore[assignment]
         config = dataclasses.replace(config, ignore=arguments.ignore)
         options = arguments.max_shard_size, arguments.overwrite, arguments.trust_remote_code
@@ -234,13 +226,13 @@ def _quantize(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def _inspect(arguments: argparse.Namespace) -> Iterator[str]:
-    with _in_a_line():
+    with _as_usage_errors():
         lines = list(checkpoint_summary(Folder(local_folder(arguments.path))))
     yield from lines
 
 
 @contextmanager
-def _in_a_line() -> Iterator[None]:
+def _as_usage_errors() -> Iterator[None]:
     """The library's own errors name their cause, and need no traceback."""
     try:
         yield
@@ -285,14 +277,12 @@ def _device_name(device: torch.device) -> str:
     return str(device) if gpu is None else f"{device}, {gpu}"
 
 
-def _best_device() -> torch.device:
-    device = next(filter(_has_float8, _gpus()), torch.device("cpu"))
-    if device.type == "cpu" and _gpus():
-        _tell(f"Using the CPU, because {hardware.describe(_gpus()[0])} has no float8 arithmetic.")
-    return device
-
-
-def _named_device(name: str) -> torch.device:
+def _device(name: str | None) -> torch.device:
+    if name is None:
+        best = next(filter(_has_float8, _gpus()), torch.device("cpu"))
+        if best.type == "cpu" and _gpus():
+            _tell(f"Using the CPU, because {hardware.describe(_gpus()[0])} has no float8 arithmetic.")
+        return best
     if name == "cpu":
         return torch.device(name)
     if not re.fullmatch(r"cuda(:\d+)?", name):

@@ -66,7 +66,8 @@ def compare(
         model.to(device)
         if config is not None:
             progress(f"{label}: quantizing")
-            _quantize(model, config)
+            if not quantize_(model, config).quantized:
+                raise UsageError(f"{type(model).__name__} has no layer that f8sub can quantize")
         if isinstance(config, Float8StaticConfig):
             samples = windows_of(calibration_text, tokenizer, model.config.get_text_config(), name)
             calibrate_(model, calibration_batches(samples, model.config, progress))
@@ -134,15 +135,6 @@ def _timed_sample(model: Any, prompt: torch.Tensor) -> tuple[list[int], float]:
     return sample, len(sample) / (time.perf_counter() - start)
 
 
-def _quantize(model: torch.nn.Module, config: Config) -> None:
-    try:
-        report = quantize_(model, config)
-    except ValueError as error:
-        raise UsageError(str(error)) from error
-    if not report.quantized:
-        raise UsageError(f"{type(model).__name__} has no layer that f8sub can quantize")
-
-
 def _tokenizer_and_windows(name: str) -> tuple[Any, list[torch.Tensor]]:
     whole = _causal_config(name)
     config, tokenizer = whole.get_text_config(), load_tokenizer(name, whole)
@@ -158,7 +150,7 @@ def _causal_config(name: str) -> Any:
         raise UsageError(f"{name!r} is not a model folder; give the folder that holds config.json and the weights")
     if not path.exists() and (path.is_absolute() or name.startswith((".", "~"))):
         raise UsageError(f"there is no folder {name!r}")
-    transformers = _transformers()
+    transformers = import_transformers("compare")
     with loading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     # transformers would load BERT and its kin as causal models too, and they would see the tokens that they predict.
@@ -172,16 +164,9 @@ def _causal_config(name: str) -> Any:
 
 def _load_model(name: str) -> Any:
     with loading(name):
-        model, report = _transformers().AutoModelForCausalLM.from_pretrained(
+        model, report = import_transformers().AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.bfloat16, trust_remote_code=False, output_loading_info=True
         )
     if missing := report["missing_keys"]:  # transformers fills them with random numbers.
         raise UsageError(f"{name} is not a complete causal language model: it lacks {min(missing)}")
     return model
-
-
-def _transformers() -> Any:
-    try:
-        return import_transformers("compare")
-    except ImportError as error:
-        raise UsageError(str(error)) from error

@@ -55,9 +55,8 @@ def movable(scale: torch.Tensor) -> torch.Tensor:
     """
     if scale.dtype != E8M0:
         return scale
-    return (
-        scale.float() if torch.compiler.is_compiling() or type(scale) is not torch.Tensor else scale.view(torch.uint8)
-    )
+    is_traced = torch.compiler.is_compiling() or type(scale) is not torch.Tensor
+    return scale.float() if is_traced else scale.view(torch.uint8)
 
 
 def stored(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -64,10 +64,10 @@ class Float8Spec:
             object.__setattr__(self, "block_structure", tuple(self.block_structure))
         check_code_dtype(self.dtype, "dtype")
         check_mx_rule(self.mx_rule)
-        if problem := self._problem():
-            raise ValueError(f"Invalid Float8Spec: {problem}")
+        if refusal := self._why_not_valid():
+            raise ValueError(f"Invalid Float8Spec: {refusal}")
 
-    def _problem(self) -> str | None:
+    def _why_not_valid(self) -> str | None:
         strategy, block = self.strategy, self.block_structure
         if strategy not in _ALL_STRATEGIES:
             return f"strategy must be one of {', '.join(_ALL_STRATEGIES)}; got {strategy!r}"

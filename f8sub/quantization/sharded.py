@@ -13,7 +13,7 @@ from ..core.scheme import axes_of, rule_of
 from ..core.specs import checked_mm_config
 from ..models.slots import WeightSlot, local_part
 from ..tensor.float8_tensor import native_codes, wrap
-from ..tensor.ranks import common_problem
+from ..tensor.ranks import common_refusal
 from .config import Config
 
 if TYPE_CHECKING or dist.is_available():
@@ -64,7 +64,7 @@ def problem_on_any_rank(
             if is_dtensor(weight := slot.weight) and group in _groups(weight):
                 layout = tuple(weight.shape), weight.dtype, weight.placements, weight.device.type
                 facts[f"the weight to quantize in {slot.name}"] = layout
-        problem = common_problem(group, device, "quantize the model", problem, facts)
+        problem = common_refusal(group, device, "quantize the model", problem, facts)
     return problem
 
 

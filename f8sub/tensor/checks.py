@@ -43,11 +43,11 @@ def checked_grid(
         for size, block, offset in zip(qdata.shape, block_size, block_offset, strict=True)
     )
     grid = Grid(tuple(axes)).with_k(qdata.dim() - 1)
-    check_parts(qdata, scale, grid)
+    check_codes_and_scales(qdata, scale, grid)
     return grid
 
 
-def check_parts(qdata: torch.Tensor, scale: torch.Tensor, grid: Grid) -> None:
+def check_codes_and_scales(qdata: torch.Tensor, scale: torch.Tensor, grid: Grid) -> None:
     formats.check_code_dtype(qdata.dtype, "qdata's dtype")
     if scale.dtype not in (torch.float32, formats.E8M0):
         way_out = f"MX bytes as scale.view({formats.E8M0})" if scale.dtype == torch.uint8 else "scale.float()"

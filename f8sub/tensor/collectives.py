@@ -18,9 +18,10 @@ from .float8_tensor import Float8Tensor, has_values
 from .padding import padded_to
 
 c10d, functional = torch.ops.c10d, torch.ops._c10d_functional
+Group = dist.ProcessGroup | str  # A functional collective may get its group by name.
 
 
-class _Part(NamedTuple):
+class _SentShard(NamedTuple):
     """One rank's part of a gathered tensor, as that rank sent it."""
 
     shape: torch.Size
@@ -29,7 +30,7 @@ class _Part(NamedTuple):
 
 
 # For the codes of each gathered tensor, its parts by storage offset.
-_parts_in: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, _Part]] = weakref.WeakKeyDictionary()
+_shards_in: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, _SentShard]] = weakref.WeakKeyDictionary()
 
 
 @implements(c10d.scatter_.default)
@@ -69,14 +70,14 @@ def _finished_work() -> Any:
 
 
 @implements(functional.all_gather_into_tensor.default)
-def _all_gather(op: Any, tensor: Float8Tensor, group_size: int, group: Any) -> Float8Tensor:
+def _all_gather(op: Any, tensor: Float8Tensor, group_size: int, group: Group) -> Float8Tensor:
     parts = transfers.all_gather(tensor, _resolved(group))
     stacked = _joined(parts, 0)
     if len(tensor) == 1:  # Single rows are put side by side with a view, which ragged blocks do not allow.
         sizes = zip(stacked.shape[1:], stacked.block_size[1:], strict=True)
         stacked = stacked.refine([1, *(block if block == size else 1 for size, block in sizes)])
-    _parts_in[stacked.qdata.untyped_storage()] = {
-        rank * part.numel(): _Part(part.shape, part._grid, _is_unset(part)) for rank, part in enumerate(parts)
+    _shards_in[stacked.qdata.untyped_storage()] = {
+        rank * part.numel(): _SentShard(part.shape, part._grid, _is_unset(part)) for rank, part in enumerate(parts)
     }
     return stacked
 
@@ -87,7 +88,7 @@ def _cat(function: Any, tensors: Sequence[Any], *args: Any, **kwargs: Any) -> to
 
     Shards with different offsets stack only on a fine grid. Back on their own, they join onto their parent's.
     """
-    parts = [part for part in map(_as_sent, tensors if _parts_in else ()) if part is not None]
+    parts = [part for part in map(_as_sent, tensors if _shards_in else ()) if part is not None]
     if parts and len(parts) == len(tensors) and not args and set(kwargs) == {"dim"}:
         return _joined(parts, kwargs["dim"])
     return function(tensors, *args, **kwargs)
@@ -97,16 +98,15 @@ def _as_sent(tensor: Any) -> Float8Tensor | None:
     """A chunk of a gathered tensor, on the grid that its sender had. None for anything else."""
     if not isinstance(tensor, Float8Tensor) or not has_values(tensor.scale) or not tensor.is_contiguous():
         return None
-    part = _parts_in.get(tensor.qdata.untyped_storage(), {}).get(int(tensor.qdata.storage_offset()))
+    part = _shards_in.get(tensor.qdata.untyped_storage(), {}).get(int(tensor.qdata.storage_offset()))
     if part is None or part.shape != tensor.shape:
         return None
     if part.is_unset and not tensor.qdata.view(torch.uint8).any():
         return torch.zeros_like(tensor)  # type: ignore[return-value]
     scale = numerics.regrid(tensor.scale, part.shape, tensor._grid.axes, part.grid.axes)
     restored = numerics.regrid(scale, part.shape, part.grid.axes, tensor._grid.axes)
-    return (
-        tensor._like(tensor.qdata, scale, part.grid) if torch.equal(movable(restored), movable(tensor.scale)) else None
-    )
+    is_exact = torch.equal(movable(restored), movable(tensor.scale))
+    return tensor._like(tensor.qdata, scale, part.grid) if is_exact else None
 
 
 def _is_unset(part: Float8Tensor) -> bool:
@@ -125,7 +125,7 @@ def _joined(parts: Sequence[Float8Tensor], dim: int) -> Float8Tensor:
 
 
 @implements(torch.ops._dtensor.shard_dim_alltoall.default)
-def _change_shard_dim(op: Any, tensor: Float8Tensor, old_dim: int, new_dim: int, group: Any) -> torch.Tensor:
+def _change_shard_dim(op: Any, tensor: Float8Tensor, old_dim: int, new_dim: int, group: Group) -> torch.Tensor:
     """Through the whole tensor, as torch itself does on a CPU: the new shard's grid depends on every old one."""
     group = _resolved(group)
     size = tensor.shape[new_dim] // group.size()
@@ -137,5 +137,5 @@ def _already_finished(op: Any, tensor: Float8Tensor) -> Float8Tensor:
     return tensor
 
 
-def _resolved(group: Any) -> dist.ProcessGroup:
+def _resolved(group: Group) -> dist.ProcessGroup:
     return _resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]

@@ -6,10 +6,8 @@ import torch
 
 from ..core import hardware
 from ..core.formats import DENSE_DTYPES, movable, stored
-from .dispatch import implements, intercepts, unsupported
+from .dispatch import aten, implements, intercepts, unsupported
 from .float8_tensor import FIELDS, Float8Tensor, native_codes
-
-aten = torch.ops.aten
 
 
 def _dense_dtype(tensor: Float8Tensor, dtype: torch.dtype | None) -> torch.dtype:

@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 
 import torch
 
+aten = torch.ops.aten
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-OPS: dict[Any, Callable[..., Any]] = {}  # aten and c10d overloads, for __torch_dispatch__: the complete route.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # Python functions, for __torch_function__: eager mode only.
+OPS: dict[Any, Callable[..., Any]] = {}  # __torch_dispatch__ finds every aten and c10d overload here.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # __torch_function__ looks here in eager mode, and for SDPA.
 
 
 def _registrar(table: dict[Any, Callable[..., Any]], keys: tuple[Any, ...]) -> Callable[[Handler], Handler]:
@@ -35,9 +36,7 @@ def unsupported(what: object) -> NotImplementedError:
 
 def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     handler = OPS.get(op) or OPS.get(op.name())  # An op of a library that may not be imported yet goes by its name.
-    if handler is not None:
-        return handler(op, *args, **kwargs)
-    return decompose(op, *args, **kwargs)
+    return (handler or decompose)(op, *args, **kwargs)
 
 
 def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,13 +9,14 @@ import json
 from typing import cast
 
 import torch
+from torch import Tensor
 
 from ..core import formats, numerics
 from ..core.grid import Axis, Grid, common_axis
 from ..core.specs import MxRule, ScaleRule
 from .float8_tensor import Float8Tensor, has_values
 
-Parts = tuple[torch.Tensor, torch.Tensor]  # Codes and scales.
+CodesAndScales = tuple[Tensor, Tensor]
 
 # A value up to this factor above the largest code rounds to it in every format, so clamping it loses nothing.
 _ROUNDING_HEADROOM = 1 + 2**-5
@@ -26,7 +27,7 @@ _ROOM = f"To make room, {_WAY_OUT}. To load a checkpoint piece by piece, call to
 _MX_WAY_OUT = "They are powers of two, which refine() does not change. Copy source.dequantize() to quantize it again."
 
 
-def fit(target: Float8Tensor, source: torch.Tensor) -> Parts:
+def fit(target: Float8Tensor, source: Tensor) -> CodesAndScales:
     """`source`, dense or float8 and of the target's shape, on the target's grid. The result may alias `source`."""
     elements, scale, grid = source, None, target._grid
     if isinstance(source, Float8Tensor):
@@ -37,7 +38,7 @@ def fit(target: Float8Tensor, source: torch.Tensor) -> Parts:
     return _fit_op(target.scale, json.dumps(target._grid), dtype, elements, scale, json.dumps(grid), rule)
 
 
-def _held_scales(target: Float8Tensor) -> torch.Tensor:
+def _held_scales(target: Float8Tensor) -> Tensor:
     """Zero where they are unset. A view that has lost sight of the codes outside it takes byte 0 for set."""
     held = target.scale.float()
     if target._whole is None or not (is_byte_0 := held < formats.SMALLEST_SCALE).any():
@@ -54,14 +55,14 @@ def _held_scales(target: Float8Tensor) -> torch.Tensor:
 
 @torch.library.custom_op("f8sub::fit", mutates_args=())
 def _fit_op(
-    held: torch.Tensor,
+    held: Tensor,
     grid: str,
     dtype: torch.dtype,
-    source: torch.Tensor,
-    source_scale: torch.Tensor | None,
+    source: Tensor,
+    source_scale: Tensor | None,
     source_grid: str,
     mx_rule: str | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[Tensor, Tensor]:
     """Opaque to compilers, so that a compiled write rounds as an eager one does, and is checked when it runs."""
     grids = [Grid.from_plain(*json.loads(text)) for text in (grid, source_grid)]
     parts = _fit(held.float(), grids[0], dtype, source, source_scale, grids[1], cast(MxRule | None, mx_rule))
@@ -70,19 +71,19 @@ def _fit_op(
 
 
 @_fit_op.register_fake
-def _empty_parts(held: torch.Tensor, grid: str, dtype: torch.dtype, source: torch.Tensor, *_: object) -> Parts:
+def _fit_fake(held: Tensor, grid: str, dtype: torch.dtype, source: Tensor, *_: object) -> CodesAndScales:
     return held.new_empty(source.shape, dtype=dtype), held.new_empty(held.shape)
 
 
 def _fit(
-    held: torch.Tensor,
+    held: Tensor,
     grid: Grid,
     dtype: torch.dtype,
-    source: torch.Tensor,
-    source_scale: torch.Tensor | None,
+    source: Tensor,
+    source_scale: Tensor | None,
     source_grid: Grid,
     mx_rule: MxRule | None,
-) -> Parts:
+) -> CodesAndScales:
     """`held`, `grid`, `dtype` and `mx_rule` are the target's."""
     if source_scale is None:
         return _fit_values(held, grid, dtype, ScaleRule(mx_rule=mx_rule), source)
@@ -100,7 +101,7 @@ def _fit(
     return codes, torch.where(used, scale, held)
 
 
-def _fit_values(held: torch.Tensor, grid: Grid, dtype: torch.dtype, rule: ScaleRule, values: torch.Tensor) -> Parts:
+def _fit_values(held: Tensor, grid: Grid, dtype: torch.dtype, rule: ScaleRule, values: Tensor) -> CodesAndScales:
     amax = numerics.cell_amax(values, grid.axes)
     scale = numerics.scale_for(amax, dtype, rule).float().masked_fill_(amax == 0, 0)  # Zeros leave it to a later write.
     if grid.shares:
@@ -113,7 +114,7 @@ def _fit_values(held: torch.Tensor, grid: Grid, dtype: torch.dtype, rule: ScaleR
     return numerics.encode(values, scale.to(rule.scale_dtype), grid.axes, dtype, rule), scale
 
 
-def _can_hold(scale: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype, rule: ScaleRule) -> torch.Tensor:
+def _can_hold(scale: Tensor, amax: Tensor, dtype: torch.dtype, rule: ScaleRule) -> Tensor:
     """Whether each cell's largest value would be neither clamped nor lost among the smallest codes."""
     each = [Axis(1)] * amax.dim()
     rounded = numerics.dequantize(numerics.encode(amax, scale.to(rule.scale_dtype), each, dtype, rule), scale, each)
@@ -121,7 +122,7 @@ def _can_hold(scale: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype, rule:
     return (amax <= reach) & ((rounded - amax).abs() <= amax * _COARSEST_ROUNDING)
 
 
-def _in_format(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> Parts:
+def _in_format(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> CodesAndScales:
     if codes.dtype == dtype:
         return codes, scale
     if formats.FORMATS[codes.dtype].twin == dtype and formats.fits_twin(codes):
@@ -132,7 +133,7 @@ def _in_format(codes: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> 
     )
 
 
-def _regridded_exactly(scale: torch.Tensor, shape: torch.Size, old: Grid, new: Grid) -> torch.Tensor:
+def _regridded_exactly(scale: Tensor, shape: torch.Size, old: Grid, new: Grid) -> Tensor:
     regridded = numerics.regrid(scale, shape, old.axes, new.axes)
     common = [common_axis(pair) for pair in zip(old.axes, new.axes, strict=True)]
     if common != [axis.geometry for axis in new.axes]:
@@ -146,7 +147,7 @@ def _regridded_exactly(scale: torch.Tensor, shape: torch.Size, old: Grid, new: G
     return regridded
 
 
-def _shared_cells(scale: torch.Tensor, grid: Grid) -> torch.Tensor:
+def _shared_cells(scale: Tensor, grid: Grid) -> Tensor:
     shared = torch.full_like(scale, grid.shares_all, dtype=torch.bool)
     for dim, axis in enumerate(grid.axes):
         if axis.shares_first:
@@ -156,7 +157,7 @@ def _shared_cells(scale: torch.Tensor, grid: Grid) -> torch.Tensor:
     return shared
 
 
-def _used_cells(scale: torch.Tensor, grid: Grid, shape: torch.Size) -> torch.Tensor:
+def _used_cells(scale: Tensor, grid: Grid, shape: torch.Size) -> Tensor:
     """A step longer than a block passes over cells, which belong to the parent alone."""
     used = torch.ones_like(scale, dtype=torch.bool)
     for dim, (axis, size) in enumerate(zip(grid.axes, shape, strict=True)):
@@ -166,11 +167,11 @@ def _used_cells(scale: torch.Tensor, grid: Grid, shape: torch.Size) -> torch.Ten
     return used
 
 
-def _same(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+def _same(first: Tensor, second: Tensor) -> Tensor:
     return (first == second) | (first.isnan() & second.isnan())
 
 
-def _require(holds: torch.Tensor, cause: str, way_out: str = _ROOM) -> None:
+def _require(holds: Tensor, cause: str, way_out: str = _ROOM) -> None:
     if holds.is_meta:  # torch itself refuses to copy out of a meta tensor.
         return
     if not has_values(holds):

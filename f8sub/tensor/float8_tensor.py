@@ -21,17 +21,6 @@ from .checks import check_per_dimension, checked_activation_scale, checked_grid,
 
 _PER_ROW = PerRow()
 _ABSENT: Any = None
-FIELDS = (
-    "qdata",
-    "scale",
-    "_grid",
-    "activation",
-    "mm_config",
-    "mx_rule",
-    "activation_scale",
-    "_activation_grid",
-    "_whole",
-)
 
 
 class StaticScale(NamedTuple):
@@ -93,7 +82,7 @@ class Float8Tensor(torch.Tensor):
         tensor = fresh(qdata, scale, grid, *settings, activation_scale, mx_rule=mx_rule)
         return tensor.requires_grad_() if requires_grad else tensor  # type: ignore[return-value]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
     @classmethod
@@ -304,6 +293,7 @@ class Float8Tensor(torch.Tensor):
         return storage
 
 
+FIELDS = tuple(Float8Tensor.__annotations__)
 tracing.never_compile(Float8Tensor.__torch_function__, Float8Tensor.__torch_dispatch__)
 
 
@@ -385,9 +375,7 @@ def _wrap_in_graph(
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Whether Python can look at the elements: not on the meta device, under a tracer, or during graph capture."""
-    if type(tensor) is not torch.Tensor or tensor.is_meta:
-        return False
-    return not hardware.is_capturing(tensor)
+    return type(tensor) is torch.Tensor and not tensor.is_meta and not hardware.is_capturing(tensor)
 
 
 def native_codes(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

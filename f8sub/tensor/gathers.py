@@ -10,10 +10,8 @@ from ..core import numerics
 from ..core.formats import movable
 from ..core.grid import Axis, Grid, common_axis, concatenated_axis, may_continue
 from . import static_scales
-from .dispatch import implements, unsupported
+from .dispatch import aten, implements, unsupported
 from .float8_tensor import Float8Tensor, StaticScale, has_values
-
-aten = torch.ops.aten
 
 
 def _bytes(tensor: Float8Tensor) -> torch.Tensor:

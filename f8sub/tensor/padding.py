@@ -9,10 +9,8 @@ import torch.nn.functional as F
 from ..core.formats import movable
 from ..core.grid import Axis, Grid
 from . import static_scales
-from .dispatch import implements, unsupported
+from .dispatch import aten, implements, unsupported
 from .float8_tensor import Float8Tensor, fresh
-
-aten = torch.ops.aten
 
 
 def padded_to(tensor: Float8Tensor, shape: Sequence[int]) -> Float8Tensor:

@@ -13,7 +13,7 @@ import torch
 from ..core.formats import E8M0, dtype_name, dtype_named
 from ..core.grid import Axis, Grid
 from ..core.specs import ActivationSpec, Float8MMConfig
-from .checks import check_parts
+from .checks import check_codes_and_scales
 from .float8_tensor import Float8Tensor, StaticScale, native_codes, wrap
 
 FORMAT_VERSION = 3
@@ -55,7 +55,7 @@ def rebuild(saved: dict[str, Any]) -> Float8Tensor:
     codes, mx_rule = saved["codes"].view(dtype_named(saved["float8_dtype"])), saved.get("mx_rule")
     scale = saved["scale"].view(E8M0) if mx_rule else saved["scale"]
     grid = _grid_in(saved)
-    check_parts(codes, scale, grid)
+    check_codes_and_scales(codes, scale, grid)
     activation = saved["activation"] and ActivationSpec.from_plain(saved["activation"])
     mm_config = Float8MMConfig(**saved["mm_config"])
     static = saved.get("static") and StaticScale(saved["static"]["scale"], _grid_in(saved["static"]))

@@ -33,35 +33,35 @@ def agreeing(group: "dist.ProcessGroup", near: torch.device, action: str) -> Ite
     The block must not communicate.
     """
     facts: dict[str, object] = {"which operation to run": action}
-    failure = None
+    raised = None
     try:
         yield facts
     except Exception as error:
-        failure = error
+        raised = error
     if near.type == "cuda" and torch.cuda.is_current_stream_capturing():  # No reply can be read; warm-up has checked.
-        if failure is not None:
-            raise failure
+        if raised is not None:
+            raise raised
         return
-    own_problem = None if failure is None else f"Cannot {action}: {str(failure) or repr(failure)}"
-    if problem := common_problem(group, near, action, own_problem, facts):
-        raise ValueError(problem) from failure
+    own_refusal = None if raised is None else f"Cannot {action}: {str(raised) or repr(raised)}"
+    if refusal := common_refusal(group, near, action, own_refusal, facts):
+        raise ValueError(refusal) from raised
 
 
-def common_problem(
-    group: "dist.ProcessGroup", near: torch.device, action: str, problem: str | None, facts: dict[str, object]
+def common_refusal(
+    group: "dist.ProcessGroup", near: torch.device, action: str, refusal: str | None, facts: dict[str, object]
 ) -> str | None:
-    """The same on every rank: the first rank's problem, or else a fact that differs, or else None.
+    """The same on every rank: the first rank's refusal, or else a fact that differs, or else None.
 
     When all is well, this costs one all-gather of 16 bytes.
     """
     stated = {name: str(fact) for name, fact in facts.items()}
-    digest = hashlib.blake2b(repr((problem, sorted(stated.items()))).encode(), digest_size=16).digest()
+    digest = hashlib.blake2b(repr((refusal, sorted(stated.items()))).encode(), digest_size=16).digest()
     if len(set(_gather_bytes(digest, group, _message_device(group, near)))) == 1:
-        return problem
-    problems, stated_by_rank = zip(*gather_plain((problem, stated), group, near), strict=True)
-    if not any(problems):
+        return refusal
+    refusals, stated_by_rank = zip(*gather_plain((refusal, stated), group, near), strict=True)
+    if not any(refusals):
         return f"Cannot {action}: {_disagreement(stated_by_rank, dist.get_process_group_ranks(group))}"
-    rank, first = next((rank, problem) for rank, problem in enumerate(problems) if problem)
+    rank, first = next((rank, refusal) for rank, refusal in enumerate(refusals) if refusal)
     is_passed_on = " (on rank " in first  # From another group, where it was given its rank.
     return first if is_passed_on else f"{first} (on rank {dist.get_global_rank(group, rank)})"
 

@@ -9,11 +9,9 @@ from typing import Any
 
 import torch
 
-from .dispatch import implements
+from .dispatch import aten, implements
 from .float8_tensor import Float8Tensor
 from .views import alias, empty_view, viewed
-
-aten = torch.ops.aten
 
 _WAY_OUT = "If a compiled function returns this view, take it outside or return its clone(); else call dequantize()."
 

@@ -18,8 +18,8 @@ from .float8_tensor import Float8Tensor, has_values
 def all_gather(tensor: Float8Tensor, group: dist.ProcessGroup) -> list[Float8Tensor]:
     grids, size = _exchange_grids("gather", tensor, [tensor], group)
     payloads = ranks.gather_stacked(_packed(tensor, size), group)
-    vectors = all_gather(_vector(tensor), group) if tensor._static else [None] * len(grids)
-    return [_unpacked(payloads[rank], tensor, grid, vectors[rank]) for rank, grid in enumerate(grids)]
+    carriers = all_gather(_carrier(tensor), group) if tensor._static else [None] * len(grids)
+    return [_unpacked(payloads[rank], tensor, grid, carriers[rank]) for rank, grid in enumerate(grids)]
 
 
 def scatter(like: Float8Tensor, parts: Sequence[Float8Tensor], root: int, group: dist.ProcessGroup) -> Float8Tensor:
@@ -28,8 +28,8 @@ def scatter(like: Float8Tensor, parts: Sequence[Float8Tensor], root: int, group:
     payload = like.qdata.new_empty(size, dtype=torch.uint8)
     if size:
         dist.scatter(payload, [_packed(part, size) for part in parts], group=group, group_src=root)
-    vector = like._static and scatter(_vector(like), [_vector(part) for part in parts], root, group)
-    return _unpacked(payload, like, grids[group.rank()], vector)
+    carrier = like._static and scatter(_carrier(like), [_carrier(part) for part in parts], root, group)
+    return _unpacked(payload, like, grids[group.rank()], carrier)
 
 
 def broadcast(tensor: Float8Tensor, root: int, group: dist.ProcessGroup) -> Float8Tensor:
@@ -38,10 +38,10 @@ def broadcast(tensor: Float8Tensor, root: int, group: dist.ProcessGroup) -> Floa
     payload = _packed(tensor, size) if is_root else tensor.qdata.new_empty(size, dtype=torch.uint8)
     if size:
         dist.broadcast(payload, group=group, group_src=root)
-    return _unpacked(payload, tensor, grid, tensor._static and broadcast(_vector(tensor), root, group))
+    return _unpacked(payload, tensor, grid, tensor._static and broadcast(_carrier(tensor), root, group))
 
 
-def _vector(tensor: Any) -> Float8Tensor:
+def _carrier(tensor: Any) -> Float8Tensor:
     """A static activation scale travels after its weight, in the same way."""
     return static_scales.carrier(tensor, tensor._static)
 
@@ -89,9 +89,9 @@ def _packed(tensor: Float8Tensor, size: int) -> torch.Tensor:
     return torch.cat([codes, F.pad(scales, (0, size - len(codes) - len(scales)))])
 
 
-def _unpacked(payload: torch.Tensor, like: Float8Tensor, grid: Grid, vector: Any) -> Float8Tensor:
+def _unpacked(payload: torch.Tensor, like: Float8Tensor, grid: Grid, carrier: Any) -> Float8Tensor:
     scale = like.scale.new_empty(grid.scale_shape(like.shape))
     codes, scales = payload[: like.numel()], payload[like.numel() :]
     scale.view(-1).view(torch.uint8).copy_(scales[: scale.nbytes])
-    static = None if vector is None else static_scales.of_carrier(vector)
+    static = None if carrier is None else static_scales.of_carrier(carrier)
     return like._like(codes.view(like.qdata.dtype).view(like.shape), scale, grid, static=static)

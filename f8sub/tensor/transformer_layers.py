@@ -5,13 +5,10 @@ In eager mode those layers see a tensor subclass and avoid the fused ops. Under 
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .dispatch import implements
-
-aten = torch.ops.aten
+from .dispatch import aten, implements
 
 _KEY_PADDING_MASK = 1  # torch's other mask types are [L, L] and [batch, heads, L, L].
 

@@ -10,10 +10,8 @@ import torch
 
 from ..core.grid import Axis, Grid
 from . import static_scales
-from .dispatch import implements
+from .dispatch import aten, implements
 from .float8_tensor import Float8Tensor, StaticScale
-
-aten = torch.ops.aten
 
 
 def alias(

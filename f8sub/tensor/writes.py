@@ -6,11 +6,9 @@ import torch
 
 from ..core.formats import DENSE_DTYPES, E8M0
 from . import static_scales
-from .dispatch import implements, unsupported
+from .dispatch import aten, implements, unsupported
 from .fitting import fit
 from .float8_tensor import Float8Tensor
-
-aten = torch.ops.aten
 
 
 @implements(aten.copy_.default)

@@ -128,7 +128,7 @@ def _has_kernels(x: torch.Tensor, gpu: hardware.Gpu | None, *code_dtypes: torch.
 def _plan_survey(x: torch.Tensor, name: str, has_sums: bool) -> Callable[..., Any]:
     scaling, gpu = SCALINGS[name], hardware.describe(x.device)
     new_amax, new_sums = _allocators(_survey_results(x, name, has_sums), x.device)
-    fill: Callable[..., None] = functools.partial(reference.fill_survey, scaling=scaling)
+    fill: Callable[..., None] = functools.partial(reference.fill_amax, scaling=scaling)
     if scaling.rule.mx_rule is None and _has_kernels(x, gpu):
         from ..kernels.cast.transposed import Survey
 
@@ -150,7 +150,7 @@ def _plan_cast(
     scaling, gpu = SCALINGS[name], hardware.describe(x.device)
     allocators = _allocators(_cast_results(x, name, dtype, plain, turned), x.device)
     before, after = ([] if is_wanted else [None, None] for is_wanted in (plain, turned))
-    fill: Callable[..., None] = functools.partial(reference.fill_copies, scaling=scaling)
+    fill: Callable[..., None] = functools.partial(reference.fill_operands, scaling=scaling)
     if _has_kernels(x, gpu, dtype := hardware.native_dtype(dtype, gpu)):
         from ..kernels.cast.transposed import plan_cast_both
 

@@ -59,8 +59,8 @@ def convert_(
         raise TypeError(f"filter_fn must be None or a function of (module, name); got {filter_fn!r}")
     defaults = Defaults(model)
 
-    def why_left(slot: WeightSlot) -> str | None:
-        if reason := _why_impossible(slot):
+    def why_not_convert(slot: WeightSlot) -> str | None:
+        if reason := _why_not_convertible(slot):
             return reason
         if min(slot.widths) < min_features:
             return f"a side is under min_features={min_features}"
@@ -69,7 +69,7 @@ def convert_(
         return None if filter_fn(slot.module, slot.module_name) else "refused by filter_fn"
 
     slots = [slot for name, module in model.named_modules() for slot in slots_of(module, name)]
-    reasons = {slot: why_left(slot) for slot in slots if not slot.is_embedding}
+    reasons = {slot: why_not_convert(slot) for slot in slots if not slot.is_embedding}
     chosen = [slot for slot, reason in reasons.items() if reason is None]
     for slot in chosen:
         gpu = hardware.describe(slot.weight.device)
@@ -85,7 +85,7 @@ def convert_(
     return report
 
 
-def _why_impossible(slot: WeightSlot) -> str | None:
+def _why_not_convertible(slot: WeightSlot) -> str | None:
     if reason := why_impossible(slot):
         return reason
     if type(slot.module) not in (nn.Linear, Float8Linear):

@@ -1,8 +1,9 @@
 """The two passes of a float8 linear, as functions that autograd does not see."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..core.formats import DENSE_DTYPES
 from ..ops.gemm.description import as_rows, check_devices
@@ -20,27 +21,27 @@ class Saved(NamedTuple):
     input_shape: tuple[int, ...]
     input_dtype: torch.dtype
     bias_dtype: torch.dtype | None
-    weight: torch.Tensor
-    weight_amax: torch.Tensor
-    input_codes: torch.Tensor | None  # Transposed. None if the weight needs no gradient.
-    input_scales: torch.Tensor | None
+    weight: Tensor
+    weight_amax: Tensor
+    input_codes: Tensor | None  # Transposed. None if the weight needs no gradient.
+    input_scales: Tensor | None
     weight_version: int | None = None  # Where autograd does not watch the weight.
 
 
 class Gradients(NamedTuple):
-    input: torch.Tensor | None
-    weight: torch.Tensor | None
-    bias: torch.Tensor | None
+    input: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
 
 
 def linear_forward(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None = None,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
     recipe: str | TrainingRecipe = "tensorwise",
     *,
     weight_grad: bool = True,
-) -> tuple[torch.Tensor, Saved]:
+) -> tuple[Tensor, Saved]:
     """`x @ weight.T + bias` in float8, and what `linear_backward` takes. Autograd records nothing.
 
     Args:
@@ -54,7 +55,7 @@ def linear_forward(
 
 
 def linear_backward(
-    grad_output: torch.Tensor, saved: Saved, *, input_grad: bool = True, float8_input_grad: bool = False
+    grad_output: Tensor, saved: Saved, *, input_grad: bool = True, float8_input_grad: bool = False
 ) -> Gradients:
     """The gradients of `linear_forward`'s input, weight and bias, with None for those that are not wanted.
 
@@ -75,62 +76,56 @@ def linear_backward(
         return backward(grad_output, saved, input_grad, float8_input_grad)
 
 
-def _version_of(weight: torch.Tensor) -> int | None:
+def _version_of(weight: Tensor) -> int | None:
     return None if torch.compiler.is_compiling() or weight.is_inference() else weight._version
 
 
 def forward(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: TrainingRecipe, weight_grad: bool
-) -> tuple[torch.Tensor, Saved]:
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe, weight_grad: bool
+) -> tuple[Tensor, Saved]:
     dtype = output_dtype(x)
-    rows, turned = phases.cast_input(as_rows(x), recipe, turned=weight_grad)
+    rows, transposed = phases.cast_input(as_rows(x), recipe, turned=weight_grad)
     codes, amax = phases.cast_weight(weight, recipe)
     out = phases.output(rows, codes, None if bias is None else bias.to(dtype), recipe, dtype)
     if x.dim() != 2:  # Autograd would not let the next layer overwrite a view, and nothing else holds this memory.
         out = torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], len(weight)))
-    return out, saved_for(x, weight, bias, recipe, amax, turned)
+    return out, saved_for(x, weight, bias, recipe, amax, transposed)
 
 
 def saved_for(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: Any,
-    recipe: TrainingRecipe,
-    amax: torch.Tensor,
-    kept: QuantizedOperand | None,
+    x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe, amax: Tensor, kept: QuantizedOperand | None
 ) -> Saved:
     codes, scales = (None, None) if kept is None else kept
     return Saved(recipe, tuple(x.shape), x.dtype, None if bias is None else bias.dtype, weight, amax, codes, scales)
 
 
-def backward(grad_output: torch.Tensor, saved: Saved, input_grad: bool, as_float8: bool = False) -> Gradients:
+def backward(grad_output: Tensor, saved: Saved, input_grad: bool, as_float8: bool = False) -> Gradients:
     """The weight's gradient comes last, so that the saved input is freed right after its product."""
     recipe, weight, weight_grad = saved.recipe, saved.weight, saved.input_codes is not None
-    grad, turned_grad, sums = phases.cast_gradient(
+    grad, transposed_grad, sums = phases.cast_gradient(
         as_rows(grad_output), recipe, plain=input_grad, turned=weight_grad, sums=saved.bias_dtype is not None
     )
     grad_x = grad_weight = None
     if input_grad:
-        product = phases.float8_input_gradient if as_float8 else phases.input_gradient
-        grad_x = product(grad, phases.turn_weight(weight, saved.weight_amax, recipe), recipe, saved.input_dtype)
+        gemm = phases.float8_input_gradient if as_float8 else phases.input_gradient
+        grad_x = gemm(grad, phases.turn_weight(weight, saved.weight_amax, recipe), recipe, saved.input_dtype)
         grad_x, grad = grad_x if len(saved.input_shape) == 2 else grad_x.view(saved.input_shape), None
     if saved.input_codes is not None and saved.input_scales is not None:
-        grad_weight = phases.weight_gradient(
-            turned_grad, QuantizedOperand(saved.input_codes, saved.input_scales), weight, recipe
-        )
+        transposed_x = QuantizedOperand(saved.input_codes, saved.input_scales)
+        grad_weight = phases.weight_gradient(transposed_grad, transposed_x, weight, recipe)
     return Gradients(grad_x, grad_weight, None if sums is None else sums.to(saved.bias_dtype))
 
 
-def output_dtype(x: torch.Tensor) -> torch.dtype:
+def output_dtype(x: Tensor) -> torch.dtype:
     """Under autocast, operands go to float8 from the dtypes that they have, so they are rounded only once."""
     return torch.get_autocast_dtype(x.device.type) if _autocasts(x) else x.dtype
 
 
-def _autocasts(x: torch.Tensor) -> bool:
+def _autocasts(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
 
 
-def check_operands(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     operands = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
     for name, operand in operands.items():
         _check_dense(name, operand)
@@ -145,8 +140,8 @@ def check_operands(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | N
         raise ValueError(f"The dtypes differ: {dtypes}; convert them with .to(dtype), or use autocast")
 
 
-def _check_dense(name: str, operand: Any) -> None:
-    if not isinstance(operand, torch.Tensor):
+def _check_dense(name: str, operand: object) -> None:
+    if not isinstance(operand, Tensor):
         raise TypeError(f"{name} must be a tensor, not a {type(operand).__name__}")
     if isinstance(operand, Float8Tensor):
         raise TypeError(f"{name} is a Float8Tensor, and training makes its own casts; call dequantize() on it first")

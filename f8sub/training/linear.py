@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ..tensor import Float8Tensor
@@ -30,25 +30,25 @@ def unstashed(ctx: Any) -> Saved:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe) -> torch.Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe) -> Tensor:
         out, saved = functional.forward(x, weight, bias, recipe, ctx.needs_input_grad[1])
         stash(ctx, saved)
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         grad_x, grad_weight, grad_bias = functional.backward(grad_output, unstashed(ctx), ctx.needs_input_grad[0])
         return grad_x, grad_weight, grad_bias, None
 
 
-def _linear(x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe) -> torch.Tensor:
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe) -> Tensor:
     if torch.is_grad_enabled():
         return _Linear.apply(x, weight, bias, recipe)
     return functional.forward(x, weight, bias, recipe, False)[0]
 
 
-def check_main_grad(weight: torch.Tensor) -> None:
+def check_main_grad(weight: Tensor) -> None:
     """DDP shows only during its forward, which reentrant checkpointing runs without gradients."""
     if torch.is_grad_enabled():
         phases.main_grad_of(weight)
@@ -61,7 +61,7 @@ def check_main_grad(weight: torch.Tensor) -> None:
 
 
 @torch.compiler.disable  # A compiled backward cannot write to an attribute of a parameter.
-def _with_main_grad(x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe) -> torch.Tensor:
+def _with_main_grad(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe) -> Tensor:
     check_main_grad(weight)
     return _linear(x, weight, bias, recipe)
 
@@ -72,7 +72,7 @@ class LinearWithRecipe(nn.Linear):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        device: Any = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
         recipe: str | TrainingRecipe = "tensorwise",
@@ -87,7 +87,7 @@ class LinearWithRecipe(nn.Linear):
 class Float8Linear(LinearWithRecipe):
     """An nn.Linear whose three products run in float8 while it is in training mode. Its parameters stay dense."""
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         weight, bias, recipe = self.weight, self.bias, self.recipe
         if not self.training or isinstance(weight, Float8Tensor):
             return F.linear(input, weight, bias)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import _functional_collectives as collectives
 
@@ -47,87 +48,87 @@ def _for_backward(recipe: TrainingRecipe) -> TrainingRecipe:
     return dataclasses.replace(recipe, mm_config=dataclasses.replace(recipe.mm_config, use_fast_accum=False))
 
 
-def _copy_of(gathered: Any) -> QuantizedOperand:
+def _codes_and_scales(gathered: Any) -> QuantizedOperand:
     rows: Any = as_rows(gathered)
     return QuantizedOperand(rows.qdata, rows.scale)
 
 
-def _turned(gathered: QuantizedOperand, scaling: str) -> QuantizedOperand:
+def _transposed(gathered: QuantizedOperand, scaling: str) -> QuantizedOperand:
     """Codes under one scale are only transposed. Others are scaled along the wrong axis, and are rounded again."""
     (codes, scales), axes = gathered, SCALINGS[scaling].axes
     if axes[0].is_whole:
-        turned = F.pad(codes.view(torch.uint8).t(), (0, padded(len(codes)) - len(codes)))
-        return QuantizedOperand(turned.contiguous().view(codes.dtype), scales)
+        transposed = F.pad(codes.view(torch.uint8).t(), (0, padded(len(codes)) - len(codes)))
+        return QuantizedOperand(transposed.contiguous().view(codes.dtype), scales)
     values = numerics.dequantize(codes, scales, axes)
     return cast_both(values, survey(values, scaling)[0], scaling, codes.dtype, plain=False)[1]
 
 
 class _Column(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe, group: Any) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe, group: Any) -> Tensor:
         codes, amax = phases.cast_weight(weight, recipe)
         with phases.labelled("output"):
             operand = _operand(codes, weight.shape[1], weight.dtype, recipe, recipe.activation_dtype)
             out, gathered = all_gather_matmul(x, operand, bias, group)
-        kept = _copy_of(gathered) if ctx.needs_input_grad[1] else None
+        kept = _codes_and_scales(gathered) if ctx.needs_input_grad[1] else None
         stash(ctx, functional.saved_for(x, weight, bias, _for_backward(recipe), amax, kept))
         ctx.group = group
         return out.detach()  # Autograd would not let the next layer overwrite a view.
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         saved: Any = unstashed(ctx)
         recipe, weight, (input_grad, weight_grad, bias_grad) = saved.recipe, saved.weight, ctx.needs_input_grad[:3]
-        grad, turned_grad, sums = phases.cast_gradient(
+        grad, transposed_grad, sums = phases.cast_gradient(
             as_rows(grad_output), recipe, plain=input_grad, turned=weight_grad, sums=bias_grad
         )
         grad_x = grad_weight = None
         if input_grad:
-            copies = grad, phases.turn_weight(weight, saved.weight_amax, recipe)
+            operands = grad, phases.turn_weight(weight, saved.weight_amax, recipe)
             with phases.labelled("input_gradient"):
-                left, right = (_operand(cast, len(weight), saved.input_dtype, recipe) for cast in copies)
+                left, right = (_operand(cast, len(weight), saved.input_dtype, recipe) for cast in operands)
                 grad_x = matmul_reduce_scatter(left, right, None, ctx.group).view(saved.input_shape)
-            del grad, copies, left, right
+            del grad, operands, left, right
         if weight_grad:
             with phases.labelled("cast_input"):
-                turned_x = _turned(QuantizedOperand(saved.input_codes, saved.input_scales), recipe.scaling)
-            grad_weight = phases.weight_gradient(turned_grad, turned_x, weight, recipe)
+                transposed_x = _transposed(QuantizedOperand(saved.input_codes, saved.input_scales), recipe.scaling)
+            grad_weight = phases.weight_gradient(transposed_grad, transposed_x, weight, recipe)
         return grad_x, grad_weight, None if sums is None else sums.to(saved.bias_dtype), None, None
 
 
 class _Row(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, recipe: TrainingRecipe, group: Any) -> Any:
-        rows, turned = phases.cast_input(as_rows(x), recipe, turned=ctx.needs_input_grad[1])
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe, group: Any) -> Tensor:
+        rows, transposed = phases.cast_input(as_rows(x), recipe, turned=ctx.needs_input_grad[1])
         codes, amax = phases.cast_weight(weight, recipe)
         with phases.labelled("output"):
             left = _operand(rows, x.shape[-1], x.dtype, recipe).view(x.shape)
             out = matmul_reduce_scatter(left, _operand(codes, weight.shape[1], weight.dtype, recipe), bias, group)
-        stash(ctx, functional.saved_for(x, weight, bias, _for_backward(recipe), amax, turned))
+        stash(ctx, functional.saved_for(x, weight, bias, _for_backward(recipe), amax, transposed))
         ctx.group = group
         return out.detach()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_output: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         saved: Any = unstashed(ctx)
         recipe, weight, (input_grad, weight_grad, bias_grad) = saved.recipe, saved.weight, ctx.needs_input_grad[:3]
         if recipe.stochastic_rounding or not input_grad:  # The collective rounds to nearest, and always multiplies.
             whole = ranks.gather_stacked(grad_output, ctx.group).flatten(0, 1)
             return *functional.backward(whole, saved, input_grad), None, None
 
-        turned_weight = phases.turn_weight(weight, saved.weight_amax, recipe)
+        transposed_weight = phases.turn_weight(weight, saved.weight_amax, recipe)
         with phases.labelled("input_gradient"):
-            operand = _operand(turned_weight, len(weight), grad_output.dtype, recipe, recipe.gradient_dtype)
+            operand = _operand(transposed_weight, len(weight), grad_output.dtype, recipe, recipe.gradient_dtype)
             grad_x, gathered = all_gather_matmul(grad_output, operand, None, ctx.group)
-        del turned_weight, operand
+        del transposed_weight, operand
         grad_weight = grad_bias = None
         if weight_grad:
             with phases.labelled("cast_gradient"):
-                turned_grad, gathered = _turned(_copy_of(gathered), recipe.scaling), None
-            turned_x = QuantizedOperand(saved.input_codes, saved.input_scales)
-            grad_weight = phases.weight_gradient(turned_grad, turned_x, weight, recipe)
+                transposed_grad, gathered = _transposed(_codes_and_scales(gathered), recipe.scaling), None
+            transposed_x = QuantizedOperand(saved.input_codes, saved.input_scales)
+            grad_weight = phases.weight_gradient(transposed_grad, transposed_x, weight, recipe)
         if bias_grad:
             sums = as_rows(grad_output).sum(0, dtype=torch.float32)
             dist.all_reduce(sums, group=ctx.group)
@@ -137,8 +138,8 @@ class _Row(torch.autograd.Function):
 
 class _ParallelLinear(LinearWithRecipe):
     _function: Any
-    _dense: Callable[..., torch.Tensor]  # In eval mode.
-    _quantized: Callable[..., torch.Tensor]  # After `quantize_`.
+    _dense: Callable[..., Tensor]  # In eval mode.
+    _quantized: Callable[..., Tensor]  # After `quantize_`.
 
     def __init__(self, *sizes: Any, group: "dist.ProcessGroup | None" = None, **options: Any) -> None:
         super().__init__(*sizes, **options)
@@ -152,7 +153,7 @@ class _ParallelLinear(LinearWithRecipe):
         return twin
 
     @torch.compiler.disable
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: Tensor) -> Tensor:
         group = _checked_group(self.group)
         if isinstance(self.weight, Float8Tensor):
             return self._quantized(input, self.weight, group)
@@ -171,10 +172,10 @@ class ColumnParallelLinear(_ParallelLinear):
 
     _function = _Column
 
-    def _dense(self, x: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
+    def _dense(self, x: Tensor, group: "dist.ProcessGroup") -> Tensor:
         return F.linear(_all_gather(x.contiguous(), 0, group), self.weight, self.bias)
 
-    def _quantized(self, x: torch.Tensor, weight: Float8Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
+    def _quantized(self, x: Tensor, weight: Float8Tensor, group: "dist.ProcessGroup") -> Tensor:
         return all_gather_matmul(x, weight, self.bias, group)[0]
 
 
@@ -193,11 +194,11 @@ class RowParallelLinear(_ParallelLinear):
         if self.bias is not None:
             torch.nn.init.zeros_(self.bias)
 
-    def _dense(self, x: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
+    def _dense(self, x: Tensor, group: "dist.ProcessGroup") -> Tensor:
         bias: Any = self.bias
         if bias is not None and group.rank() > 0:
             bias = bias - bias.detach()  # It is added once, and still has its gradient on every rank.
         return _reduce_scatter(F.linear(x, self.weight, bias), "sum", 0, group)
 
-    def _quantized(self, x: torch.Tensor, weight: Float8Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
+    def _quantized(self, x: Tensor, weight: Float8Tensor, group: "dist.ProcessGroup") -> Tensor:
         return matmul_reduce_scatter(x, weight, self.bias, group)

@@ -10,16 +10,16 @@ from ..core.grid import WHOLE, Axis
 from ..core.specs import Float8MMConfig, ScaleRule, checked_mm_config
 
 
-class Scaling(NamedTuple):
+class OperandScaling(NamedTuple):
     axes: tuple[Axis, Axis]  # Of every operand, as [rows, K].
     rule: ScaleRule
     gradient_dtype: torch.dtype  # One scale for a whole gradient needs the wider range of e5m2.
 
 
 SCALINGS = {
-    "tensorwise": Scaling((Axis(WHOLE), Axis(WHOLE)), ScaleRule(), torch.float8_e5m2),
-    "rowwise": Scaling((Axis(1), Axis(WHOLE)), ScaleRule(), torch.float8_e4m3fn),
-    "mxfp8": Scaling((Axis(1), Axis(MX_BLOCK)), ScaleRule(mx_rule="ceil"), torch.float8_e4m3fn),
+    "tensorwise": OperandScaling((Axis(WHOLE), Axis(WHOLE)), ScaleRule(), torch.float8_e5m2),
+    "rowwise": OperandScaling((Axis(1), Axis(WHOLE)), ScaleRule(), torch.float8_e4m3fn),
+    "mxfp8": OperandScaling((Axis(1), Axis(MX_BLOCK)), ScaleRule(mx_rule="ceil"), torch.float8_e4m3fn),
 }
 
 

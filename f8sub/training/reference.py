@@ -2,13 +2,14 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ..core import numerics
 from ..core.grid import WHOLE, Axis
-from .recipe import Scaling
+from .recipe import OperandScaling
 
 
-def fill_survey(x: torch.Tensor, amax: torch.Tensor, sums: torch.Tensor | None, *, scaling: Scaling) -> None:
+def fill_amax(x: Tensor, amax: Tensor, sums: Tensor | None, *, scaling: OperandScaling) -> None:
     """The one amax; or those of the rows, followed by those of the columns; or, for MX, none."""
     if scaling.rule.mx_rule is None:
         grids = [scaling.axes] if scaling.axes[0].is_whole else [scaling.axes, (Axis(WHOLE), Axis(1))]
@@ -17,23 +18,23 @@ def fill_survey(x: torch.Tensor, amax: torch.Tensor, sums: torch.Tensor | None, 
         torch.sum(x, 0, dtype=torch.float32, out=sums)
 
 
-def fill_copies(
-    x: torch.Tensor, amax: torch.Tensor, seed: torch.Tensor | None, *outputs: torch.Tensor | None, scaling: Scaling
+def fill_operands(
+    x: Tensor, amax: Tensor, seed: Tensor | None, *outputs: Tensor | None, scaling: OperandScaling
 ) -> None:
     """`outputs` are the codes and scales of x, then of its transpose. An element has the same noise in both."""
     uniform = None if seed is None else numerics.noise(seed, *x.shape)
     of_rows, of_columns = (amax, amax) if scaling.axes[0].is_whole else (amax[: len(x)], amax[len(x) :])
-    _fill_copy(x, of_rows, uniform, outputs[0], outputs[1], scaling)
-    _fill_copy(x.t(), of_columns, None if uniform is None else uniform.t(), outputs[2], outputs[3], scaling)
+    _fill_operand(x, of_rows, uniform, outputs[0], outputs[1], scaling)
+    _fill_operand(x.t(), of_columns, None if uniform is None else uniform.t(), outputs[2], outputs[3], scaling)
 
 
-def _fill_copy(
-    x: torch.Tensor,
-    amax: torch.Tensor,
-    uniform: torch.Tensor | None,
-    codes: torch.Tensor | None,
-    scales: torch.Tensor | None,
-    scaling: Scaling,
+def _fill_operand(
+    x: Tensor,
+    amax: Tensor,
+    uniform: Tensor | None,
+    codes: Tensor | None,
+    scales: Tensor | None,
+    scaling: OperandScaling,
 ) -> None:
     if codes is None or scales is None:
         return

@@ -271,9 +271,9 @@ def test_stopping_half_way(refusal, folder, monkeypatch, error, status, message)
 
 def test_the_first_gpu_with_float8_is_the_default(cards, capsys):
     cards("A100", "H100", "B200")
-    assert cli.commands._best_device() == torch.device("cuda:1")
+    assert cli.commands._device(None) == torch.device("cuda:1")
     cards("A100")
-    assert cli.commands._best_device() == torch.device("cpu")
+    assert cli.commands._device(None) == torch.device("cpu")
     assert capsys.readouterr().err == "Using the CPU, because NVIDIA A100 (sm_80) has no float8 arithmetic.\n"
 
 

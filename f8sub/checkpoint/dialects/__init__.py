@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ..documents import Section, read_json, shortened
+from ..documents import JsonObject, read_json, shortened
 from ..folders import MODELOPT_FILE
 from .base import Dialect
 from .compressed_tensors import CompressedTensors
@@ -24,12 +24,12 @@ _BY_METHOD: dict[str, type[Dialect]] = {
 }
 
 
-def dialect_of(folder: Path, config: Section, metadata: dict[str, Any]) -> Dialect:
-    places = [(owner, key) for owner in (config, config.section("text_config")) for key in CONFIG_KEYS]
-    settings = next((owner.section(key) for owner, key in places if owner.section(key).fields), None)
+def dialect_of(folder: Path, config: JsonObject, metadata: dict[str, Any]) -> Dialect:
+    places = [(owner, key) for owner in (config, config.child("text_config")) for key in CONFIG_KEYS]
+    settings = next((owner.child(key) for owner, key in places if owner.child(key).fields), None)
     method = settings and settings.get("quant_method", str, None)
     if method in (None, "modelopt") and (folder / MODELOPT_FILE).exists():
-        return ModelOpt(read_json(folder / MODELOPT_FILE).section("quantization"), metadata)
+        return ModelOpt(read_json(folder / MODELOPT_FILE).child("quantization"), metadata)
     if settings is None:
         return Dialect(config, metadata)
     method = method or ("modelopt" if "quant_algo" in settings.fields else "compressed-tensors")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ...core.formats import MX_BLOCK
 from ...core.scheme import Float8Spec
 from ...quantization.selection import Identity
-from ..documents import Section
+from ..documents import JsonObject
 from ..tensor_files import Stored
 
 Specs = dict[str, Float8Spec]  # By part.
@@ -16,7 +16,7 @@ MX_WEIGHT = Float8Spec("group", group_size=MX_BLOCK, mx_rule="ceil")
 MX: Specs = {"weight": MX_WEIGHT, "input": replace(MX_WEIGHT, dynamic=True)}
 
 
-class Layer(NamedTuple):
+class StoredLayer(NamedTuple):
     name: str
     identity: Identity
     weight: Stored
@@ -28,21 +28,21 @@ class Dialect:
     name = "dense"
     needs_attention_scales = False  # Else they are used where the files have them.
 
-    def __init__(self, settings: Section, metadata: dict[str, Any]) -> None:
+    def __init__(self, settings: JsonObject, metadata: dict[str, Any]) -> None:
         self.settings, self.metadata = settings, metadata
         self.parse()
 
     def parse(self) -> None:
         """Check the settings, and refuse all that is not float8."""
 
-    def float8_layer(self, layer: Layer) -> Specs:
+    def float8_layer(self, layer: StoredLayer) -> Specs:
         """For a layer with float8 codes. Lists of skipped layers are not consulted: tools match them differently."""
         return {}
 
-    def dense_layer(self, layer: Layer) -> Specs:
+    def dense_layer(self, layer: StoredLayer) -> Specs:
         return {}
 
-    def is_swizzled(self, layer: Layer) -> bool:
+    def is_swizzled(self, layer: StoredLayer) -> bool:
         """Whether a float8 layer's scales are laid out for cuBLAS."""
         return False
 
@@ -52,8 +52,5 @@ class Dialect:
     def is_ignored(self, module: Identity) -> bool:
         return False
 
-    def spec(self, strategy: str, **options: Any) -> Float8Spec:
-        try:
-            return Float8Spec(strategy, **options)
-        except ValueError as error:
-            self.settings.fail(str(error))
+    def spec(self, strategy: str, **options: object) -> Float8Spec:
+        return self.settings.checked(Float8Spec, strategy, **options)

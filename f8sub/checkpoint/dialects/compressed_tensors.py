@@ -11,8 +11,8 @@ from ...core.scheme import ATTENTION_PARTS, Float8Spec, check_spec, rule_of
 from ...core.specs import ScaleRule
 from ...quantization.config import checked_patterns
 from ...quantization.selection import Identity, best_match, matches
-from ..documents import Section, shortened
-from .base import CHANNEL, MX, MX_WEIGHT, TENSOR, TOKEN, Dialect, Layer, Specs
+from ..documents import JsonObject, shortened
+from .base import CHANNEL, MX, MX_WEIGHT, TENSOR, TOKEN, Dialect, Specs, StoredLayer
 
 MX_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 PART_KEYS = {"weight": "weights", "input": "input_activations", "output": "output_activations"}
@@ -37,24 +37,23 @@ class CompressedTensors(Dialect):
     needs_attention_scales = True
 
     def parse(self) -> None:
-        settings, groups = self.settings, self.settings.section("config_groups")
+        settings, groups = self.settings, self.settings.child("config_groups")
         for key in "sparsity_config", "moe_sparsity_config", "transform_config":
             if (machinery := settings.get(key, dict, {})) and not _is_idle(machinery):
                 settings.fail(f"{key} is set, and f8sub supports no {key.split('_')[-2]}")
         self.by_target: dict[str, Specs] = {}
         for name, group in groups.fields.items():
-            if isinstance(group, list) and name.upper() not in _PRESETS:
+            if not isinstance(group, list):
+                self.by_target |= dict.fromkeys(_patterns(groups.child(name), "targets"), _specs(groups.child(name)))
+            elif name.upper() in _PRESETS:
+                self.by_target |= dict.fromkeys(_patterns(groups, name), _PRESETS[name.upper()])
+            else:
                 groups.fail(f"the preset {shortened(name)} is not supported; f8sub reads {', '.join(_PRESETS)}")
-            is_preset = isinstance(group, list)
-            targets = _patterns(groups, name) if is_preset else _patterns(groups.section(name), "targets")
-            self.by_target |= dict.fromkeys(
-                targets, _PRESETS[name.upper()] if is_preset else _specs(groups.section(name))
-            )
         _check_format(settings)
         self.ignore = _patterns(settings, "ignore")
         self.ignored_names = set(self.ignore)  # A large model lists thousands.
         self.ignore = tuple(pattern for pattern in self.ignore if pattern.startswith("re:") or "." not in pattern)
-        cache = settings.section("kv_cache_scheme")
+        cache = settings.child("kv_cache_scheme")
         self.cache = dict.fromkeys("kv", _spec(cache, "k")) if cache.fields else {}
 
     def _scheme_of(self, module: Identity) -> Specs:
@@ -64,13 +63,13 @@ class CompressedTensors(Dialect):
     def is_ignored(self, module: Identity) -> bool:
         return not self.ignored_names.isdisjoint(module.names) or matches(self.ignore, module)
 
-    def float8_layer(self, layer: Layer) -> Specs:
+    def float8_layer(self, layer: StoredLayer) -> Specs:
         specs = self._scheme_of(layer.identity)
         by_class = [scheme for target, scheme in self.by_target.items() if target.isidentifier() and "weight" in scheme]
         is_unambiguous = by_class and by_class.count(by_class[0]) == len(by_class)  # The class may have been a guess.
         return self._checked(specs or (by_class[0] if is_unambiguous else {}), layer)
 
-    def dense_layer(self, layer: Layer) -> Specs:
+    def dense_layer(self, layer: StoredLayer) -> Specs:
         """An uncompressed checkpoint has dense weights beside their scales."""
         specs = {} if self.is_ignored(layer.identity) else self._scheme_of(layer.identity)
         if "weight" not in specs or specs["weight"].dynamic:
@@ -85,7 +84,7 @@ class CompressedTensors(Dialect):
             return {}
         return self._checked(specs, layer)
 
-    def _checked(self, specs: Specs, layer: Layer) -> Specs:
+    def _checked(self, specs: Specs, layer: StoredLayer) -> Specs:
         if "input" in specs and specs["input"].strategy == "attn_head":
             self.settings.fail(f"attn_head scales are for attention modules, and {layer.name} is none")
         return specs
@@ -97,42 +96,34 @@ class CompressedTensors(Dialect):
         if specs.keys() - {"input"}:
             self.settings.fail(f"{min(module.names)} is an attention module, which takes input settings only")
         if specs:
-            _check(self.settings, specs["input"], "q")
+            self.settings.checked(check_spec, specs["input"], "q")
         return dict.fromkeys(ATTENTION_PARTS, specs["input"]) if specs else self.cache
 
 
 def _is_idle(machinery: dict[str, Any]) -> bool:
     """Older releases wrote a sparsity config for dense weights too."""
-    is_dense = machinery.get("format") == "dense" and machinery.get("sparsity_structure") in (
-        None,
-        "unstructured",
-        "0:0",
-    )
-    return is_dense or machinery == {"config_groups": {}}
+    is_unstructured = machinery.get("sparsity_structure") in (None, "unstructured", "0:0")
+    return (machinery.get("format") == "dense" and is_unstructured) or machinery == {"config_groups": {}}
 
 
-def _check_format(section: Section) -> None:
-    if (name := section.get("format", str, "dense")) not in (*_FORMATS, "fakequant"):
-        section.fail(f"the format {shortened(name)} is not supported; f8sub reads {', '.join(_FORMATS)}")
+def _check_format(settings: JsonObject) -> None:
+    if (name := settings.get("format", str, "dense")) not in (*_FORMATS, "fakequant"):
+        settings.fail(f"the format {shortened(name)} is not supported; f8sub reads {', '.join(_FORMATS)}")
 
 
-def _patterns(section: Section, key: str) -> tuple[str, ...]:
-    patterns = section.get(key, (list, str), [])
-    try:
-        return checked_patterns(patterns, key)
-    except ValueError as error:
-        section.fail(str(error))
+def _patterns(settings: JsonObject, key: str) -> tuple[str, ...]:
+    return settings.checked(checked_patterns, settings.get(key, (list, str), []), key)
 
 
-def _specs(group: Section) -> Specs:
+def _specs(group: JsonObject) -> Specs:
     specs = {
-        part: _spec(group.section(key), part) for part, key in PART_KEYS.items() if group.fields.get(key) is not None
+        part: _spec(group.child(key), part) for part, key in PART_KEYS.items() if group.fields.get(key) is not None
     }
     _check_format(group)
     return specs
 
 
-def _spec(args: Section, part: str) -> Float8Spec:
+def _spec(args: JsonObject, part: str) -> Float8Spec:
     kind, bits = args.get("type", str, "int").lower(), args.get("num_bits", int, 8)
     if (kind, bits) != ("float", 8):
         args.fail(f"{kind}{bits} is not supported; f8sub reads 8-bit floats")
@@ -140,7 +131,7 @@ def _spec(args: Section, part: str) -> Float8Spec:
     if isinstance(block, str) and (sizes := re.fullmatch(r"(\d{1,9})x(\d{1,9})", block)):
         block = [int(size) for size in sizes.groups()]
     strategy = args.get("strategy", str, "group" if group_size > 0 else "channel" if group_size == -1 else "tensor")
-    dynamic, rule = args.get("dynamic", (bool, str), False), args.section("observer_kwargs")
+    dynamic, rule = args.get("dynamic", (bool, str), False), args.child("observer_kwargs")
     options = {
         "dynamic": dynamic.lower() if isinstance(dynamic, str) else dynamic,
         "group_size": group_size if group_size > 0 else None,
@@ -152,21 +143,10 @@ def _spec(args: Section, part: str) -> Float8Spec:
         if (dtype := rule.get("mx_dtype", str, "float8_e4m3fn")) not in _MX_DTYPES:
             rule.fail(f"mx_dtype must be {' or '.join(_MX_DTYPES)}; got {shortened(dtype)}")
         options |= {"mx_rule": "ceil", "dtype": _MX_DTYPES[dtype]}
-    try:
-        spec = Float8Spec(
-            strategy.lower(), **options | {k: v for k, v in rule.fields.items() if k in ScaleRule._fields}
-        )
-    except ValueError as error:
-        args.fail(str(error))
-    _check(args, spec, "q" if (part, spec.strategy) == ("input", "attn_head") else part)
+    options |= {name: value for name, value in rule.fields.items() if name in ScaleRule._fields}
+    spec = args.checked(Float8Spec, strategy.lower(), **options)
+    args.checked(check_spec, spec, "q" if (part, spec.strategy) == ("input", "attn_head") else part)
     return spec
-
-
-def _check(section: Section, spec: Float8Spec, part: str) -> None:
-    try:
-        check_spec(spec, part)
-    except ValueError as error:
-        section.fail(str(error))
 
 
 def args_of(spec: Float8Spec) -> dict[str, Any]:

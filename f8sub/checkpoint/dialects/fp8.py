@@ -6,7 +6,7 @@ from dataclasses import replace
 from ...core.formats import MX_BLOCK
 from ...quantization.selection import Identity
 from ..documents import shortened
-from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Layer, Specs
+from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Specs, StoredLayer
 
 
 class Fp8(Dialect):
@@ -34,7 +34,7 @@ class Fp8(Dialect):
         if self.block is not None:
             self.spec("block", block_structure=self.block)
 
-    def float8_layer(self, layer: Layer) -> Specs:
+    def float8_layer(self, layer: StoredLayer) -> Specs:
         if self.is_mx:
             return MX | {"input": TENSOR} if self.is_static else MX
         block, scale = self.block, layer.scale
@@ -44,10 +44,8 @@ class Fp8(Dialect):
         if "weight_block_size" not in self.settings.fields and is_spelled_as_blocks:
             block = [128, 128]
         if block is not None:
-            weight, dynamic = (
-                self.spec("block", block_structure=block),
-                self.spec("group", dynamic=True, group_size=block[1]),
-            )
+            weight = self.spec("block", block_structure=block)
+            dynamic = self.spec("group", dynamic=True, group_size=block[1])
         else:
             weight, dynamic = (TENSOR, replace(TENSOR, dynamic=True)) if is_one_scale else (CHANNEL, TOKEN)
         dynamic = replace(dynamic, rounds_up=self.rounds_up)
@@ -61,9 +59,8 @@ class Fbgemm(Dialect):
     name = "fbgemm_fp8"
 
     def parse(self) -> None:
-        self.input = self.spec(
-            "token", dynamic=True, amax_upper=self.settings.get("activation_scale_ub", (int, float), 1200)
-        )
+        bound = self.settings.get("activation_scale_ub", (int, float), 1200)
+        self.input = self.spec("token", dynamic=True, amax_upper=bound)
 
-    def float8_layer(self, layer: Layer) -> Specs:
+    def float8_layer(self, layer: StoredLayer) -> Specs:
         return {"weight": CHANNEL, "input": self.input}

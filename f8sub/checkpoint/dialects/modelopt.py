@@ -2,8 +2,8 @@
 
 from ...core.scheme import Float8Spec
 from ...quantization.selection import Identity
-from ..documents import Section, shortened
-from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Layer, Specs
+from ..documents import JsonObject, shortened
+from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Specs, StoredLayer
 
 _ALGORITHMS: dict[str, Specs] = {
     "FP8": {"weight": TENSOR, "input": TENSOR},
@@ -17,25 +17,25 @@ class ModelOpt(Dialect):
     name = "modelopt"
 
     def parse(self) -> None:
-        settings, layers = self.settings, self.settings.section("quantized_layers")
+        settings, layers = self.settings, self.settings.child("quantized_layers")
         is_mixed = settings.get("quant_algo", str, "").upper() == "MIXED_PRECISION"
         self.default = {} if is_mixed else _specs(settings)
-        self.by_name = {name: _specs(layers.section(name)) for name in layers.fields}
+        self.by_name = {name: _specs(layers.child(name)) for name in layers.fields}
         cache = settings.get("kv_cache_quant_algo", str, None) or settings.get("kv_cache_scheme", (str, dict), "FP8")
         is_float8 = (cache.get("num_bits"), cache.get("type")) == (8, "float") if isinstance(cache, dict) else None
         if not is_float8 and str(cache).upper() != "FP8":
             settings.fail(f"a KV cache in {shortened(cache)} is not supported; f8sub reads FP8")
 
-    def float8_layer(self, layer: Layer) -> Specs:
+    def float8_layer(self, layer: StoredLayer) -> Specs:
         return next((self.by_name[name] for name in layer.identity.names if name in self.by_name), self.default)
 
     def attention(self, module: Identity) -> Specs:
         return {"k": TENSOR, "v": TENSOR}
 
 
-def _specs(section: Section) -> Specs:
-    algorithm = section.get("quant_algo", str, "").upper()
+def _specs(settings: JsonObject) -> Specs:
+    algorithm = settings.get("quant_algo", str, "").upper()
     if algorithm and algorithm not in _ALGORITHMS:
         cause = f"f8sub reads {', '.join(_ALGORITHMS)} and MIXED_PRECISION"
-        section.fail(f"quant_algo {shortened(algorithm)} is not supported; {cause}")
+        settings.fail(f"quant_algo {shortened(algorithm)} is not supported; {cause}")
     return _ALGORITHMS.get(algorithm, {})

@@ -9,8 +9,8 @@ from ...core.formats import FORMATS, MX_BLOCK, dtype_name
 from ...core.grid import WHOLE
 from ...core.scheme import Float8Spec, spec_of_blocks
 from ...core.specs import MxRule
-from ..documents import Section, parse_json, shortened
-from .base import MX, MX_WEIGHT, Dialect, Layer, Specs
+from ..documents import JsonObject, parse_json, shortened
+from .base import MX, MX_WEIGHT, Dialect, Specs, StoredLayer
 
 _FLOAT8_DTYPES = {dtype_name(dtype): dtype for dtype in FORMATS}
 _MX_RULES: dict[str, MxRule] = {"RCEIL": "ceil", "FLOOR": "floor"}
@@ -25,19 +25,19 @@ class Torchao(Dialect):
             if isinstance(text, str) and text.startswith("{"):
                 tensor = parse_json(text, f"{self.settings.where}, the safetensors metadata of {name}")
                 if (kind := tensor.get("_type", str, "Tensor")) in ("Float8Tensor", "MXTensor"):
-                    self.described[name] = tensor.section("_data")
+                    self.described[name] = tensor.child("_data")
                 elif kind != "Tensor":
                     tensor.fail(f"it is a {shortened(kind)}, not a Float8Tensor or an MXTensor")
                 if kind == "MXTensor":
                     _mx_dtype(self.described[name])
 
-    def float8_layer(self, layer: Layer) -> Specs:
-        return self._answer(layer)[0]
+    def float8_layer(self, layer: StoredLayer) -> Specs:
+        return self._specs_and_swizzle(layer)[0]
 
-    def is_swizzled(self, layer: Layer) -> bool:
-        return self._answer(layer)[1]
+    def is_swizzled(self, layer: StoredLayer) -> bool:
+        return self._specs_and_swizzle(layer)[1]
 
-    def _answer(self, layer: Layer) -> tuple[Specs, bool]:
+    def _specs_and_swizzle(self, layer: StoredLayer) -> tuple[Specs, bool]:
         own = [self.described[f"{n}.weight"] for n in layer.identity.names if f"{n}.weight" in self.described]
         # transformers renames some tensors, but not their entries. If all that could be its entry agree, one will do.
         entries = own[:1] or [data for data in self.described.values() if _gives_its_scales(data, layer)]
@@ -46,19 +46,19 @@ class Torchao(Dialect):
             layer.weight.fail("has no entry in the file's metadata")
         return answers[0]
 
-    def _specs(self, data: Section, layer: Layer) -> Specs:
+    def _specs(self, data: JsonObject, layer: StoredLayer) -> Specs:
         if _is_mx(data):
             return _mx_specs(data)
         block = self.spec("block", block_structure=data.get("block_size", list)).block_structure or ()
         is_whole = [size == length for size, length in zip(block, layer.weight.shape, strict=True)]
         blocks = [WHOLE if whole and is_whole[1] else size for size, whole in zip(block, is_whole, strict=True)]
         specs = {"weight": spec_of_blocks(blocks, layer.weight.shape, torch.float8_e4m3fn)}
-        cast = data.section("act_quant_kwargs").section("_data")
-        return specs | {"input": self._input(cast)} if data.section("act_quant_kwargs").fields else specs
+        activation = data.child("act_quant_kwargs")
+        return specs | {"input": self._input(activation.child("_data"))} if activation.fields else specs
 
-    def _input(self, cast: Section) -> Float8Spec:
-        granularity, dtype = cast.section("granularity"), cast.section("float8_dtype").get("_data", str)
-        kind, options = granularity.get("_type", str), granularity.section("_data")
+    def _input(self, cast: JsonObject) -> Float8Spec:
+        granularity, dtype = cast.child("granularity"), cast.child("float8_dtype").get("_data", str)
+        kind, options = granularity.get("_type", str), granularity.child("_data")
         block = options.get("block_size", list, [])
         if dtype not in _FLOAT8_DTYPES:
             cast.fail(f"activations in {shortened(dtype)} are not supported")
@@ -78,28 +78,28 @@ class Torchao(Dialect):
         )
 
 
-def _is_mx(data: Section) -> bool:
+def _is_mx(data: JsonObject) -> bool:
     return "elem_dtype" in data.fields
 
 
-def _mx_dtype(data: Section) -> torch.dtype:
+def _mx_dtype(data: JsonObject) -> torch.dtype:
     name, block = data.fields.get("elem_dtype"), data.get("block_size", int)
-    name = data.section("elem_dtype").get("_data", str) if isinstance(name, dict) else str(name)
+    name = data.child("elem_dtype").get("_data", str) if isinstance(name, dict) else str(name)
     if name not in _FLOAT8_DTYPES or block != MX_BLOCK:
         data.fail(f"MX in {shortened(name)} with blocks of {block} is not supported; f8sub reads float8 in {MX_BLOCK}s")
     return _FLOAT8_DTYPES[name]
 
 
-def _mx_specs(data: Section) -> Specs:
-    if not data.section("act_quant_kwargs").fields:
+def _mx_specs(data: JsonObject) -> Specs:
+    if not (activation := data.child("act_quant_kwargs")).fields:
         return {"weight": MX_WEIGHT}
-    cast = data.section("act_quant_kwargs").section("_data")
-    if (mode := cast.section("scaling_mode").get("_data", str)) not in _MX_RULES:
+    cast = activation.child("_data")
+    if (mode := cast.child("scaling_mode").get("_data", str)) not in _MX_RULES:
         cast.fail(f"the scaling_mode {shortened(mode)} is not supported; f8sub reads {' and '.join(_MX_RULES)}")
     return MX | {"input": replace(MX["input"], dtype=_mx_dtype(cast), mx_rule=_MX_RULES[mode])}
 
 
-def _gives_its_scales(data: Section, layer: Layer) -> bool:
+def _gives_its_scales(data: JsonObject, layer: StoredLayer) -> bool:
     """torchao has no ragged blocks."""
     is_mx = layer.scale is not None and layer.scale.dtype.itemsize == 1
     if is_mx or _is_mx(data):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoint.layout import StoredModule
-from ...checkpoint.matrices import Matrix, matrices_in
+from ...checkpoint.matrices import StoredMatrix, matrices_in
 from ...checkpoint.tensor_files import Stored
 from ...checkpoint.values import check_finite, read_codes, read_parts
 from ...core.scheme import Float8Spec, QuantParams, axes_of, is_plain
@@ -57,7 +57,7 @@ class Float8Experts(NamedTuple):
 
 class DenseExperts(NamedTuple):
     stack: Stack
-    layers: list[list[Matrix]]  # For each expert and section.
+    layers: list[list[StoredMatrix]]  # For each expert and section.
     prefix: str
     tensors: list[str]  # The names of what they are read from.
     spec: Float8Spec  # What they are to become.

@@ -41,7 +41,7 @@ def import_transformers(user: str = "Loading or saving a model") -> Any:
 class MetaModel:
     def __init__(self, folder: Folder, dtype: torch.dtype, trust_remote_code: bool) -> None:
         self.folder = folder
-        for owner in folder.config, folder.config.section("text_config"):
+        for owner in folder.config, folder.config.child("text_config"):
             layers = owner.fields.get("num_hidden_layers")
             if isinstance(layers, int) and layers > max(len(folder.tensors), 1000):  # Building them could take hours.
                 owner.fail(f"num_hidden_layers is {layers}, but the files hold only {len(folder.tensors)} tensors")
@@ -164,7 +164,7 @@ def _config_and_class(transformers: Any, folder: Folder, trust_remote_code: bool
     # transformers spells infinity, which Mamba's configs hold, as an object.
     settings = transformers.PreTrainedConfig._decode_special_floats(_cleaned(folder.config.fields))
     model_type = folder.config.get("model_type", str)
-    remote = folder.config.section("auto_map")
+    remote = folder.config.child("auto_map")
     architecture = next(iter(folder.config.get("architectures", list, [])), "")
     if remote.fields and trust_remote_code:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module

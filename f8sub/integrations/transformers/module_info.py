@@ -24,7 +24,7 @@ def describe(
     for name, module in model.named_modules():
         if is_attention(module):
             trouble = _trouble_with_attention(module, model.config)
-            described[name] = ModuleInfo(name, type(module).__name__, specs.get(name, {}), trouble=trouble)
+            described[name] = ModuleInfo(name, type(module).__name__, specs.get(name, {}), refusal=trouble)
         for slot in slots_of(module, name):
             if slot.attribute == "weight" and not slot.is_experts:
                 kind = "Embedding" if slot.is_embedding else "Conv1D" if slot.is_transposed else "Linear"
