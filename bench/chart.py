@@ -1,4 +1,4 @@
-"""Draws the README's chart from the tables in docs/speed.md: python bench/chart.py > docs/speed.svg"""
+"""Draws the README's chart from the speed page's tables: python bench/chart.py > docs/reference/speed.svg"""
 
 from pathlib import Path
 
@@ -27,7 +27,7 @@ def box(x, y, width, height, colour):
 
 
 def main():
-    page = (Path(__file__).parents[1] / "docs/speed.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/reference/speed.md").read_text(encoding="utf-8")
     token_counts = table_of("PerRow", page)["tokens"]
     width, height = 2 * LEFT + GROUP * len(token_counts) + 20, BASELINE + 35
     print(f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif">')

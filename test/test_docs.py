@@ -9,7 +9,8 @@ import pytest
 from fresh_python import ROOT, run_python
 from models import located
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), ROOT / "bench/README.md"]
+QUICK_PAGE = ROOT / "docs/check_accuracy.md"  # It needs neither transformers nor a compiler.
 _BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
@@ -31,11 +32,16 @@ def anchors_of(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def examples():
     for page in PAGES:
         if script := script_of(page.read_text(encoding="utf-8")):
             downloads = set(re.findall(r'from_pretrained\(\s*"([\w-]+/[\w.-]+)"', script))
-            yield pytest.param(script, downloads, id=page.name, marks=[pytest.mark.hub] if downloads else [])
+            marks = ([] if page == QUICK_PAGE else [pytest.mark.slow]) + ([pytest.mark.hub] if downloads else [])
+            yield pytest.param(script, downloads, id=name_of(page), marks=marks)
 
 
 @pytest.mark.parametrize("script, downloads", list(examples()))
@@ -50,7 +56,7 @@ def test_only_python_blocks_run_and_they_keep_their_line_numbers():
     assert script_of(text) == "\n" * 5 + "a = 1\n" + "\n" * 3 + "b = a\n"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_relative_links_resolve(page):
     prose = re.sub(r"`[^`\n]*`", "", prose_of(page))
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", prose):
@@ -61,6 +67,16 @@ def test_relative_links_resolve(page):
             assert anchor in anchors_of(target), f"{page.name} links to {link}"
 
 
+def test_the_readme_links_to_every_page():
+    readme = prose_of(ROOT / "README.md")
+    assert [name for name in map(name_of, PAGES) if f"]({name})" not in readme] == ["README.md"]
+
+
+def test_every_benchmark_is_listed():
+    listing = (ROOT / "bench/README.md").read_text(encoding="utf-8")
+    assert not [script.name for script in ROOT.glob("bench/*.py") if not re.search(rf"[`/]{script.name}", listing)]
+
+
 def test_the_chart_shows_the_current_figures(capsys):
     runpy.run_path(str(ROOT / "bench/chart.py"), run_name="__main__")
-    assert capsys.readouterr().out == (ROOT / "docs/speed.svg").read_text(encoding="utf-8")
+    assert capsys.readouterr().out == (ROOT / "docs/reference/speed.svg").read_text(encoding="utf-8")

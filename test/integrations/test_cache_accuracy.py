@@ -1,4 +1,4 @@
-"""What the cache alone costs a real model. Run with -s to see the figure in docs/kv_cache.md."""
+"""What the cache alone costs a real model. Run with -s to see the figure in docs/reference/accuracy.md."""
 
 import pytest
 import torch

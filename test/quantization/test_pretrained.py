@@ -1,4 +1,4 @@
-"""Real models stay close to their dense selves. Run with -s to see the figures in docs/quantizing.md."""
+"""Real models stay close to their dense selves. Run with -s to see the figures in docs/reference/accuracy.md."""
 
 import copy
 from pathlib import Path
