@@ -23,7 +23,7 @@ _MOST_CHUNKS = 4
 
 
 def shard(weight: torch.Tensor, dim: int, rank: int, world_size: int) -> torch.Tensor:
-    """A rank's part of `weight` along `dim`: exact, and in memory of its own, so that `weight` can be freed.
+    """Return a rank's part of `weight` along `dim`: exact, and in memory of its own, so that `weight` can be freed.
 
     Parts are sized as by DTensor's `Shard`, so the last may be short or empty. Dense tensors are cut the same way.
     """
@@ -129,7 +129,7 @@ def _device_of(*operands: object) -> torch.device:
 def _checked_operands(
     x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None, group: "dist.ProcessGroup"
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """x as a matrix, and the bias, in the dtype of the result. A float8 x gets scales for each row."""
+    """x becomes a matrix, and both take the result's dtype. A float8 x gets scales for each row."""
     if not isinstance(weight, Float8Tensor):
         raise TypeError(f"weight must be a Float8Tensor, not {type(weight).__name__}; see shard(), or use to_local()")
     operands = {"x": x, "weight": weight} | ({} if bias is None else {"bias": bias})
@@ -172,7 +172,7 @@ def _static_scale(rows: torch.Tensor, recipe: GemmRecipe, weight: Float8Tensor) 
 
 
 def _cast(rows: torch.Tensor, recipe: GemmRecipe, static: torch.Tensor | None = None) -> torch.Tensor:
-    """`rows` as they meet the weight."""
+    """The rows are quantized as the GEMM would quantize them."""
     spec, axes, dtype = recipe.cast, recipe.x_axes, _code_dtype(rows, recipe)
     if spec is None or axes is None or dtype is None:
         return rows
@@ -207,7 +207,7 @@ def _of_every_rank(rows: torch.Tensor, chunk: slice, world_size: int) -> torch.T
 def _start_all_gather(
     own: torch.Tensor, chunks: list[slice], group: "dist.ProcessGroup"
 ) -> tuple[torch.Tensor, list[list["dist.Work"]]]:
-    """The matrix that will hold every rank's rows, and the transfers that each chunk of it must wait for."""
+    """Return the matrix that will hold every rank's rows, and the transfers that each chunk of it must wait for."""
     transfers: list[list[dist.Work]] = [[] for _ in chunks]
 
     def start(sent: torch.Tensor, spans: list[slice]) -> torch.Tensor:

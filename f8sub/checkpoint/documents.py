@@ -19,7 +19,7 @@ class CheckpointError(ValueError):
 
 
 class JsonObject(NamedTuple):
-    """A JSON object, and where it stands."""
+    """A JSON object knows its place in its file, which every error names."""
 
     fields: dict[str, Any]
     where: str

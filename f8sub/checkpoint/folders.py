@@ -69,7 +69,7 @@ def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
 
 
 def files_matching(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
-    """By relative name. Code is left out unless a pattern asks for it."""
+    """The keys are relative names. Code is left out unless a pattern asks for it."""
     found = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     wanted = [file for file in found if file.suffix != ".py" or CODE_FILES[0] in patterns]
     return {file.relative_to(folder).as_posix(): file for file in sorted(wanted)}

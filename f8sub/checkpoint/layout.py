@@ -67,7 +67,7 @@ def plain_name(name: str) -> str:
 def find_modules(
     tensors: dict[str, Stored], dialect: Dialect, identify: Identify, model_type: str
 ) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
-    """The quantized modules by name, and the tensors that belong to none."""
+    """Return the quantized modules by name, and the tensors that belong to none."""
     left = {plain_name(name): stored for name, stored in tensors.items()}
     weights = {
         name.removesuffix(".weight"): stored

@@ -19,7 +19,7 @@ class StoredRows(NamedTuple):
         return self.read_span(0, 0, self.shape[0])
 
     def read_span(self, dim: int, start: int, length: int) -> torch.Tensor:
-        """As `narrow`."""
+        """The arguments are those of `narrow`."""
         if dim != 0:
             return self.read().narrow(dim, start, length)
         values = self.matrix.read_span(int(self.is_transposed), self.first + start, length)
@@ -33,7 +33,7 @@ StoredMatrix = Stored | StoredRows
 
 
 def matrices_in(stack: Stored, is_transposed: bool, sections: int) -> list[list[StoredMatrix]]:
-    """[N, K] for each expert and section, of a stack [experts, sections × N, K] or its transpose."""
+    """A stack [experts, sections × N, K], or its transpose, has a matrix [N, K] for each expert and section."""
     first = stack._replace(shape=stack.shape[1:])
     outputs, inputs = first.shape[::-1] if is_transposed else first.shape
     height = outputs // sections

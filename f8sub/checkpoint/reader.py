@@ -30,7 +30,7 @@ def open_checkpoint(path_or_id: PathOrId, *, revision: str | None = None) -> "Ch
 
 
 class Folder:
-    """The config and the headers."""
+    """A folder's config and headers are read at once, and its weights on demand."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.config = path, read_json(path / CONFIG_FILE)
@@ -42,7 +42,7 @@ class Folder:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The config's, or else that of most dense bytes."""
+        """The config names the dtype, or else it is the one with the most dense bytes."""
         owners = self.config, self.config.child("text_config")
         named = [owner.fields.get(key) for owner in owners for key in ("dtype", "torch_dtype")]
         declared = [dtype for name in named for dtype in DENSE_DTYPES if name in (dtype_name(dtype), str(dtype))]

@@ -29,7 +29,7 @@ def checked_destination(path: PathOrId, overwrite: bool) -> Path:
 
 @contextmanager
 def staged(path: PathOrId, overwrite: bool) -> Iterator[Path]:
-    """An empty folder beside `path` that takes its place at the end. What else `path` held stays in it."""
+    """Yield an empty folder beside `path` that takes its place at the end. What else `path` held stays in it."""
     folder = checked_destination(path, overwrite)
     stage, aside = (folder.with_name(f".{folder.name}.{state}") for state in ("unfinished", "replaced"))
     try:
@@ -101,7 +101,7 @@ def _publish(stage: Path, folder: Path, aside: Path) -> None:
 
 
 def _keep_other_files(old: Path, new: Path) -> None:
-    """All but the old model's own. Its tokenizer stays only if the new model brings none."""
+    """Every file stays but the old model's own. Its tokenizer stays only if the new model brings none."""
     stale = own_files(old)
     if (old / CONFIG_FILE).exists() and any((new / name).exists() for name in TOKENIZER_FILES):
         stale |= set(TOKENIZER_FILES)
@@ -119,7 +119,7 @@ def _keep_other_files(old: Path, new: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """In one step, where the system can."""
+    """The folders swap places in one step. The result is False where the system cannot do that."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     here = _AT_CURRENT_FOLDER
     return rename is not None and rename(here, bytes(first), here, bytes(second), _RENAME_EXCHANGE) == 0

@@ -50,7 +50,7 @@ class Stored(NamedTuple):
         return self._replace(shape=(math.prod(self.shape),)).read_span(0, 0, math.prod(self.shape)).view(self.shape)
 
     def read_span(self, dim: int, start: int, length: int) -> torch.Tensor:
-        """As `narrow`. No other bytes are read."""
+        """The arguments are those of `narrow`. No other bytes are read."""
         step = math.prod(self.shape[dim + 1 :]) * self.dtype.itemsize
         out = torch.empty(*self.shape[:dim], length, *self.shape[dim + 1 :], dtype=self.dtype, device="cpu")
         if out.numel() == 0:
@@ -70,7 +70,7 @@ class Stored(NamedTuple):
 
 
 def shard_names(index: JsonObject) -> dict[str, str]:
-    """Each tensor's file."""
+    """The index names each tensor's file, which must lie inside the folder."""
     weight_map = index.get("weight_map", dict)
     for tensor, shard in weight_map.items():
         if not isinstance(shard, str):

@@ -88,13 +88,13 @@ def _read_scale(stored: Stored, may_be_zero: bool) -> torch.Tensor:
 
 
 def _unswizzled(scale: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
-    """From cuBLAS's order: tiles of 128 × 4, within which rows that are 32 apart are neighbours."""
+    """cuBLAS keeps scales in tiles of 128 × 4, within which rows that are 32 apart are neighbours."""
     tiles = scale.view(-1, math.ceil(columns / 4), 32, 4, 4)
     return tiles.permute(0, 3, 2, 1, 4).flatten(3).flatten(0, 2)[:rows, :columns].contiguous()
 
 
 def _read_order(stored: Stored, group_size: int, groups: int) -> torch.Tensor | None:
-    """None where the columns are in their plain order, for which older releases wrote -1."""
+    """The plain order of columns gives None. Older releases of compressed-tensors wrote it as -1."""
     g_idx = stored.read().flatten()
     if (g_idx == -1).all() or (g_idx == torch.arange(len(g_idx), device="cpu") // group_size).all():
         return None
@@ -104,7 +104,7 @@ def _read_order(stored: Stored, group_size: int, groups: int) -> torch.Tensor | 
 
 
 def row_pieces(stored: StoredMatrix) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each piece, with its first row."""
+    """Each piece comes with the index of its first row."""
     if not stored.shape:
         yield 0, stored.read()
         return
@@ -149,7 +149,7 @@ class QuantizedWeight:
             yield numerics.encode(values, self._scale[cells], axes, self.spec.dtype, self._rule)
 
     def take_scale(self) -> torch.Tensor:
-        """The scales, which are then forgotten: a large model's add up."""
+        """The scales are handed over and forgotten, since a large model's add up."""
         scale = self._scale
         del self._scale
         return scale if self.spec.mx_rule else scale.float()

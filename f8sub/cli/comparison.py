@@ -53,7 +53,7 @@ def compare(
     *,
     by_layer: bool = False,
 ) -> list[Measurement]:
-    """bf16, then each config. The model is loaded afresh for each, so that memory holds one copy of it."""
+    """bf16 is measured first, then each config. The model is loaded afresh for each, so memory holds one copy."""
     tokenizer, windows = _tokenizer_and_windows(name)
     prompt = tokenizer(PROMPT, return_tensors="pt").input_ids
     measurements, bf16_logits, original = [], [], None
@@ -122,7 +122,7 @@ def token_scores(logits: torch.Tensor, reference: torch.Tensor, targets: torch.T
 
 
 def _timed_sample(model: Any, prompt: torch.Tensor) -> tuple[list[int], float]:
-    """A greedy continuation, and its tokens per second."""
+    """Return a greedy continuation, and its tokens per second."""
     model.generation_config = type(model.generation_config)()  # Without the model's own sampling and stop tokens.
 
     def generate(count: int) -> list[int]:

@@ -19,7 +19,7 @@ _TOKENIZER_ADVICE = "; save the model's tokenizer beside it"
 
 
 def read_text(file: Path, progress: Progress) -> str:
-    """In any common encoding, and with any line ends."""
+    """The file may have any common encoding, and any line ends."""
     try:
         with file.expanduser().open("rb") as handle:
             data = handle.read(LARGEST_TEXT + 1)
@@ -53,7 +53,7 @@ def load_tokenizer(name: str, config: Any, trust_remote_code: bool = False) -> A
 
 
 def windows_of(text: str, tokenizer: Any, config: Any, name: str, also_needed: str = "a") -> list[torch.Tensor]:
-    """The text's tokens, in pieces that the model can take."""
+    """Return the text's tokens, in pieces that the model can take."""
     tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     if set(tokens) <= set(tokenizer.all_special_ids):  # transformers makes up an empty tokenizer.
         raise UsageError(f"{name} has no tokenizer that reads this text{_TOKENIZER_ADVICE}")
@@ -72,7 +72,7 @@ def context_of(config: Any) -> int:
 
 
 def calibration_batches(windows: list[torch.Tensor], config: Any, progress: Progress) -> Iterator[dict[str, Any]]:
-    """Of a long text, windows from all over it."""
+    """A long text gives windows from all over it."""
     count = min(len(windows), MOST_CALIBRATION_WINDOWS)
     names = ["input_ids", "decoder_input_ids"] if config.is_encoder_decoder else ["input_ids"]
     for index in range(count):

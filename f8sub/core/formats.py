@@ -49,7 +49,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def movable(scale: torch.Tensor) -> torch.Tensor:
-    """Scales in a dtype that torch can gather, join, pad and send, which it cannot do with E8M0. Zero is byte 0.
+    """Return the scales in a dtype that torch can gather, join, pad and send, as E8M0 is not. Zero is byte 0.
 
     Inductor cannot compile even a view of E8M0 as bytes for a CPU, but it leaves conversions to torch's own kernels.
     """
@@ -76,7 +76,7 @@ _to_e8m0.register_fake(lambda powers: torch.empty_like(powers, dtype=E8M0))
 
 
 def fits_twin(codes: torch.Tensor, scale: torch.Tensor | None = None) -> bool:
-    """Whether `to_twin` keeps every finite value.
+    """Tell whether `to_twin` keeps every finite value.
 
     The top fnuz codes are NaN or infinity in the OCP twin, and an MX scale at the end of its range cannot move on.
     """
@@ -89,7 +89,7 @@ def fits_twin(codes: torch.Tensor, scale: torch.Tensor | None = None) -> bool:
 
 
 def to_twin(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same values in the twin format: a byte is worth half as much in fnuz, and the scale makes up for it."""
+    """The twin format gets the same values: a byte is worth half as much in fnuz, and the scale makes up for it."""
     source = FORMATS[codes.dtype]
     raw = codes.view(torch.uint8)
     scale = (scale.float() * (0.5 if source.is_fnuz else 2)).to(scale.dtype)
@@ -100,7 +100,7 @@ def to_twin(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, tor
 
 
 class Decoder:
-    """`codes.float() / unit` for the row slices of a matrix. Each result overwrites the one before.
+    """A call gives `codes.float() / unit` for some rows of a matrix, and overwrites the result before it.
 
     On a CPU torch converts float8 one element at a time, and fresh memory costs as much again. Shifting the bits into
     a float16, in buffers that stay in the cache, is about ten times faster.

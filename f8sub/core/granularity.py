@@ -17,7 +17,7 @@ _PAIR_FORMS = (
 
 
 def _normalized(granularity: object) -> Granularity | None:
-    """A granularity with its block as a list, so that equal ones compare equal. None for anything invalid."""
+    """The block becomes a list, so that equal granularities compare equal. Anything invalid gives None."""
     if isinstance(granularity, PerBlock):
         block = granularity.block_size
         is_valid = isinstance(block, list | tuple) and block and all(type(size) is int and size > 0 for size in block)
@@ -26,7 +26,7 @@ def _normalized(granularity: object) -> Granularity | None:
 
 
 def normalize_pair(granularity: object) -> tuple[Granularity, Granularity]:
-    """The (activation, weight) pair that a dynamic config's `granularity` stands for."""
+    """Return the (activation, weight) pair that a dynamic config's `granularity` stands for."""
     pairs = [(PerTensor(), PerTensor()), (PerRow(), PerRow()), (PerBlock([1, 128]), PerBlock([128, 128]))]
     if granularity is None:
         return pairs[0]
@@ -40,7 +40,7 @@ def normalize_pair(granularity: object) -> tuple[Granularity, Granularity]:
 
 
 def normalize_for_weight(granularity: object) -> Granularity:
-    """The granularity of a weight-only config, in which any two-dimensional block is valid."""
+    """A weight-only config may have any two-dimensional block."""
     normalized = PerRow() if granularity is None else _normalized(granularity)
     if normalized in (PerTensor(), PerRow()) or (isinstance(normalized, PerBlock) and len(normalized.block_size) == 2):
         return normalized
@@ -50,7 +50,7 @@ def normalize_for_weight(granularity: object) -> Granularity:
 
 
 def grid_for(granularity: object, ndim: int) -> Grid:
-    """The grid of a fresh tensor. Its K axis is the one that PerRow reduces, or else the last."""
+    """A fresh tensor's K axis is the one that PerRow reduces, or else the last."""
     normalized = _normalized(granularity)
     if isinstance(normalized, PerTensor):
         return Grid((Axis(WHOLE),) * ndim).with_k(ndim - 1)

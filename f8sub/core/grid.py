@@ -51,7 +51,7 @@ class Axis(NamedTuple):
         return self.cell(size - 1) + 1 if size else 0
 
     def cut(self, size: int, start: int, length: int, step: int) -> tuple["Axis", slice]:
-        """The axis of `length` elements, `step` apart from `start` on, and the cells that they use."""
+        """Return the axis of `length` elements, `step` apart from `start` on, and the cells that they use."""
         last = start + (length - 1) * step
         if self.is_per_element:
             return self, slice(start, start + length * step, step)
@@ -71,7 +71,7 @@ class Axis(NamedTuple):
         return Axis(block, offset, stride // common, *shares, self.is_k), cells
 
     def _is_cut(self, size: int, inside: int, outside: int) -> bool:
-        """Whether the cell of element `inside` reaches its neighbour `outside`, or already left this view."""
+        """Tell whether the cell of element `inside` reaches its neighbour `outside`, or already left this view."""
         cell = self.cell(inside)
         return (
             (0 <= outside < size and self.cell(outside) == cell)
@@ -80,7 +80,7 @@ class Axis(NamedTuple):
         )
 
     def refined(self, size: int, block: int) -> "Axis | None":
-        """This axis in smaller blocks, or None if such a block would span two of its cells."""
+        """Return this axis in smaller blocks, or None if such a block would span two of its cells."""
         if block == 1:
             return Axis(1, is_k=self.is_k)
         if block == WHOLE or (self.is_whole and block == size):
@@ -136,7 +136,7 @@ class Grid(NamedTuple):
         return self._replace(axes=(*self.axes[:dim], Axis(1), *self.axes[dim:]))
 
     def drop(self, dim: int) -> "Grid":
-        """Without an axis of size one."""
+        """The dropped axis must have size one."""
         return Grid(self.axes[:dim] + self.axes[dim + 1 :], self.shares_all or self.axes[dim].shares)
 
     def cut(self, dim: int, size: int, start: int, length: int, step: int = 1) -> tuple["Grid", slice]:
@@ -145,7 +145,7 @@ class Grid(NamedTuple):
         return Grid(self.with_axis(dim, axis).axes, self.shares_all or bool(skips_elements)), cells
 
     def reshape(self, old_shape: Sequence[int], new_shape: Sequence[int]) -> "Grid | None":
-        """The grid on which the same scales, reshaped, describe the reshaped elements; None if there is none."""
+        """Return the grid on which the same scales, reshaped, describe the reshaped elements; None if there is none."""
         if tuple(old_shape) == tuple(new_shape):
             return self
         axes = [Axis(1)] * len(new_shape)
@@ -169,7 +169,7 @@ class Grid(NamedTuple):
 
 
 def _matching_dims(old_shape: Sequence[int], new_shape: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of old and new dimensions that hold the same elements. Size one matches nothing."""
+    """Yield the shortest runs of old and new dimensions that hold the same elements. Size one matches nothing."""
     yield [dim for dim, size in enumerate(old_shape) if size == 1], []
     old_left = [dim for dim, size in enumerate(old_shape) if size != 1]
     new_left = [dim for dim, size in enumerate(new_shape) if size != 1]
@@ -182,7 +182,7 @@ def _matching_dims(old_shape: Sequence[int], new_shape: Sequence[int]) -> Iterat
 
 
 def _merge(parts: Sequence[tuple[Axis, int]]) -> Axis | None:
-    """One axis for neighbouring axes flattened together."""
+    """Neighbouring axes are flattened into one, or None if their cells do not allow it."""
     merged, merged_size = None, 1
     for axis, size in parts:
         axis = Axis(WHOLE) if not axis.is_per_element and axis.cells(size) == 1 else axis.geometry
@@ -199,7 +199,7 @@ def _merge(parts: Sequence[tuple[Axis, int]]) -> Axis | None:
 
 
 def _split(axis: Axis, sizes: Sequence[int]) -> list[Axis] | None:
-    """Axes for one axis unflattened to `sizes`."""
+    """One axis is unflattened to `sizes`, or None if its cells do not allow it."""
     if len(sizes) == 1:
         return [axis]
     *outer_sizes, size = sizes
@@ -220,7 +220,7 @@ def _tiles_evenly(axis: Axis, size: int) -> bool:
 
 
 def common_axis(axes: Sequence[Axis]) -> Axis:
-    """The coarsest axis whose cells each lie inside one cell of every given axis."""
+    """Return the coarsest axis whose cells each lie inside one cell of every given axis."""
     distinct = list({axis.geometry for axis in axes if not axis.is_whole})
     if len(distinct) <= 1:
         return distinct[0] if distinct else Axis(WHOLE)
@@ -232,7 +232,7 @@ def common_axis(axes: Sequence[Axis]) -> Axis:
 
 
 def may_continue(left: Axis, left_size: int, right: Axis) -> bool:
-    """Whether `right` begins inside the cell that `left` ends in, as neighbouring shards of one tensor do."""
+    """Tell whether `right` begins inside the cell that `left` ends in, as neighbouring shards of one tensor do."""
     if left.block != right.block or left.step != 1 or right.step != 1:
         return False
     return left.is_whole or (right.offset != 0 and right.offset == (left.offset + left_size) % left.block)

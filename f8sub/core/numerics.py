@@ -18,7 +18,7 @@ _WORD = 0xFFFFFFFF
 
 
 def cells_at(axis: Axis, index: torch.Tensor) -> torch.Tensor:
-    """`axis.cell(index)`, measured from each element's middle.
+    """This is `axis.cell(index)`, measured from each element's middle.
 
     Where Inductor sees `i // block`, it makes a CPU loop into one over whole blocks, and leaves a short one unwritten.
     """
@@ -26,7 +26,7 @@ def cells_at(axis: Axis, index: torch.Tensor) -> torch.Tensor:
 
 
 def first_elements(axis: Axis, size: int, device: torch.device) -> torch.Tensor:
-    """The index of each cell's first element. A cell that a long step skips gets the next element."""
+    """Return the index of each cell's first element. A cell that a long step skips gets the next element."""
     cells = torch.arange(axis.cells(size), device=device)
     if axis.is_per_element:
         return cells
@@ -34,7 +34,7 @@ def first_elements(axis: Axis, size: int, device: torch.device) -> torch.Tensor:
 
 
 def regrid(scale: torch.Tensor, shape: Sequence[int], old: Sequence[Axis], new: Sequence[Axis]) -> torch.Tensor:
-    """For each new cell, the scale of its first element. May return `scale` itself."""
+    """Each new cell gets the scale of its first element. The result may be `scale` itself."""
     if 0 in shape:
         return stored(movable(scale).new_zeros(Grid(tuple(new)).scale_shape(shape)), scale.dtype)
     for dim, (size, source, target) in enumerate(zip(shape, old, new, strict=True)):
@@ -45,7 +45,7 @@ def regrid(scale: torch.Tensor, shape: Sequence[int], old: Sequence[Axis], new: 
 
 
 def spread(scale: torch.Tensor, shape: Sequence[int], axes: Sequence[Axis]) -> torch.Tensor:
-    """Every element's scale, in a tensor that broadcasts to `shape`."""
+    """Every element gets its scale, in a tensor that broadcasts to `shape`."""
     for dim in reversed(range(len(axes))):  # Innermost first: later gathers then copy whole rows.
         if not axes[dim].is_per_element and scale.shape[dim] != 1:
             scale = scale.index_select(dim, cells_at(axes[dim], torch.arange(shape[dim], device=scale.device)))
@@ -53,7 +53,7 @@ def spread(scale: torch.Tensor, shape: Sequence[int], axes: Sequence[Axis]) -> t
 
 
 def cell_amax(values: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
-    """The largest magnitude in each cell, in float32; NaN where the cell holds one."""
+    """Return the largest magnitude in each cell, in float32; NaN where the cell holds one."""
     scale_shape = [axis.cells(size) for axis, size in zip(axes, values.shape, strict=True)]
     if values.numel() == 0:
         return values.new_zeros(scale_shape, dtype=torch.float32)
@@ -90,7 +90,7 @@ def scale_for(amax: torch.Tensor, dtype: torch.dtype, rule: ScaleRule = PLAIN_RU
 
 
 def mx_scale_for(amax: torch.Tensor, dtype: torch.dtype, rule: MxRule) -> torch.Tensor:
-    """A power of two. "floor" gives `amax` the largest code's exponent, and may clip it; "ceil" doubles that if so."""
+    """Under "floor", `amax` gets the largest code's exponent, and may clip. "ceil" then doubles the scale."""
     largest = struct.unpack("i", struct.pack("f", FORMATS[dtype].largest))[0]
     bits = amax.view(torch.int32)
     exponents = (bits >> 23) - (largest >> 23) if rule == "floor" else (bits - largest + 0x7FFFFF) >> 23
@@ -99,7 +99,7 @@ def mx_scale_for(amax: torch.Tensor, dtype: torch.dtype, rule: MxRule) -> torch.
 
 
 def reciprocal(scale: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
-    """What a cast multiplies by."""
+    """A cast multiplies its values by this."""
     if scale.dtype != E8M0:
         return scale.reciprocal()
     # Byte 0 is subnormal in float32, and its blocks underflow, in the ways that torchao's do.
@@ -110,7 +110,7 @@ def reciprocal(scale: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
 def encode(
     values: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis], dtype: torch.dtype, rule: ScaleRule = PLAIN_RULE
 ) -> torch.Tensor:
-    """Codes for `values`. Under a NaN scale they are zero, so that every backend agrees on their bits."""
+    """Under a NaN scale the codes are zero, so that every backend agrees on their bits."""
     largest = FORMATS[dtype].largest
     scaled = values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     scaled *= spread(reciprocal(scale, rule), values.shape, axes)
@@ -124,7 +124,7 @@ def quantize(
     rule: ScaleRule = PLAIN_RULE,
     static_scale: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Contiguous codes and scales.
+    """The codes and the scales are both contiguous.
 
     A `static_scale` has one entry for each cell of the last axis. It cannot turn NaN for a bad number, so the code
     does, as it also does where that scale is unset.
@@ -155,7 +155,7 @@ def apply_prologue(x: torch.Tensor, prologue: Prologue | None, norm_weight: torc
 
 
 def _mixed(word: torch.Tensor) -> torch.Tensor:
-    """A bijection of 32-bit words, held in int64, in which each bit changes half of the others."""
+    """This is a bijection of 32-bit words, held in int64, in which each bit changes half of the others."""
     word = word & _WORD
     word = (word ^ word >> 16) * MULTIPLIERS[0] & _WORD
     word = (word ^ word >> 13) * MULTIPLIERS[1] & _WORD
@@ -171,7 +171,7 @@ def noise(seed: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
 
 
 def rounded_stochastically(scaled: torch.Tensor, uniform: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """One of the two neighbouring values of `dtype`, the nearer the likelier. Subnormals are one step apart."""
+    """Each value goes to one of its two neighbours in `dtype`, more likely to the nearer one."""
     limits = torch.finfo(dtype)
     scaled = scaled.clamp(-limits.max, limits.max)
     binade = (scaled.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=limits.smallest_normal)

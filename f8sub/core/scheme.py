@@ -121,7 +121,7 @@ class QuantParams(NamedTuple):
 
 
 def check_spec(spec: Float8Spec, part: str) -> None:
-    """Whether `spec` makes sense for this part."""
+    """Raise a ValueError if this part cannot have `spec`."""
     allowed = _STRATEGIES[part]
     if part in ATTENTION_PARTS and not spec.dynamic:
         allowed = "tensor", "attn_head"
@@ -141,7 +141,7 @@ def rule_of(spec: Float8Spec) -> ScaleRule:
 
 
 def axes_of(spec: Float8Spec, part: str) -> tuple[Axis, Axis]:
-    """The grid of a weight [N, K], of activations [tokens, K], or, for attn_head, of [heads, all the rest]."""
+    """Return the grid of a weight [N, K], of activations [tokens, K], or, for attn_head, of [heads, all the rest]."""
     if spec.block_structure is not None:
         return Axis(spec.block_structure[0]), Axis(spec.block_structure[1])
     is_shared_by_tokens = part != "weight" and not spec.dynamic and spec.strategy != "attn_head"
@@ -149,7 +149,7 @@ def axes_of(spec: Float8Spec, part: str) -> tuple[Axis, Axis]:
 
 
 def stored_shape(spec: Float8Spec, part: str, shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape of the scale in a checkpoint, for a matrix as in `axes_of`."""
+    """Return the shape of the scale in a checkpoint, for a matrix as in `axes_of`."""
     rows, columns = Grid(axes_of(spec, part)).scale_shape(shape)
     if spec.strategy == "attn_head":
         return rows, 1, 1
@@ -157,7 +157,7 @@ def stored_shape(spec: Float8Spec, part: str, shape: Sequence[int]) -> tuple[int
 
 
 def is_plain(spec: Float8Spec) -> bool:
-    """Whether value = code × scale on a grid, which is all that a Float8Tensor can say."""
+    """Tell whether value = code × scale on a grid, which is all that a Float8Tensor can say."""
     return spec.symmetric and not spec.actorder
 
 
@@ -180,7 +180,7 @@ def spec_of_activation(activation: ActivationSpec) -> Float8Spec:
 def spec_of_blocks(
     blocks: Sequence[int], shape: Sequence[int], dtype: torch.dtype, mx_rule: MxRule | None = None
 ) -> Float8Spec:
-    """The plainest spec for a weight with these `Axis.block`s. Only groups of 32 keep their `mx_rule`."""
+    """Return the plainest spec for a weight with these `Axis.block`s. Only groups of 32 keep their `mx_rule`."""
     rows, columns = blocks
     if columns == WHOLE and rows in (WHOLE, 1):
         return Float8Spec("channel" if rows else "tensor", dtype=dtype)

@@ -101,7 +101,7 @@ def check_mx_rule(rule: object, *, is_optional: bool = True) -> None:
 
 
 def is_emulated(mm_config: Float8MMConfig) -> bool:
-    """Whether products run in float32, and so need no float8 hardware."""
+    """Tell whether products run in float32, and so need no float8 hardware."""
     return mm_config.emulate or mm_config.backend == "reference"
 
 

@@ -77,7 +77,7 @@ def checked_mx_rule(rule: MxRule | None, scale: torch.Tensor, activation: Activa
 def checked_activation_scale(
     scale: torch.Tensor | None, activation: ActivationSpec | None, qdata: torch.Tensor, grid: Grid
 ) -> torch.Tensor | None:
-    """A vector, of zeros if none is given, or one for each expert. None unless `activation` is static."""
+    """A static activation has a vector of scales, by default zeros, or a vector for each expert."""
     if activation is None or not activation.is_static:
         if scale is not None:
             raise ValueError("activation_scale needs a static activation, such as Float8StaticConfig().activation")

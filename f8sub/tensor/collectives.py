@@ -22,7 +22,7 @@ Group = dist.ProcessGroup | str  # A functional collective may get its group by 
 
 
 class _SentShard(NamedTuple):
-    """One rank's part of a gathered tensor, as that rank sent it."""
+    """A gathered tensor remembers each rank's shard as that rank sent it."""
 
     shape: torch.Size
     grid: Grid
@@ -95,7 +95,7 @@ def _cat(function: Any, tensors: Sequence[Any], *args: Any, **kwargs: Any) -> to
 
 
 def _as_sent(tensor: Any) -> Float8Tensor | None:
-    """A chunk of a gathered tensor, on the grid that its sender had. None for anything else."""
+    """A chunk of a gathered tensor goes back onto its sender's grid. Anything else gives None."""
     if not isinstance(tensor, Float8Tensor) or not has_values(tensor.scale) or not tensor.is_contiguous():
         return None
     part = _shards_in.get(tensor.qdata.untyped_storage(), {}).get(int(tensor.qdata.storage_offset()))
@@ -114,7 +114,7 @@ def _is_unset(part: Float8Tensor) -> bool:
 
 
 def _joined(parts: Sequence[Float8Tensor], dim: int) -> Float8Tensor:
-    """`cat`, in which the padding that stands for empty shards at the end does not make the grid finer."""
+    """This is `cat`, but the padding that stands for empty shards at the end does not make the grid finer."""
     filled = list(parts)
     while len(filled) > 1 and _is_unset(filled[-1]):
         filled.pop()
@@ -126,7 +126,7 @@ def _joined(parts: Sequence[Float8Tensor], dim: int) -> Float8Tensor:
 
 @implements(torch.ops._dtensor.shard_dim_alltoall.default)
 def _change_shard_dim(op: Any, tensor: Float8Tensor, old_dim: int, new_dim: int, group: Group) -> torch.Tensor:
-    """Through the whole tensor, as torch itself does on a CPU: the new shard's grid depends on every old one."""
+    """The whole tensor is gathered, as torch does on a CPU, since the new shard's grid depends on every old one."""
     group = _resolved(group)
     size = tensor.shape[new_dim] // group.size()
     return _joined(transfers.all_gather(tensor, group), old_dim).narrow(new_dim, group.rank() * size, size).clone()

@@ -28,7 +28,7 @@ _MX_WAY_OUT = "They are powers of two, which refine() does not change. Copy sour
 
 
 def fit(target: Float8Tensor, source: Tensor) -> CodesAndScales:
-    """`source`, dense or float8 and of the target's shape, on the target's grid. The result may alias `source`."""
+    """`source`, dense or float8 and of the target's shape, is put on the target's grid. The result may alias it."""
     elements, scale, grid = source, None, target._grid
     if isinstance(source, Float8Tensor):
         elements, scale, grid = source.qdata, source.scale, source._grid
@@ -39,7 +39,7 @@ def fit(target: Float8Tensor, source: Tensor) -> CodesAndScales:
 
 
 def _held_scales(target: Float8Tensor) -> Tensor:
-    """Zero where they are unset. A view that has lost sight of the codes outside it takes byte 0 for set."""
+    """An unset scale reads as zero. A view that cannot see the codes outside it counts E8M0's byte 0 as set."""
     held = target.scale.float()
     if target._whole is None or not (is_byte_0 := held < formats.SMALLEST_SCALE).any():
         return held
@@ -63,7 +63,7 @@ def _fit_op(
     source_grid: str,
     mx_rule: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Opaque to compilers, so that a compiled write rounds as an eager one does, and is checked when it runs."""
+    """Compilers cannot see into an op, so a compiled write rounds as an eager one does, and is checked when it runs."""
     grids = [Grid.from_plain(*json.loads(text)) for text in (grid, source_grid)]
     parts = _fit(held.float(), grids[0], dtype, source, source_scale, grids[1], cast(MxRule | None, mx_rule))
     codes, scale = (part.to(held.device, memory_format=torch.contiguous_format, copy=True) for part in parts)
@@ -115,7 +115,7 @@ def _fit_values(held: Tensor, grid: Grid, dtype: torch.dtype, rule: ScaleRule, v
 
 
 def _can_hold(scale: Tensor, amax: Tensor, dtype: torch.dtype, rule: ScaleRule) -> Tensor:
-    """Whether each cell's largest value would be neither clamped nor lost among the smallest codes."""
+    """Tell whether each cell's largest value would be neither clamped nor lost among the smallest codes."""
     each = [Axis(1)] * amax.dim()
     rounded = numerics.dequantize(numerics.encode(amax, scale.to(rule.scale_dtype), each, dtype, rule), scale, each)
     reach = scale.abs() * (formats.FORMATS[dtype].largest * _ROUNDING_HEADROOM)

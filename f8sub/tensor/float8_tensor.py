@@ -24,7 +24,7 @@ _ABSENT: Any = None
 
 
 class StaticScale(NamedTuple):
-    """See `static_scales`."""
+    """A weight holds this for its input. `static_scales` says how it follows the weight through ops."""
 
     scale: torch.Tensor  # [cells], or [experts, cells].
     grid: Grid  # One axis, along K.
@@ -122,7 +122,7 @@ class Float8Tensor(torch.Tensor):
         mm_config: Float8MMConfig | None = None,
         mx_rule: MxRule | None = None,
     ) -> "Float8Tensor":
-        """A destination for `copy_`. It reads as zeros, and the first write to each block sets its scale."""
+        """Return a destination for `copy_`. It reads as zeros, and the first write to each block sets its scale."""
         if not isinstance(size, list | tuple) or not all(isinstance(n, int | torch.SymInt) and n >= 0 for n in size):
             raise ValueError(f"size must be a tuple of ints ≥ 0; got {size!r}")
         dtype = dtype or torch.get_default_dtype()
@@ -145,13 +145,13 @@ class Float8Tensor(torch.Tensor):
         return self._grid.block_offset
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The dense tensor, computed in float32 and rounded to `dtype` (by default this tensor's)."""
+        """Return the dense tensor, computed in float32 and rounded to `dtype` (by default this tensor's)."""
         dtype = dtype or self.dtype
         formats.check_dense_dtype(dtype, "dtype")
         return numerics.dequantize(self.qdata, self.scale, self._grid.axes).to(dtype)
 
     def refine(self, block_size: Sequence[int]) -> "Float8Tensor":
-        """A copy with the same values and smaller blocks, each of which lies inside one present block."""
+        """Return a copy with the same values and smaller blocks, each of which lies inside one present block."""
         shape = self.qdata.shape
         check_per_dimension(block_size, "block_size", shape, smallest=1)
         axes = []
@@ -196,7 +196,7 @@ class Float8Tensor(torch.Tensor):
         dtype: torch.dtype | None = None,
         static: StaticScale | None = None,
     ) -> "Float8Tensor":
-        """Other codes and scales, with this tensor's settings. By default, it aliases the static scale."""
+        """The result has other codes and scales, and this tensor's settings. By default it aliases the static scale."""
         static = static or self._static_through(torch.ops.aten.alias.default)
         settings = dtype or self.dtype, self.activation, self.mm_config, static
         return wrap(qdata, scale, grid, *settings, mx_rule=self.mx_rule)
@@ -209,7 +209,7 @@ class Float8Tensor(torch.Tensor):
         dtype: torch.dtype | None = None,
         static: StaticScale | None = None,
     ) -> "Float8Tensor":
-        """As `_like`, for new codes and (maybe `movable`) scales that nothing shares. The static scale is copied."""
+        """This is `_like` for new, unshared codes and scales, which may be `movable`. It copies the static scale."""
         if (static := static or self._static) is not None:
             static = StaticScale(static.scale.to(qdata.device, copy=True), static.grid.unshared())
         scale = formats.stored(_laid_out_like(qdata, formats.movable(scale)), self.scale.dtype)
@@ -263,7 +263,7 @@ class Float8Tensor(torch.Tensor):
         return wrap(*parts, mx_rule=mx_rule, size=outer_size, strides=outer_stride)
 
     def _stable_hash_for_caching(self) -> str:
-        """This tensor's part in the key of torch.compile's cache on disk."""
+        """Return this tensor's part in the key of torch.compile's cache on disk."""
         layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in self._inner_tensors]
         described = repr((layouts, self.__tensor_flatten__()[1], self.requires_grad, self.is_inference()))
         return hashlib.sha256(tracing.source_digest() + described.encode()).hexdigest()
@@ -277,7 +277,7 @@ class Float8Tensor(torch.Tensor):
         return copied.requires_grad_(self.requires_grad)  # type: ignore[return-value]
 
     def _attributes(self) -> dict[str, Any]:
-        """What others have set on this object, such as nn.Parameter's mark."""
+        """Others may have set attributes on this object, such as nn.Parameter's mark."""
         self._clear_non_serializable_cached_data()
         return {name: value for name, value in self.__dict__.items() if name not in FIELDS}
 
@@ -308,7 +308,7 @@ def fresh(
     *,
     mx_rule: MxRule | None = None,
 ) -> Float8Tensor:
-    """As `wrap`, for a tensor whose static scale, if it has one, starts with its K axis."""
+    """This is `wrap` for a tensor whose static scale, if it has one, starts where its K axis does."""
     static = None
     activation_scale = checked_activation_scale(activation_scale, activation, qdata, grid)
     if activation is not None and activation_scale is not None:
@@ -329,7 +329,7 @@ def wrap(
     size: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Float8Tensor:
-    """A Float8Tensor from parts that are known to fit together."""
+    """The caller knows that the codes, the scales and the grid fit together."""
     if torch.compiler.is_dynamo_compiling():
         in_graph = None if static is None else (static.scale, tracing.plain_grid(static.grid))
         settings = dtype, tracing.spec_fields(activation), tracing.spec_fields(mm_config), in_graph, mx_rule
@@ -374,12 +374,12 @@ def _wrap_in_graph(
 
 
 def has_values(tensor: torch.Tensor) -> bool:
-    """Whether Python can look at the elements: not on the meta device, under a tracer, or during graph capture."""
+    """Python cannot look at the elements on the meta device, under a tracer, or during graph capture."""
     return type(tensor) is torch.Tensor and not tensor.is_meta and not hardware.is_capturing(tensor)
 
 
 def native_codes(codes: torch.Tensor, scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same values in the format of their device, where it can hold them all."""
+    """The codes take their device's format, if that can hold all their values."""
     if hardware.dtype_on(codes.device, codes.dtype) == codes.dtype:
         return codes, scale
     return formats.to_twin(codes, scale) if formats.fits_twin(codes, scale) else (codes, scale)

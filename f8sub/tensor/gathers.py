@@ -74,7 +74,7 @@ def _index(op: Any, tensor: Float8Tensor, indices: Sequence[torch.Tensor | None]
 
 
 def _without_masks(indices: Sequence[torch.Tensor | None], shape: torch.Size) -> list[torch.Tensor | None]:
-    """One index of positions, or None, for each leading dimension."""
+    """Return one index of positions, or None, for each leading dimension."""
     positions: list[torch.Tensor | None] = []
     for index in indices:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
@@ -88,7 +88,7 @@ def _without_masks(indices: Sequence[torch.Tensor | None], shape: torch.Size) ->
 
 @implements(aten.embedding.default)
 def _embedding(op: Any, weight: Float8Tensor, indices: torch.Tensor, *gradient_options: Any) -> torch.Tensor:
-    """Dense, because what follows an embedding is not a product. Only the chosen rows are dequantized."""
+    """The result is dense, because no GEMM follows an embedding. Only the chosen rows are dequantized."""
     _check_indexed(op, weight, indices)
     if weight.dim() != 2:
         raise RuntimeError(f"An embedding's weight must have 2 dimensions, not {weight.dim()}")

@@ -14,7 +14,7 @@ from .float8_tensor import Float8Tensor, fresh
 
 
 def padded_to(tensor: Float8Tensor, shape: Sequence[int]) -> Float8Tensor:
-    """The same grid, carried on. Cells that hold only padding are unset."""
+    """The grid continues into the padding. Cells that hold only padding are unset."""
     codes = _grown(tensor.qdata.view(torch.uint8), shape).view(tensor.qdata.dtype)
     scale, static = _grown(movable(tensor.scale), tensor._grid.scale_shape(shape)), tensor._static
     if static is not None:
@@ -38,7 +38,7 @@ def _pad(op: Any, tensor: Float8Tensor, widths: Sequence[int], value: float = 0)
 
 @implements(aten.new_zeros.default, aten.new_empty.default)
 def _new_empty(op: Any, tensor: Float8Tensor, size: Sequence[int], **options: Any) -> torch.Tensor:
-    """Only tensors without elements: any other would quantize, or dequantize, behind its caller's back."""
+    """The result must have no elements: any other would quantize, or dequantize, behind its caller's back."""
     dense = op(movable(tensor.scale), size, **options | {"dtype": options.get("dtype") or tensor.dtype})
     if dense.numel() != 0:
         raise NotImplementedError(

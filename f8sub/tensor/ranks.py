@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 
 def gather_stacked(tensor: torch.Tensor, group: "dist.ProcessGroup") -> torch.Tensor:
-    """Every rank's tensor, along a new first dimension."""
+    """Return every rank's tensor, along a new first dimension."""
     stacked = tensor.new_empty(group.size(), *tensor.shape)
     if tensor.numel():
         dist.all_gather(list(stacked), tensor.contiguous(), group)
@@ -50,7 +50,7 @@ def agreeing(group: "dist.ProcessGroup", near: torch.device, action: str) -> Ite
 def common_refusal(
     group: "dist.ProcessGroup", near: torch.device, action: str, refusal: str | None, facts: dict[str, object]
 ) -> str | None:
-    """The same on every rank: the first rank's refusal, or else a fact that differs, or else None.
+    """All ranks get one answer: the first rank's refusal, or else a fact that differs, or else None.
 
     When all is well, this costs one all-gather of 16 bytes.
     """
@@ -85,12 +85,12 @@ def _gather_bytes(message: bytes, group: "dist.ProcessGroup", device: torch.devi
 
 
 def device_types(group: "dist.ProcessGroup") -> list[str]:
-    """The devices whose tensors the group can send."""
+    """Return the devices whose tensors the group can send."""
     return [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
 
 
 def _message_device(group: "dist.ProcessGroup", near: torch.device) -> torch.device:
-    """The CPU where the group allows it, because reading a reply from a GPU waits for all its queued work."""
+    """Messages use the CPU where the group allows it, since a reply read from a GPU waits for its queued work."""
     types = device_types(group)
     if "cpu" in types:
         return torch.device("cpu")

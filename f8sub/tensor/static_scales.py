@@ -21,12 +21,12 @@ def is_per_expert(static: StaticScale | None) -> bool:
 
 
 def carrier_shape(static: StaticScale, grid: Grid, shape: Sequence[int]) -> list[int]:
-    """For a weight of this grid and shape."""
+    """`grid` and `shape` are the weight's."""
     return [*shape[: static.scale.dim() - 1], 1 if grid.k_dim is None else shape[grid.k_dim]]
 
 
 def carrier(tensor: Float8Tensor, static: StaticScale) -> Float8Tensor:
-    """Zeros along `tensor`'s K, with `static` as their scales."""
+    """The carrier has zero codes along `tensor`'s K, and `static` as their scales."""
     codes = tensor.qdata.new_zeros(carrier_shape(static, tensor._grid, tensor.qdata.shape))
     grid = static.grid.insert(0) if is_per_expert(static) else static.grid
     return wrap(codes, static.scale, grid, tensor.dtype, None, tensor.mm_config)
@@ -41,7 +41,7 @@ def _for_each_expert(tensor: Float8Tensor, static: StaticScale) -> StaticScale:
 
 
 def carried(tensor: Float8Tensor, shape: Sequence[int], keeps_first_dim: bool = True) -> StaticScale | None:
-    """The scale for a result of this shape that has all of K and all experts. None stands for `tensor`'s own."""
+    """Return the scale for a result of this shape that has all of K and all experts. None stands for `tensor`'s own."""
     static = tensor._static
     if static is None or not is_per_expert(static):
         return None
@@ -58,7 +58,7 @@ def carried(tensor: Float8Tensor, shape: Sequence[int], keeps_first_dim: bool = 
 def rearranged(
     tensor: Float8Tensor, dim: int, along: Callable[[Float8Tensor, int], torch.Tensor]
 ) -> StaticScale | None:
-    """The scale after an op on `dim`, which `along` repeats on a dimension of the carrier."""
+    """Return the scale after an op on `dim`, which `along` repeats on a dimension of the carrier."""
     static = tensor._static
     if static is None or not tensor._grid.axes:
         return static
@@ -89,7 +89,7 @@ def selected(tensor: Float8Tensor, dim: int, index: int) -> StaticScale | None:
 
 
 def check_groups_survive(tensor: Float8Tensor, grid: Grid, shape: Sequence[int]) -> None:
-    """For ops that give K's elements other places without saying which."""
+    """An op that moves K's elements without saying where cannot keep a scale for each group."""
     static, old, new = tensor._static, tensor._grid.k_dim, grid.k_dim
     if static is None or static.grid.axes[0].is_whole or old is None:
         return
@@ -118,7 +118,7 @@ def joined(parts: Sequence[Float8Tensor], dim: int) -> StaticScale | None:
 
 
 def _merged(carriers: list[Float8Tensor], dim: int | None) -> StaticScale:
-    """End to end along `dim`, or else on top of each other."""
+    """The carriers are joined along `dim`. Without one they cover the same input, and must agree."""
     if dim is not None:
         return of_carrier(torch.cat(list(carriers), dim))
     scale, grid = carriers[0].scale, carriers[0]._grid

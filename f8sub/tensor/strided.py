@@ -38,13 +38,13 @@ def _as_strided(
 
 
 def _moving_dims(tensor: torch.Tensor) -> list[int]:
-    """The dimensions that lead to other elements, outermost first."""
+    """Return the dimensions that lead to other elements, outermost first."""
     moving = (dim for dim in range(tensor.dim()) if tensor.shape[dim] > 1 and tensor.stride(dim) > 0)
     return sorted(moving, key=lambda dim: tensor.stride()[dim], reverse=True)
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """The same elements once each, with falling strides."""
+    """The view holds each element once, with falling strides."""
     moving = _moving_dims(tensor)
     still = [dim for dim in range(tensor.dim()) if dim not in moving]
     return tensor.permute(still + moving)[(0,) * len(still)]
@@ -68,7 +68,7 @@ def _boxes(source: torch.Tensor, wanted: torch.Tensor) -> Iterator[torch.Tensor]
 
 
 def _shapes_to_try(source: torch.Tensor, wanted_strides: Sequence[int]) -> Iterator[list[int]]:
-    """Its own shape; with ever more leading dimensions flattened; with a dimension for each wanted stride."""
+    """The shapes are its own, then ever flatter ones, then one with a dimension for each wanted stride."""
     for dim in range(source.dim()):
         yield [-1, *source.shape[dim + 1 :]]
     strides = (*wanted_strides, *source.stride()[-1:])
@@ -76,7 +76,7 @@ def _shapes_to_try(source: torch.Tensor, wanted_strides: Sequence[int]) -> Itera
 
 
 def _slices(strides: Sequence[int], first: int, last: int, wanted_strides: Sequence[int]) -> tuple[slice, ...]:
-    """From the element at offset `first` to the one at `last`, in the smallest steps that give a wanted stride."""
+    """The slices reach from offset `first` to offset `last`, in the smallest steps that give a wanted stride."""
     slices = []
     for stride in strides:
         (start, first), (end, last) = divmod(first, stride), divmod(last, stride)

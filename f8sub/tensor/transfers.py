@@ -23,7 +23,7 @@ def all_gather(tensor: Float8Tensor, group: dist.ProcessGroup) -> list[Float8Ten
 
 
 def scatter(like: Float8Tensor, parts: Sequence[Float8Tensor], root: int, group: dist.ProcessGroup) -> Float8Tensor:
-    """This rank's part. Only the root has `parts`."""
+    """Each rank gets its part. Only the root has `parts`."""
     grids, size = _exchange_grids("scatter", like, parts, group)
     payload = like.qdata.new_empty(size, dtype=torch.uint8)
     if size:
@@ -49,7 +49,7 @@ def _carrier(tensor: Any) -> Float8Tensor:
 def _exchange_grids(
     verb: str, like: Float8Tensor, sent: Sequence[Float8Tensor], group: dist.ProcessGroup
 ) -> tuple[list[Grid], int]:
-    """The grid of each tensor that any rank sends, and a message size in bytes that holds any of them."""
+    """Return the grid of each tensor that any rank sends, and a message size in bytes that holds any of them."""
     if isinstance(like, Float8Tensor) and not has_values(like.scale):
         raise NotImplementedError(
             f"Cannot {verb} a Float8Tensor on the meta device or in a compiled or captured graph, because the ranks "
@@ -82,7 +82,7 @@ def _shared_facts(tensor: Float8Tensor) -> dict[str, object]:
 
 
 def _packed(tensor: Float8Tensor, size: int) -> torch.Tensor:
-    """Codes, scales, then padding, as bytes: few backends know the float8 dtypes."""
+    """A message is bytes, since few backends know float8: the codes, the scales, and then padding."""
     scale = movable(tensor.scale)
     scales = scale.new_empty(scale.numel()).copy_(scale.flatten()).view(torch.uint8)
     codes = tensor.qdata.view(torch.uint8).flatten()

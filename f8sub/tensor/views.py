@@ -22,7 +22,7 @@ def alias(
     dtype: torch.dtype | None = None,
     static: StaticScale | None = None,
 ) -> Float8Tensor:
-    """A view of `parent`, from views of its codes and scales."""
+    """Return a view of `parent`, from views of its codes and scales."""
     if parent.is_inference() == torch.is_inference_mode_enabled():
         view = parent._like(qdata, scale, grid, dtype, static)
     else:  # A view shares its parent's version counter, which only normal tensors have.

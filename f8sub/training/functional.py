@@ -57,7 +57,7 @@ def linear_forward(
 def linear_backward(
     grad_output: Tensor, saved: Saved, *, input_grad: bool = True, float8_input_grad: bool = False
 ) -> Gradients:
-    """The gradients of `linear_forward`'s input, weight and bias, with None for those that are not wanted.
+    """Return the gradients of `linear_forward`'s input, weight and bias, with None for those that are not wanted.
 
     Args:
         saved: From `linear_forward`. The weight must not have changed since.

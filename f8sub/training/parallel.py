@@ -36,7 +36,7 @@ _reduce_scatter = getattr(collectives, "reduce_scatter_single_autograd", collect
 def _operand(
     cast: QuantizedOperand, k: int, dtype: torch.dtype, recipe: TrainingRecipe, casts_to: torch.dtype | None = None
 ) -> Float8Tensor:
-    """`cast` without its padding. As a weight, it has the collective cast the other operand to `casts_to`."""
+    """`cast` loses its padding. As a weight, it has the collective cast the other operand to `casts_to`."""
     axes, rule, _ = SCALINGS[recipe.scaling]
     spec = None if casts_to is None else ActivationSpec(casts_to, axes[0].block, axes[1].block, mx_rule=rule.mx_rule)
     return wrap(

@@ -10,7 +10,7 @@ from .recipe import OperandScaling
 
 
 def fill_amax(x: Tensor, amax: Tensor, sums: Tensor | None, *, scaling: OperandScaling) -> None:
-    """The one amax; or those of the rows, followed by those of the columns; or, for MX, none."""
+    """`amax` gets the one amax, or those of the rows and then of the columns. MX needs none."""
     if scaling.rule.mx_rule is None:
         grids = [scaling.axes] if scaling.axes[0].is_whole else [scaling.axes, (Axis(WHOLE), Axis(1))]
         amax.copy_(torch.cat([numerics.cell_amax(x, axes).flatten() for axes in grids]))

@@ -36,14 +36,14 @@ class Dialect:
         """Check the settings, and refuse all that is not float8."""
 
     def float8_layer(self, layer: StoredLayer) -> Specs:
-        """For a layer with float8 codes. Lists of skipped layers are not consulted: tools match them differently."""
+        """The layer has float8 codes. Lists of skipped layers are not consulted: tools match them differently."""
         return {}
 
     def dense_layer(self, layer: StoredLayer) -> Specs:
         return {}
 
     def is_swizzled(self, layer: StoredLayer) -> bool:
-        """Whether a float8 layer's scales are laid out for cuBLAS."""
+        """Tell whether a float8 layer's scales are laid out for cuBLAS."""
         return False
 
     def attention(self, module: Identity) -> Specs:

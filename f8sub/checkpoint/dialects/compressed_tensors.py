@@ -150,7 +150,7 @@ def _spec(args: JsonObject, part: str) -> Float8Spec:
 
 
 def args_of(spec: Float8Spec) -> dict[str, Any]:
-    """The inverse of `_spec`. A global scale would be 1, so tensor_group is written as group.
+    """This is the inverse of `_spec`. A global scale would be 1, so tensor_group is written as group.
 
     What compressed-tensors has no words for goes into `observer_kwargs`, which it keeps unread.
     """
