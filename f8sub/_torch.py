@@ -11,12 +11,13 @@ from typing import TypeVar
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_map, tree_map_only
 
-__all__ = ["is_traceable_wrapper_subclass_type", "tree_map", "tree_map_only"]
+__all__ = ["OpOverload", "is_traceable_wrapper_subclass_type", "tree_map", "tree_map_only"]
 
 Found = TypeVar("Found")
 
@@ -33,6 +34,7 @@ assert_async = torch._assert_async
 functionalize_unsafe_set = torch._functionalize_unsafe_set
 has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 scaled_mm = torch._scaled_mm
 
 current_device = _optional("torch._C:_cuda_getDevice", torch.cuda.current_device)
@@ -91,6 +93,42 @@ def is_traced(x: torch.Tensor) -> bool:
     if torch.compiler.is_compiling() or type(x) not in (torch.Tensor, torch.nn.Parameter):
         return True
     return x.is_meta or x.is_neg() or is_recorded()  # Kernels would miss a pending negation.
+
+
+def name_e8m0_for_inductor() -> None:
+    """Inductor leaves E8M0's arithmetic to torch, but copies to a graph's input itself, and lacks a C++ type for it."""
+    from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
+
+    DTYPE_TO_CPP.setdefault(torch.float8_e8m0fnu, "c10::Float8_e8m0fnu")
+
+
+def is_only_holder(tensor: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()  # This object is the second holder.
+    return torch._C._storage_Use_Count(storage._cdata) == 2
+
+
+def finished_work() -> object:
+    """A collective that has already finished must still return a handle to wait on."""
+    future: torch.futures.Future[None] = torch.futures.Future()
+    future.set_result(None)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+
+
+def process_group(group: "torch.distributed.ProcessGroup | str") -> "torch.distributed.ProcessGroup":
+    c10d = torch.distributed.distributed_c10d
+    return c10d._resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]
+
+
+def differentiable_collective(name: str) -> Callable[..., torch.Tensor]:
+    """Later releases of torch say "single" where earlier ones say "tensor"."""
+    from torch.distributed import _functional_collectives as collectives
+
+    return getattr(collectives, f"{name}_single_autograd", None) or getattr(collectives, f"{name}_tensor_autograd")
+
+
+def is_reduced_by_ddp(weight: torch.Tensor) -> bool:
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return wrapper is not None and any(weight is reduced for reduced in wrapper._module_parameters)
 
 
 def is_composite(op_name: str) -> bool:

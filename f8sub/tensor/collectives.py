@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
-from torch.distributed.distributed_c10d import _resolve_process_group
 
+from .._torch import finished_work, is_only_holder, process_group
 from ..core import numerics
 from ..core.formats import movable
 from ..core.grid import Grid
@@ -37,20 +36,20 @@ _shards_in: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, _SentShard
 def _scatter_(op: Any, outputs: list[Any], inputs: list[Any], boxed_group: Any, root: int, *timing: Any) -> Any:
     group = dist.ProcessGroup.unbox(boxed_group)
     _deliver(outputs[0], transfers.scatter(outputs[0], inputs[0] if inputs else [], root, group), group)
-    return outputs, _finished_work()
+    return outputs, finished_work()
 
 
 @implements(c10d.broadcast_.default)
 def _broadcast_(op: Any, tensors: list[Any], boxed_group: Any, root: int, *root_tensor_and_timing: Any) -> Any:
     group = dist.ProcessGroup.unbox(boxed_group)
     _deliver(tensors[0], transfers.broadcast(tensors[0], root, group), group)
-    return tensors, _finished_work()
+    return tensors, finished_work()
 
 
 def _deliver(target: Float8Tensor, received: Float8Tensor, group: dist.ProcessGroup) -> None:
     """DTensor receives every shard into a tensor with rank 0's grid, so a target takes the sender's where it can."""
     with ranks.agreeing(group, target.device, "receive a Float8Tensor"):
-        if all(map(_is_only_holder, target._inner_tensors)):
+        if all(map(is_only_holder, target._inner_tensors)):
             filled = received._owning(target.qdata.copy_(received.qdata), received.scale, received._grid)
             target.scale, target._grid = filled.scale, filled._grid
             target.activation_scale, target._activation_grid = filled.activation_scale, filled._activation_grid
@@ -58,20 +57,9 @@ def _deliver(target: Float8Tensor, received: Float8Tensor, group: dist.ProcessGr
             target.copy_(received)
 
 
-def _is_only_holder(tensor: torch.Tensor) -> bool:
-    storage = tensor.untyped_storage()  # This object is the second holder.
-    return torch._C._storage_Use_Count(storage._cdata) == 2
-
-
-def _finished_work() -> Any:
-    future: torch.futures.Future[None] = torch.futures.Future()
-    future.set_result(None)
-    return _create_work_from_future(future).boxed()
-
-
 @implements(functional.all_gather_into_tensor.default)
 def _all_gather(op: Any, tensor: Float8Tensor, group_size: int, group: Group) -> Float8Tensor:
-    parts = transfers.all_gather(tensor, _resolved(group))
+    parts = transfers.all_gather(tensor, process_group(group))
     stacked = _joined(parts, 0)
     if len(tensor) == 1:  # Single rows are put side by side with a view, which ragged blocks do not allow.
         sizes = zip(stacked.shape[1:], stacked.block_size[1:], strict=True)
@@ -127,7 +115,7 @@ def _joined(parts: Sequence[Float8Tensor], dim: int) -> Float8Tensor:
 @implements(torch.ops._dtensor.shard_dim_alltoall.default)
 def _change_shard_dim(op: Any, tensor: Float8Tensor, old_dim: int, new_dim: int, group: Group) -> torch.Tensor:
     """The whole tensor is gathered, as torch does on a CPU, since the new shard's grid depends on every old one."""
-    group = _resolved(group)
+    group = process_group(group)
     size = tensor.shape[new_dim] // group.size()
     return _joined(transfers.all_gather(tensor, group), old_dim).narrow(new_dim, group.rank() * size, size).clone()
 
@@ -135,7 +123,3 @@ def _change_shard_dim(op: Any, tensor: Float8Tensor, old_dim: int, new_dim: int,
 @implements(functional.wait_tensor.default, functional._wrap_tensor_autograd.default)
 def _already_finished(op: Any, tensor: Float8Tensor) -> Float8Tensor:
     return tensor
-
-
-def _resolved(group: Group) -> dist.ProcessGroup:
-    return _resolve_process_group(group) if isinstance(group, str) else group  # type: ignore[arg-type]

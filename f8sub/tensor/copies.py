@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from .. import _torch
 from ..core import hardware
 from ..core.formats import DENSE_DTYPES, movable, stored
 from .dispatch import aten, implements, intercepts, unsupported
@@ -78,7 +79,7 @@ def _is_same_size(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 @implements(aten._has_compatible_shallow_copy_type.default)
-@intercepts(torch._has_compatible_shallow_copy_type)
+@intercepts(_torch.has_compatible_shallow_copy_type)
 def _can_share_metadata(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
     """torch's own answer is yes, but `dense.data = float8` leaves a tensor without memory."""
     return isinstance(first, Float8Tensor) and isinstance(second, Float8Tensor)

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from .._torch import OpOverload, is_composite
+
 aten = torch.ops.aten
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -34,14 +36,13 @@ def unsupported(what: object) -> NotImplementedError:
     return NotImplementedError(f"{what} has no float8 meaning; call dequantize() on the Float8Tensor first")
 
 
-def run_op(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_op(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     handler = OPS.get(op) or OPS.get(op.name())  # An op of a library that may not be imported yet goes by its name.
     return (handler or decompose)(op, *args, **kwargs)
 
 
-def decompose(op: Any, *args: Any, **kwargs: Any) -> Any:
+def decompose(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Run a composite op (narrow, chunk, matmul) as its parts. Autograd does that, except in inference mode."""
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), composite):
+    if not is_composite(op.name()):
         raise unsupported(op)
     return op.decompose(*args, **kwargs)

@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
-from torch.utils._pytree import tree_map
 
 from .. import ops
+from .._torch import DisableTorchFunctionSubclass, is_traceable_wrapper_subclass_type, make_wrapper_subclass, tree_map
 from ..core import formats, hardware, numerics
 from ..core.granularity import Granularity, PerRow, grid_for
 from ..core.grid import Axis, Grid
@@ -167,11 +166,11 @@ class Float8Tensor(torch.Tensor):
 
     # torch asks these of every weight on every compiled call, and `__torch_function__` would triple their cost.
     def size(self, dim: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return super().size() if dim is None else super().size(dim)
 
     def stride(self, dim: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return super().stride() if dim is None else super().stride(dim)
 
     @property
@@ -228,7 +227,7 @@ class Float8Tensor(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             # Below this level SDPA is already one of several fused ops, so its handler is traced too.
             if torch.compiler.is_compiling() and func is not torch.nn.functional.scaled_dot_product_attention:
                 return func(*args, **kwargs)
@@ -242,12 +241,12 @@ class Float8Tensor(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(other is not cls and is_traceable_wrapper_subclass_type(other) for other in types):
             return NotImplemented  # DTensor and pending collectives unwrap themselves first.
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return dispatch.run_op(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         tracing.refuse_written_view(self.qdata)
-        with torch._C.DisableTorchFunctionSubclass():  # A compiled model flattens each weight on every call.
+        with DisableTorchFunctionSubclass():  # A compiled model flattens each weight on every call.
             metadata = self._grid, self.dtype, self.activation, self.mm_config, self.mx_rule
         if self.activation_scale is None:
             return ["qdata", "scale"], metadata
@@ -334,7 +333,7 @@ def wrap(
         in_graph = None if static is None else (static.scale, tracing.plain_grid(static.grid))
         settings = dtype, tracing.spec_fields(activation), tracing.spec_fields(mm_config), in_graph, mx_rule
         return _wrap_in_graph(qdata, scale, tracing.plain_grid(grid), *settings)
-    tensor = torch.Tensor._make_wrapper_subclass(
+    tensor = make_wrapper_subclass(
         Float8Tensor,
         qdata.shape if size is None else size,
         strides=qdata.stride() if strides is None else strides,

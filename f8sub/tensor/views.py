@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .._torch import functionalize_unsafe_set
 from ..core.grid import Axis, Grid
 from . import static_scales
 from .dispatch import aten, implements
@@ -30,7 +31,7 @@ def alias(
             view = parent._like(qdata, scale, grid, dtype, static)
     if parent.mx_rule is not None and grid.shares:
         view._whole = parent._whole if parent._grid.shares else (parent.qdata, parent.scale, parent._grid)
-    torch._functionalize_unsafe_set(view, parent)  # One storage tells torch.compile that the two alias.
+    functionalize_unsafe_set(view, parent)  # One storage tells torch.compile that the two alias.
     return view
 
 

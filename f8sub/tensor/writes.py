@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from ..core.formats import DENSE_DTYPES, E8M0
+from .._torch import is_alias_of, name_e8m0_for_inductor
+from ..core.formats import DENSE_DTYPES
 from . import static_scales
 from .dispatch import aten, implements, unsupported
 from .fitting import fit
@@ -40,22 +41,15 @@ def _as_values(source: torch.Tensor | float, target: Float8Tensor) -> torch.Tens
     return source.to(target.device, source.dtype if source.dtype in DENSE_DTYPES else torch.float32)
 
 
-def _name_e8m0_for_inductor() -> None:
-    """It leaves E8M0's arithmetic to torch, but copies to a graph's input itself, and lacks the C++ type for that."""
-    from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
-
-    DTYPE_TO_CPP.setdefault(E8M0, "c10::Float8_e8m0fnu")
-
-
 def _write(target: Float8Tensor, source: torch.Tensor, non_blocking: bool = False) -> Float8Tensor:
     source = source.expand(target.shape)
     if target.numel() == 0:
         return target
     if target.mx_rule and type(target.scale) is not torch.Tensor:
-        _name_e8m0_for_inductor()
+        name_e8m0_for_inductor()
     codes, scale = fit(target, source)
     static_scale = static_scales.after_write(target, source)
-    if torch._C._is_alias_of(codes, target.qdata):  # type: ignore[attr-defined]  # The two may overlap.
+    if is_alias_of(codes, target.qdata):  # The two may overlap.
         codes, scale = codes.clone(), scale.clone()
     target.qdata.copy_(codes, non_blocking)  # First: if torch refuses the target, nothing has changed.
     target.scale.copy_(scale, non_blocking)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from .._torch import is_reduced_by_ddp
 from ..tensor import Float8Tensor
 from . import functional, phases
 from .functional import Saved
@@ -52,8 +53,7 @@ def check_main_grad(weight: Tensor) -> None:
     """DDP shows only during its forward, which reentrant checkpointing runs without gradients."""
     if torch.is_grad_enabled():
         phases.main_grad_of(weight)
-    wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    if wrapper is not None and any(weight is reduced for reduced in wrapper._module_parameters):
+    if is_reduced_by_ddp(weight):
         raise RuntimeError(
             "DistributedDataParallel averages weight.grad and would miss main_grad; drop use_main_grad, or all-reduce "
             "the gradients yourself"

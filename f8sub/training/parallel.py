@@ -14,8 +14,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.distributed import _functional_collectives as collectives
 
+from .._torch import differentiable_collective
 from ..core import numerics
 from ..core.grid import Grid
 from ..core.specs import ActivationSpec
@@ -27,10 +27,6 @@ from . import functional, phases
 from .casts import QuantizedOperand, cast_both, padded, survey
 from .linear import LinearWithRecipe, check_main_grad, stash, unstashed
 from .recipe import SCALINGS, TrainingRecipe
-
-# Dense and differentiable. Later torch has renamed both.
-_all_gather = getattr(collectives, "all_gather_single_autograd", collectives.all_gather_tensor_autograd)
-_reduce_scatter = getattr(collectives, "reduce_scatter_single_autograd", collectives.reduce_scatter_tensor_autograd)
 
 
 def _operand(
@@ -173,7 +169,7 @@ class ColumnParallelLinear(_ParallelLinear):
     _function = _Column
 
     def _dense(self, x: Tensor, group: "dist.ProcessGroup") -> Tensor:
-        return F.linear(_all_gather(x.contiguous(), 0, group), self.weight, self.bias)
+        return F.linear(differentiable_collective("all_gather")(x.contiguous(), 0, group), self.weight, self.bias)
 
     def _quantized(self, x: Tensor, weight: Float8Tensor, group: "dist.ProcessGroup") -> Tensor:
         return all_gather_matmul(x, weight, self.bias, group)[0]
@@ -198,7 +194,7 @@ class RowParallelLinear(_ParallelLinear):
         bias: Any = self.bias
         if bias is not None and group.rank() > 0:
             bias = bias - bias.detach()  # It is added once, and still has its gradient on every rank.
-        return _reduce_scatter(F.linear(x, self.weight, bias), "sum", 0, group)
+        return differentiable_collective("reduce_scatter")(F.linear(x, self.weight, bias), "sum", 0, group)
 
     def _quantized(self, x: Tensor, weight: Float8Tensor, group: "dist.ProcessGroup") -> Tensor:
         return matmul_reduce_scatter(x, weight, self.bias, group)
