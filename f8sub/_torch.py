@@ -32,6 +32,9 @@ def _optional(name: str, stand_in: Found) -> Found:
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 assert_async = torch._assert_async
 functionalize_unsafe_set = torch._functionalize_unsafe_set
+global_hooks = torch.nn.modules.module._global_forward_hooks
+global_hooks_always_called = torch.nn.modules.module._global_forward_hooks_always_called
+global_pre_hooks = torch.nn.modules.module._global_forward_pre_hooks
 has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass

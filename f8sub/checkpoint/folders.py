@@ -60,9 +60,10 @@ def local_folder(path: PathOrId) -> Path:
 
 def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import constants, snapshot_download
 
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        offline = constants.HF_HUB_OFFLINE  # Unless told, some releases ask the hub for a commit's files even then.
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), local_files_only=offline))
     except Exception as error:  # The hub's client raises many kinds, and may not be installed.
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"There is no folder {name!r}, and huggingface.co did not give it: {cause}") from error

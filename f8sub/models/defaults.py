@@ -1,18 +1,13 @@
 """The layers that `quantize_` leaves dense unless it is told otherwise."""
 
-import re
 from collections import defaultdict
 
 from torch import nn
 
-from .slots import WeightSlot, address_of
+from . import tables
+from .slots import WeightSlot, address_of, parameter_slots
 
-_ROUTER_CLASS = re.compile("Router|(Gating|Mo[eE]Gate)$")  # Not a GatingMLP, or a MoeGatedDeltaNet.
 _ROUTER = "mixture-of-experts router"
-
-
-def _parameter_slots(module: nn.Module, name: str) -> list[WeightSlot]:
-    return [WeightSlot(name, module, attribute) for attribute, value in module._parameters.items() if value is not None]
 
 
 class Defaults:
@@ -23,20 +18,20 @@ class Defaults:
         self._heads = _output_heads(model)
         self._owners = defaultdict(list)
         for name, module in self._modules.items():
-            for slot in _parameter_slots(module, name):
+            for slot in parameter_slots(module, name):
                 self._owners[address_of(slot.weight)].append(slot.name)
 
     def why_left(self, slot: WeightSlot) -> str | None:
         if slot.is_embedding:
             return "embedding"
-        if slot.module in self._heads or slot.module_name.rpartition(".")[2] == "lm_head":
+        if slot.module in self._heads or slot.module_name.rpartition(".")[2] == tables.OUTPUT_HEAD:
             return "output head"
         if others := [name for name in self._owners[address_of(slot.weight)] if name != slot.name]:
             return f"tied to {others[0]}"
         return _ROUTER if self._is_router(slot.module_name) else None
 
     def uncovered_weights(self, module: nn.Module, name: str) -> dict[str, str]:
-        """Routers and unknown experts that are bare parameters: a user would wonder why the model hardly shrank."""
+        """Bare parameters of routers and unknown experts get a reason, since they may be most of the model."""
         if self._is_router(name):
             reason = _ROUTER
         elif "expert" in (name + type(module).__name__).lower():
@@ -45,7 +40,7 @@ class Defaults:
             return {}
         return {
             slot.name: reason
-            for slot in _parameter_slots(module, name)
+            for slot in parameter_slots(module, name)
             if not nn.parameter.is_lazy(slot.weight) and slot.weight.dim() > 1 and "bias" not in slot.attribute
         }
 
@@ -53,23 +48,22 @@ class Defaults:
         parent_name, _, leaf = name.rpartition(".")
         if any(self._is_called_router(candidate) for candidate in (name, parent_name)):
             return True
-        # A layer called `gate` is a router only beside experts: in a gated MLP it is an ordinary projection.
         parent = self._modules[parent_name]
         has_experts = any("expert" in neighbour.lower() for neighbour in (*parent._modules, *parent._parameters))
-        is_gate = leaf in ("gate", "wg") or leaf.endswith(("_gate", "_router"))
-        return is_gate and (has_experts or "moe" in type(parent).__name__.lower())
+        return bool(tables.GATE.fullmatch(leaf)) and (has_experts or "moe" in type(parent).__name__.lower())
 
     def _is_called_router(self, name: str) -> bool:
-        return name.rpartition(".")[2] == "router" or bool(_ROUTER_CLASS.search(type(self._modules[name]).__name__))
+        kind = type(self._modules[name]).__name__
+        return name.rpartition(".")[2] == tables.ROUTER or bool(tables.ROUTER_CLASS.search(kind))
 
 
 def _output_heads(model: nn.Module) -> set[nn.Module]:
-    """Asks every submodule, because the transformers model may sit inside a wrapper."""
+    """Every submodule is asked, because the transformers model may sit inside a wrapper."""
     heads: set[nn.Module] = set()
     for module in model.modules():
-        if hasattr(type(module), "get_output_embeddings") or "get_output_embeddings" in vars(module):
+        if hasattr(type(module), tables.OUTPUT_HEAD_GETTER) or tables.OUTPUT_HEAD_GETTER in vars(module):
             try:
-                head = module.get_output_embeddings()  # type: ignore[operator]
+                head = getattr(module, tables.OUTPUT_HEAD_GETTER)()
             except (NotImplementedError, AttributeError):  # Models without a head answer in several ways.
                 continue
             if isinstance(head, nn.Module):

@@ -2,27 +2,21 @@
 
 import itertools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from ..core.formats import DENSE_DTYPES
 from ..tensor import Float8Tensor
+from .tables import EXPERTS, JOINED_WEIGHTS, LAYOUTS, TRANSPOSED_EXPERTS, Layout
 
 FilterFn = Callable[[nn.Module, str], bool]
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 ALREADY_QUANTIZED = "already quantized"
 
-_ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
-
-EXPERT_WEIGHTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj", "weight")
-# Whether they are [experts, K, N], for those of transformers' classes that do not say so in `is_transposed`.
-_IS_TRANSPOSED = {
-    **dict.fromkeys(("AriaGroupedExpertsGemm", "Llama4TextExperts"), True),
-    **dict.fromkeys(("InklingSharedExperts", "JetMoeParallelExperts", "LongcatFlashExperts", "Step3p7Experts"), False),
-}
+_UNKNOWN = Layout("linear", weights=())
 
 
 class WeightSlot(NamedTuple):
@@ -35,8 +29,11 @@ class WeightSlot(NamedTuple):
     @property
     def name(self) -> str:
         """The layer's name, followed by the attribute unless that is `weight`."""
-        if self.attribute == "weight":
-            return self.module_name or type(self.module).__name__
+        return (self.module_name or type(self.module).__name__) if self.attribute == "weight" else self.key
+
+    @property
+    def key(self) -> str:
+        """The weight's key in the state dict."""
         return f"{self.module_name}.{self.attribute}".removeprefix(".")
 
     @property
@@ -49,33 +46,33 @@ class WeightSlot(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, int]:
-        """Of the layer's input and output."""
+        """The widths of the layer's input and output."""
         rows, columns = self.shape[-2:]
         return (rows, columns) if self.is_transposed or self.is_embedding else (columns, rows)
 
     @property
     def is_transposed(self) -> bool:
-        return _is_conv1d(self.module) or bool(_are_experts_transposed(self.module))
+        return _layout_of(self.module).is_transposed
 
     @property
     def is_experts(self) -> bool:
         """Whether the weight is a stack of matrices, one for each expert."""
-        return _are_experts_transposed(self.module) is not None
+        return _layout_of(self.module).kind == "experts"
 
     @property
     def sections(self) -> int:
         """How many layers lie end to end along an expert's output."""
-        is_joined = self.attribute == "gate_up_proj" and getattr(self.module, "is_concatenated", True)
-        return 2 if is_joined and self.widths[1] % 2 == 0 else 1
+        count = len(JOINED_WEIGHTS.get(self.attribute, [self.attribute]))
+        return count if getattr(self.module, "is_concatenated", True) and self.widths[1] % count == 0 else 1
 
     @property
     def is_embedding(self) -> bool:
-        return isinstance(self.module, nn.Embedding)
+        return _layout_of(self.module).kind == "embedding"
 
     @property
     def is_called(self) -> bool:
         """Whether the weight is used by calling its module."""
-        return not isinstance(self.module, nn.MultiheadAttention | NonDynamicallyQuantizableLinear)
+        return _layout_of(self.module).is_called
 
     @property
     def is_coded(self) -> bool:
@@ -84,7 +81,12 @@ class WeightSlot(NamedTuple):
 
     @property
     def is_quantized(self) -> bool:
-        return self.is_coded or isinstance(local_part(self.module._parameters.get(self.attribute)), Float8Tensor)
+        weight = self.module._parameters.get(self.attribute)
+        return self.is_coded or (weight is not None and isinstance(local_part(weight), Float8Tensor))
+
+    def k_last(self, tensor: _Tensor) -> _Tensor:
+        """Transpose a weight between the slot's order of dimensions and the order with K last, either way."""
+        return cast(_Tensor, tensor.mT) if self.is_transposed else tensor
 
 
 def check_model(model: object) -> None:
@@ -96,59 +98,49 @@ def device_of(module: nn.Module) -> torch.device:
     return next(itertools.chain(module.parameters(), module.buffers())).device
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    """transformers' linear layer with a [K, N] weight, recognized without importing transformers."""
-    return hasattr(module, "nf") and any(base.__name__ == "Conv1D" for base in type(module).__mro__)
-
-
-def _are_experts_transposed(module: nn.Module) -> bool | None:
-    """None unless it holds experts and their layout is known. A shape cannot tell which dimension is K."""
-    if not _expert_weights(module):
-        return None
-    said = getattr(module, "is_transposed", None)
-    known = (_IS_TRANSPOSED[base.__name__] for base in type(module).__mro__ if base.__name__ in _IS_TRANSPOSED)
-    return said if isinstance(said, bool) else next(known, None)
-
-
-def _expert_weights(module: nn.Module) -> list[str]:
-    held = {name: module._parameters.get(name) for name in EXPERT_WEIGHTS}
-    return [name for name, p in held.items() if p is not None and not nn.parameter.is_lazy(p) and p.dim() == 3]
+def _layout_of(module: nn.Module) -> Layout:
+    """A shape cannot tell which dimension of an expert is K, so the module must say it, or else the table."""
+    held = ((name, module._parameters.get(name)) for name in EXPERTS.weights)
+    stacks = tuple(name for name, p in held if p is not None and not nn.parameter.is_lazy(p) and p.dim() == 3)
+    if stacks and isinstance(said := getattr(module, "is_transposed", None), bool):
+        return (TRANSPOSED_EXPERTS if said else EXPERTS)._replace(weights=stacks)
+    for base in type(module).__mro__:
+        row = LAYOUTS.get(base) or LAYOUTS.get(base.__name__)
+        if row is not None and row.kind != "experts" and (row.marker is None or hasattr(module, row.marker)):
+            return row
+        if row is not None and row.kind == "experts" and stacks:
+            return row._replace(weights=stacks)
+    return _UNKNOWN
 
 
 def slots_of(module: nn.Module, name: str) -> list[WeightSlot]:
     """The weights of this module, not of its children, that f8sub can quantize."""
-    if isinstance(module, nn.MultiheadAttention):
-        return [
-            WeightSlot(name, module, weight) for weight in _ATTENTION_WEIGHTS if getattr(module, weight) is not None
-        ]
-    if isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module):
-        return [WeightSlot(name, module, "weight")]
-    return expert_slots_of(module, name)
+    weights = _layout_of(module).weights  # A lone weight may be computed on access, so it is not read.
+    return [WeightSlot(name, module, w) for w in weights if len(weights) == 1 or getattr(module, w) is not None]
 
 
-def expert_slots_of(module: nn.Module, name: str) -> list[WeightSlot]:
-    is_known = _are_experts_transposed(module) is not None
-    return [WeightSlot(name, module, weight) for weight in _expert_weights(module)] if is_known else []
+def parameter_slots(module: nn.Module, name: str) -> list[WeightSlot]:
+    return [WeightSlot(name, module, attribute) for attribute, value in module._parameters.items() if value is not None]
 
 
 def expert_slots(model: nn.Module) -> list[WeightSlot]:
-    return [slot for name, module in model.named_modules() for slot in expert_slots_of(module, name)]
+    return [slot for name, module in model.named_modules() for slot in slots_of(module, name) if slot.is_experts]
 
 
-def local_part(tensor: Any) -> torch.Tensor:
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def address_of(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied weights, even where the tie is two parameters on one memory, or a transpose."""
+    """The result is equal for tied weights, even where the tie is two parameters on one memory, or a transpose."""
     if type(tensor) is nn.Parameter and not tensor.is_meta and tensor.layout == torch.strided and tensor.numel():
         return tensor.device, tensor.data_ptr()
     return id(tensor)
 
 
 def memory_key(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied weights that also read their memory in the same way, so that one can stand for the other."""
+    """The key is equal for tied weights that also read their memory in the same way, and so are interchangeable."""
     address = address_of(tensor)
     return address if address == id(tensor) else (address, tensor.dtype, tensor.shape, tensor.stride())
 

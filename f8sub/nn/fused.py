@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from .. import _torch
 from ..core import numerics
 from ..core.specs import Prologue
 from ..tensor import Float8Tensor
 from . import joint, packing
+from .base import OWN_HOOK_ID, ManagedLayer
 from .cache_scales import offer_scales
 from .parent import WeakModule
 
@@ -35,7 +36,7 @@ ATTENTION = Site("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"))
 MLP = Site("post_attention_layernorm", "mlp", ("gate_proj", "up_proj"))
 
 
-class DirectLinear(nn.Linear):
+class DirectLinear(ManagedLayer, nn.Linear, replaceable=True):
     """An nn.Linear that gives a compiled graph its codes and scales, which cost less to pass in than their wrapper."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -46,7 +47,7 @@ class DirectLinear(nn.Linear):
         return super().forward(input)
 
 
-class FusedLinear(nn.Linear):
+class FusedLinear(ManagedLayer, nn.Linear, replaceable=True):
     """Takes its columns from the output of a FusedRMSNorm. On any other input it is an nn.Linear."""
 
     columns: tuple[int, int]
@@ -67,6 +68,9 @@ class FusedLinear(nn.Linear):
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         packing.make_room_for_(self.weight, state_dict.get(f"{prefix}weight"))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._pack_if_last()
+
+    def after_calibrate_(self) -> None:
         self._pack_if_last()
 
     def _pack_if_last(self) -> None:
@@ -160,7 +164,10 @@ def _can_bypass(x: torch.Tensor, weights: Sequence[torch.Tensor], vectors: Seque
     if torch._C._is_any_autocast_enabled() and torch.get_autocast_dtype(x.device.type) != dtype:
         return False
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return not (is_transformed or x.is_nested or _global_forward_hooks or _global_forward_pre_hooks)
+    for hooks in _torch.global_hooks, _torch.global_pre_hooks:
+        if hooks and list(hooks) != [OWN_HOOK_ID]:
+            return False
+    return not (is_transformed or x.is_nested)
 
 
 def _fill_columns(projections: Sequence[FusedLinear], weights: Sequence[torch.Tensor], norm_weight: Any) -> bool:

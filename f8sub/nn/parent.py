@@ -1,4 +1,4 @@
-"""A module's reference to one that holds it. Saved models name it, here or in `fusion.modules`."""
+"""A module's reference to one that holds it. Saved models name it."""
 
 import weakref
 from typing import Any

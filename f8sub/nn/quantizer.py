@@ -1,7 +1,4 @@
-"""What a Float8Tensor cannot say, in plain torch: zero points, column orders, and activations outside a product.
-
-Saved models name the class, so it cannot move.
-"""
+"""Simulating in plain torch what no Float8Tensor holds: zero points, column orders and activations outside a GEMM."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

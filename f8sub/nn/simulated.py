@@ -1,4 +1,4 @@
-"""The classes that a layer takes when it has quantizers. Saved models name them, so they cannot move.
+"""The classes that a layer takes when it has quantizers. Saved models name them.
 
 Hooks would do as well, but torch.compile does not notice a new hook, and would run a graph that lacks it.
 """
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..core.granularity import PerTensor
 from ..tensor import Float8Tensor
+from .base import ManagedLayer
 from .quantizer import Float8Quantizer, cell_range, fit_range
 
 _IN_PLACE = re.compile(r"[a-z].*_|__set(item)?__|__i(add|sub|mul|truediv)__")
@@ -24,15 +25,15 @@ def _through(layer: nn.Module, part: str, x: torch.Tensor) -> torch.Tensor:
     return x if quantizer is None else quantizer(x)
 
 
-class SimulatedLinear(nn.Linear):
+class SimulatedLinear(ManagedLayer, nn.Linear, replaceable=True):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return _through(self, "output", self._product(_through(self, "input", input)))
+        return _through(self, "output", self._linear(_through(self, "input", input)))
 
-    def _product(self, x: torch.Tensor) -> torch.Tensor:
+    def _linear(self, x: torch.Tensor) -> torch.Tensor:
         return F.linear(x, self.weight, self.bias)
 
 
-class SimulatedEmbedding(nn.Embedding):
+class SimulatedEmbedding(ManagedLayer, nn.Embedding, replaceable=True):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return _through(self, "output", super().forward(input))
 
@@ -57,7 +58,7 @@ class _ReadOnly(torch.Tensor):
             return result if isinstance(result, torch.Size) else tree_map_only(torch.Tensor, guarded, result)
 
 
-class _CodedWeight(nn.Module):
+class _CodedWeight(ManagedLayer):
     """A weight with zero points or a column order, which `weight_quantizer` decodes on every call."""
 
     weight_quantizer: Float8Quantizer
@@ -96,14 +97,14 @@ class _CodedWeight(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-class CodedLinear(_CodedWeight, SimulatedLinear):  # type: ignore[override]
-    def _product(self, x: torch.Tensor) -> torch.Tensor:
+class CodedLinear(_CodedWeight, SimulatedLinear, replaceable=True):  # type: ignore[override]
+    def _linear(self, x: torch.Tensor) -> torch.Tensor:
         if self.weight_quantizer.observe is not None:
             self.weight_quantizer.observe(x.reshape(-1, x.shape[-1]))
         return F.linear(x, self.decoded(), self.bias)
 
 
-class CodedEmbedding(_CodedWeight, nn.Embedding):  # type: ignore[override]
+class CodedEmbedding(_CodedWeight, nn.Embedding, replaceable=True):  # type: ignore[override]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return _through(self, "output", F.embedding(input, self.decoded()))
 
@@ -112,10 +113,8 @@ _FAMILIES = (nn.Linear, SimulatedLinear, CodedLinear), (nn.Embedding, SimulatedE
 
 
 def can_simulate(layer: nn.Module) -> bool:
-    """A subclass has behaviour of its own, which a change of class would lose; f8sub's own have none."""
-    module = type(layer).__module__
-    is_own = module.startswith("f8sub.") and module != "f8sub.training.parallel"  # Those have collectives.
-    is_plain = type(layer) in (nn.Linear, nn.Embedding) or is_own
+    """A subclass may have behaviour of its own, which a change of class would lose."""
+    is_plain = type(layer) in (nn.Linear, nn.Embedding) or (isinstance(layer, ManagedLayer) and layer.is_replaceable)
     return is_plain and ("forward" not in vars(layer) or bool(_stored_forwards(layer)))
 
 
@@ -126,7 +125,7 @@ def _stored_forwards(layer: nn.Module) -> list[str]:
 
 
 def update_class_(layer: nn.Module) -> None:
-    """To the plainest one that runs the layer's quantizers."""
+    """Give the layer the plainest class that runs its quantizers."""
     has = {part: f"{part}_quantizer" in layer._modules for part in ("weight", "input", "output")}
     for plain, simulated, coded in _FAMILIES:
         if isinstance(layer, plain) and (any(has.values()) or type(layer) in (simulated, coded)):

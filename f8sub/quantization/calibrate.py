@@ -13,7 +13,8 @@ from ..core import numerics
 from ..core.grid import WHOLE, Axis
 from ..core.scheme import ATTENTION_PARTS
 from ..models.slots import check_model, device_of, expert_slots, local_part
-from ..nn.fused import FusedLinear
+from ..models.tables import IN_PLACE_EXPERTS
+from ..nn.base import ManagedLayer
 from ..nn.quantizer import Float8Quantizer, cell_range, fit_range
 from ..ops.static_scale import observer
 from ..tensor import Float8Tensor
@@ -23,7 +24,7 @@ from .report import grouped_names
 
 
 class _Statistic:
-    """Magnitudes: the largest within each batch, combined over the batches. Negative where none was seen."""
+    """The amax of each batch, combined over the batches. It is negative where no value was seen."""
 
     def __init__(self, name: str, freeze: Callable[[torch.Tensor], None]) -> None:
         self.name, self.freeze = name, freeze
@@ -86,8 +87,8 @@ def calibrate_(
         with torch.inference_mode(False), torch.no_grad():  # Else no later load could write to the new buffers.
             statistic.freeze(statistic.total)
     for module in model.modules():
-        if isinstance(module, FusedLinear):
-            module._pack_if_last()
+        if isinstance(module, ManagedLayer):
+            module.after_calibrate_()
 
 
 def _run(model: nn.Module, batch: Any) -> None:
@@ -123,7 +124,7 @@ def _without_zeros(amax: torch.Tensor) -> torch.Tensor:
 
 
 def _watch_weights(model: nn.Module, stack: ExitStack) -> list[_Statistic]:
-    """At the product, not with hooks: attention layers and fused ones use a weight without calling its module."""
+    """The GEMMs are watched, because attention layers and fused ones use a weight without calling its module."""
     watched: dict[torch.UntypedStorage, _Statistic] = {}
     for name, parameter in model.named_parameters():
         weight = local_part(parameter)
@@ -145,10 +146,10 @@ def _watch_weights(model: nn.Module, stack: ExitStack) -> list[_Statistic]:
             _placed_like(scale, amax).copy_(numerics.cell_amax(x, (Axis(WHOLE), groups))[0])
             statistic.add(amax)
 
-    for slot in expert_slots(model):  # batched_mm multiplies by copies of the experts, whose scales are not watched.
+    for slot in expert_slots(model):  # A copy of an expert has scales of its own, which are not watched.
         config: Any = getattr(slot.module, "config", None)
-        if getattr(config, "_experts_implementation", None) == "batched_mm":
-            stack.callback(setattr, config, "_experts_implementation_internal", "batched_mm")
+        if (chosen := getattr(config, "_experts_implementation", None)) not in (None, *IN_PLACE_EXPERTS):
+            stack.callback(setattr, config, "_experts_implementation_internal", chosen)
             config._experts_implementation_internal = "eager"
     stack.callback(observer.reset, observer.set(observe))
     return list(watched.values())

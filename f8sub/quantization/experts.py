@@ -7,12 +7,10 @@ layers. So each section has blocks of its own, and the stack has the finest grid
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
-from .. import ops
 from ..core import numerics
 from ..core.grid import WHOLE, Axis, Grid
 from ..core.scheme import Float8Spec, QuantParams, axes_of, rule_of
@@ -25,19 +23,13 @@ from .report import grouped_names
 Section = tuple[torch.Tensor, torch.Tensor]  # Codes [N, K] and their scales.
 
 
-def turned(slot: WeightSlot, tensor: torch.Tensor) -> torch.Tensor:
-    """Between the order of dimensions in the slot, and the order here."""
-    return tensor.mT if slot.is_transposed else tensor
-
-
 def quantized(
     slot: WeightSlot, spec: Float8Spec, read: Callable[[int], torch.Tensor], device: torch.device
 ) -> Float8Tensor:
     """A weight-only tensor for the slot. `read` gives one expert's dense [N, K], and only one is held at a time."""
-    blocks = [axis.block for axis in axes_of(spec, "weight")]
     sections = 1 if spec.strategy == "tensor" else slot.sections  # Servers want one scale for gate and up.
     experts = (
-        [ops.quantize(values, blocks, spec.dtype, spec.mx_rule) for values in read(index).tensor_split(sections)]
+        [parts.quantize_matrix(values, spec) for values in read(index).tensor_split(sections)]
         for index in range(0 if device.type == "meta" else slot.shape[0])
     )
     return stacked(slot, spec, experts, sections, device)
@@ -61,33 +53,24 @@ def stacked(
     if given[0].is_whole and sections > 1 and (joint := _on_rows(scale, outputs, rows, Axis(WHOLE))) is not None:
         scale, grid = joint, grid.with_axis(1, Axis(WHOLE))
     weight = fresh(*native_codes(codes, scale), grid, slot.weight.dtype, None, Float8MMConfig(), mx_rule=spec.mx_rule)
-    return turned(slot, weight)  # type: ignore[return-value]
+    return slot.k_last(weight)
 
 
 def dequantized(weight: Float8Tensor) -> torch.Tensor:
-    """One expert at a time: all of them in float32 would be four times the weight."""
+    """Experts are converted one at a time, because all of them in float32 would be four times the weight."""
     dense = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
     for index in range(len(dense)):
         dense[index] = weight[index].dequantize()
     return dense
 
 
-def update_load_hook_(model: nn.Module) -> None:
-    """Only a model with float8 experts has the hook, so any other can be unpickled without it."""
-    hooks = model._load_state_dict_pre_hooks
-    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is keep_dense_experts]:
-        del hooks[key]
-    if _float8_stacks(model):
-        model.register_load_state_dict_pre_hook(keep_dense_experts)
-
-
-def keep_dense_experts(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+def keep_dense_experts(model: nn.Module, state: Mapping[str, torch.Tensor], prefix: str, *_: object) -> None:
     """A quantized state dict with dense experts runs as it was saved. Saved models name this hook."""
     if not any(isinstance(local_part(value), Float8Tensor) for value in state.values()):
         return
     names = []
-    for slot in _float8_stacks(model):
-        saved = state.get(prefix + f"{slot.module_name}.{slot.attribute}".removeprefix("."))
+    for slot in float8_stacks(model):
+        saved = state.get(prefix + slot.key)
         is_dense = type(saved) in (torch.Tensor, nn.Parameter) and saved.shape == slot.shape  # type: ignore[union-attr]
         if is_dense:
             setattr(slot.module, slot.attribute, nn.Parameter(dequantized(slot.weight), requires_grad=False))  # type: ignore[arg-type]
@@ -100,13 +83,13 @@ def keep_dense_experts(model: nn.Module, state: Mapping[str, Any], prefix: str, 
         )
 
 
-def _float8_stacks(model: nn.Module) -> list[WeightSlot]:
+def float8_stacks(model: nn.Module) -> list[WeightSlot]:
     return [slot for slot in expert_slots(model) if isinstance(slot.weight, Float8Tensor)]
 
 
 def layers_of(slot: WeightSlot, sections: int) -> list[list[tuple[torch.Tensor, dict[str, QuantParams]]]]:
     """The codes and parts of each section of each expert, all in one scheme. The inverse of `stacked`."""
-    weight: Float8Tensor = turned(slot, slot.weight.detach())  # type: ignore[assignment]
+    weight: Float8Tensor = slot.k_last(slot.weight.detach())  # type: ignore[assignment]
     count, outputs, inputs = weight.shape
     blocks, scale = parts.from_first_element(weight.scale, weight._grid, weight.shape)
     rows, columns, height = _rows_within_sections(blocks[1], outputs, sections), Axis(blocks[2]), outputs // sections

@@ -1,7 +1,7 @@
 """Finding the decoder layers of a quantized model, and fusing what is safe to fuse."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ from ..nn.fused import (
 from ..ops.gemm.description import why_x_stays_dense
 from ..tensor import Float8Tensor
 from . import probes
-from .report import grouped_names
+from .report import grouped_notes
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,12 +42,7 @@ class FuseReport:
 
     def __repr__(self) -> str:
         lines = [f"Fused {len(self.fused)} of {len(self.fused) + len(self.skipped)} modules"]
-        for verb, notes in ("fused", self.fused), ("skipped", self.skipped):
-            by_note = defaultdict(list)
-            for name, note in notes.items():
-                by_note[note].append(name)
-            lines += [f"  {verb} {names}: {note}" for note, group in by_note.items() for names in grouped_names(group)]
-        return "\n".join(lines)
+        return "\n".join(lines + grouped_notes("fused", self.fused) + grouped_notes("skipped", self.skipped))
 
 
 def fuse_(model: nn.Module) -> FuseReport:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import ops
 from ..core import numerics
 from ..core.grid import WHOLE, Axis, Grid
 from ..core.scheme import (
@@ -37,10 +38,15 @@ from ..tensor.float8_tensor import Float8Tensor, fresh, native_codes
 Parts = Mapping[str, QuantParams]
 
 
+def quantize_matrix(values: torch.Tensor, spec: Float8Spec) -> tuple[torch.Tensor, torch.Tensor]:
+    """The codes and scales of a dense [N, K] weight."""
+    return ops.quantize(values, [axis.block for axis in axes_of(spec, "weight")], spec.dtype, spec.mx_rule)
+
+
 def float8_weight(
     codes: torch.Tensor, part: QuantParams, dtype: torch.dtype, is_transposed: bool = False
 ) -> Float8Tensor:
-    """A weight-only tensor. Kernels want K to be contiguous, so the codes of a [K, N] weight are laid out anew."""
+    """The result is weight-only. Kernels want K to be contiguous, so a [K, N] weight's codes are laid out anew."""
     grid = Grid(axes_of(part.spec, "weight")).with_k(0 if is_transposed else 1)
     scale = part.scale.to(codes.device).reshape(grid.scale_shape(codes.shape))  # type: ignore[union-attr]
     if is_transposed:
@@ -54,7 +60,7 @@ def can_cast(k_axis: Axis, spec: Float8Spec) -> bool:
 
 
 def with_input(weight: Float8Tensor, part: QuantParams | None, mm_config: Float8MMConfig | None) -> Float8Tensor:
-    """The same codes and scales. The result is weight-only if `part` is None, or more than a product can do."""
+    """The result shares the codes and scales. It is weight-only if `part` is None, or more than a GEMM can do."""
     k_dim, activation, scale = weight._grid.k_dim, None, None
     if part is not None and k_dim is not None and can_cast(weight._grid.axes[k_dim], part.spec):
         activation, scale = activation_of(part.spec), None if part.scale is None else part.scale.to(weight.device)
@@ -114,7 +120,7 @@ def quantizers_of(module: nn.Module) -> dict[str, Float8Quantizer]:
     return {name: child for name, child in children.items() if isinstance(child, Float8Quantizer)}
 
 
-def parts_of(module: Any) -> dict[str, QuantParams]:
+def parts_of(module: nn.Module) -> dict[str, QuantParams]:
     """All that is quantized in this module itself, but for experts. A scale that awaits calibration is zero."""
     parts = {name: QuantParams(q.spec, q.scale, q.zero_point, q.g_idx) for name, q in quantizers_of(module).items()}
     weight = module._parameters.get("weight")
@@ -144,7 +150,7 @@ def input_of(weight: Float8Tensor) -> dict[str, QuantParams]:
     return {"input": QuantParams(spec, scale)}
 
 
-def from_first_element(scale: torch.Tensor, grid: Grid, shape: Any) -> tuple[list[int], torch.Tensor]:
+def from_first_element(scale: torch.Tensor, grid: Grid, shape: Sequence[int]) -> tuple[list[int], torch.Tensor]:
     """The same scales in blocks without an offset or a step, which a shard may have and a scheme cannot."""
     blocks = [WHOLE if a.is_whole else math.gcd(a.block, a.offset) if a.step == 1 else 1 for a in grid.axes]
     return blocks, numerics.regrid(scale, shape, grid.axes, [Axis(block) for block in blocks])

@@ -9,19 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import ops
 from ..core import hardware
 from ..core.formats import FORMATS
-from ..core.scheme import ATTENTION_PARTS, QuantParams, axes_of, is_plain
+from ..core.scheme import ATTENTION_PARTS, QuantParams, is_plain
 from ..core.specs import checked_mm_config, is_emulated
-from ..models.slots import (
-    FilterFn,
-    WeightSlot,
-    check_model,
-    local_part,
-    memory_key,
-)
+from ..models.slots import FilterFn, WeightSlot, check_model, local_part, memory_key
 from ..nn import simulated
+from ..nn.base import ManagedLayer
 from ..tensor import Float8Tensor
 from . import experts, parts, selection, sharded
 from .config import Config, check_config
@@ -61,8 +55,7 @@ def dequantize_(model: nn.Module) -> None:
         if isinstance(local_part(parameter), Float8Tensor)
     ]
     _replace(slots, lambda slot: nn.Parameter(_dequantized(slot.weight), slot.weight.requires_grad))
-    update_guards_(model)
-    experts.update_load_hook_(model)
+    _update_hooks_(model)
 
 
 def model_bytes(model: nn.Module) -> int:
@@ -84,7 +77,8 @@ def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> Non
     unset = {name: QuantParams(spec) for name, spec in specs.items()}
     has_plain_weights = "weight" in specs and is_plain(specs["weight"])
     for slot in slots:
-        getattr(slot.module, "_become_plain_linear", lambda: None)()  # A training layer; inference cannot import it.
+        if isinstance(slot.module, ManagedLayer):
+            slot.module.before_quantize_()
         if "weight" in specs and not has_plain_weights and not slot.is_quantized:
             parts.code_weight_(slot, QuantParams(dataclasses.replace(specs["weight"], dynamic=False)))
     in_tensors = [slot for slot in slots if not slot.is_coded and (has_plain_weights or slot.is_quantized)]
@@ -94,8 +88,17 @@ def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> Non
     for attention in chosen.attention.values():
         spec = chosen.attention_spec
         parts.set_attention_(attention, {} if spec is None else dict.fromkeys(ATTENTION_PARTS, QuantParams(spec)))
+    _update_hooks_(model)
+
+
+def _update_hooks_(model: nn.Module) -> None:
+    """A model has f8sub's hooks only while it needs them, so that a dense one can be unpickled without f8sub."""
     update_guards_(model)
-    experts.update_load_hook_(model)
+    hooks = model._load_state_dict_pre_hooks
+    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is experts.keep_dense_experts]:
+        del hooks[key]
+    if experts.float8_stacks(model):
+        model.register_load_state_dict_pre_hook(experts.keep_dense_experts)
 
 
 def _problem(slot: WeightSlot, config: Config) -> str | None:
@@ -146,14 +149,13 @@ def _quantized(slot: WeightSlot, config: Config) -> torch.Tensor:
     specs = config._specs
     if sharded.is_dtensor(weight):
         return sharded.quantized(weight, config, slot.is_transposed)
-    if slot.is_experts and not slot.is_quantized:
-        stack = experts.turned(slot, weight.detach())
-        weight = experts.quantized(slot, specs["weight"], stack.__getitem__, stack.device)
-    elif not isinstance(weight, Float8Tensor):
-        spec, values = specs["weight"], weight.detach().t() if slot.is_transposed else weight.detach()
-        codes, scale = ops.quantize(values, [axis.block for axis in axes_of(spec, "weight")], spec.dtype, spec.mx_rule)
-        weight = parts.float8_weight(codes, QuantParams(spec, scale), weight.dtype)
-        weight = weight.t() if slot.is_transposed else weight  # Kernels want K to be the contiguous axis.
+    if not isinstance(weight, Float8Tensor):
+        spec, values = specs["weight"], slot.k_last(weight.detach())  # Kernels want K to be the contiguous axis.
+        if slot.is_experts:
+            weight = experts.quantized(slot, spec, values.__getitem__, values.device)
+        else:
+            codes, scale = parts.quantize_matrix(values, spec)
+            weight = slot.k_last(parts.float8_weight(codes, QuantParams(spec, scale), weight.dtype))
     cast = specs.get("input")
     if cast is None or (slot.is_embedding and not cast.dynamic):  # Nothing would calibrate an embedding.
         return parts.with_input(weight, None, config.mm_config)
@@ -167,7 +169,7 @@ def _dequantized(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _replace(slots: Iterable[WeightSlot], convert: Callable[[WeightSlot], nn.Parameter]) -> None:
-    """One weight at a time, so that each is freed before the next is converted. Ties among `slots` survive."""
+    """Each weight is freed before the next is converted. Ties among `slots` survive."""
     tied: dict[Hashable, list[WeightSlot]] = defaultdict(list)
     for slot in slots:
         tied[memory_key(slot.weight), slot.is_transposed].append(slot)

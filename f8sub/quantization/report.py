@@ -27,15 +27,19 @@ class QuantizeReport:
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         ]
         lines += [f"  quantized {names}" for names in grouped_names(self.quantized)]
-        by_reason = defaultdict(list)
-        for name, reason in self.skipped.items():
-            by_reason[reason].append(name)
-        lines += [f"  skipped {names}: {reason}" for reason, left in by_reason.items() for names in grouped_names(left)]
-        return "\n".join(lines)
+        return "\n".join(lines + grouped_notes("skipped", self.skipped))
+
+
+def grouped_notes(verb: str, notes: dict[str, str]) -> list[str]:
+    """A report's lines for a note on each name. Names with the same note are grouped."""
+    by_note = defaultdict(list)
+    for name, note in notes.items():
+        by_note[note].append(name)
+    return [f"  {verb} {names}: {note}" for note, group in by_note.items() for names in grouped_names(group)]
 
 
 def grouped_names(names: list[str]) -> list[str]:
-    """One entry for names that differ only in their indices."""
+    """Names that differ only in their indices become one entry."""
     groups = defaultdict(list)
     for name in names:
         groups[re.sub(r"(?<![^._])\d+(?![^.])", "*", name)].append(name)

@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import nn
 
+from ..models.tables import PRETRAINED_MODEL
 from ..nn.parent import WeakModule
 from ..nn.quantizer import Float8Quantizer
 from ..tensor import Float8Tensor
 
 
 class SaveGuard:
-    """Stands for the method on one model. Saved models name it, so it cannot move."""
+    """Stands for the method on one model. Saved models name it."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = WeakModule(model)
@@ -33,7 +34,7 @@ def is_quantized(model: nn.Module) -> bool:
 
 def update_guards_(model: nn.Module) -> None:
     for module in model.modules():
-        if any(base.__name__ == "PreTrainedModel" for base in type(module).__mro__):
+        if any(base.__name__ == PRETRAINED_MODEL for base in type(module).__mro__):
             if is_quantized(module):
                 vars(module).setdefault("save_pretrained", SaveGuard(module))
             elif isinstance(vars(module).get("save_pretrained"), SaveGuard):

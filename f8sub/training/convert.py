@@ -8,7 +8,7 @@ from ..core import hardware
 from ..core.specs import is_emulated
 from ..models.defaults import Defaults
 from ..models.slots import FilterFn, WeightSlot, check_model, slots_of, why_impossible
-from ..quantization.report import grouped_names
+from ..quantization.report import grouped_names, grouped_notes
 from ..quantization.sharded import is_dtensor
 from .linear import Float8Linear
 from .recipe import TrainingRecipe, checked_recipe
@@ -31,10 +31,7 @@ class ConvertReport:
     def __repr__(self) -> str:
         lines = [f"Converted {len(self.converted)} of {len(self.converted) + len(self.skipped)} layers"]
         lines += [f"  converted {names}" for names in grouped_names(self.converted)]
-        for reason in dict.fromkeys(self.skipped.values()):
-            left = [name for name, own in self.skipped.items() if own == reason]
-            lines += [f"  skipped {names}: {reason}" for names in grouped_names(left)]
-        return "\n".join(lines)
+        return "\n".join(lines + grouped_notes("skipped", self.skipped))
 
 
 def convert_(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from .._torch import is_reduced_by_ddp
+from ..nn.base import ManagedLayer
 from ..tensor import Float8Tensor
 from . import functional, phases
 from .functional import Saved
@@ -84,7 +85,7 @@ class LinearWithRecipe(nn.Linear):
         return f"{super().extra_repr()}, recipe={self.recipe.scaling}"
 
 
-class Float8Linear(LinearWithRecipe):
+class Float8Linear(ManagedLayer, LinearWithRecipe, replaceable=True):
     """An nn.Linear whose three products run in float8 while it is in training mode. Its parameters stay dense."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -96,8 +97,8 @@ class Float8Linear(LinearWithRecipe):
             return _with_main_grad(input, weight, bias, recipe)
         return _linear(input, weight, bias, recipe)
 
-    def _become_plain_linear(self) -> None:
-        """`quantize_` calls this, by name, before it replaces the weight. A forward of the user's own is kept."""
+    def before_quantize_(self) -> None:
+        """The layer becomes a plain nn.Linear, unless it has a forward of the user's own."""
         if type(self) is Float8Linear and "forward" not in vars(self):
             del self.recipe
             self.__class__ = nn.Linear  # type: ignore[assignment]

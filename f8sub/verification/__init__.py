@@ -16,6 +16,7 @@ from ..core.hardware import is_capturing
 from ..ops.gemm import choose
 from ..ops.gemm.description import GemmRecipe, Operands
 from ..ops.static_scale import observer
+from .calls import following_calls
 from .graphs import watching_replays
 from .recompute import compared_pieces
 from .report import Tally, VerifyReport
@@ -45,7 +46,7 @@ def verify(
     _check_arguments(model, against, original, tolerance)
     checker, report = _Checker(Weights(model, original), against), VerifyReport(against)
     try:
-        with choose.watching(checker.see_product), watching_replays(checker.see_replay):
+        with choose.watching(checker.see_product), watching_replays(checker.see_replay), following_calls():
             yield report
     finally:
         checker.fill(report)

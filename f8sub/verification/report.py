@@ -17,8 +17,8 @@ class LayerError:
     """Errors are relative: 0.01 is 1%.
 
     Attributes:
-        name: The layer's.
-        error: Of the worst token or the worst output feature. Infinite for an unexpected NaN or infinity.
+        name: The layer's name.
+        error: The error of the worst token or output feature. It is infinite for an unexpected NaN or infinity.
         typical: The root mean square of the tokens' errors.
         tokens: How many rows of output were checked.
         non_finite: How many of them had NaN or infinity, expected or not.
@@ -39,7 +39,7 @@ class VerifyReport:
 
     Attributes:
         against: "reference" or "bf16".
-        layers: Worst first.
+        layers: The layers, worst first.
         unchecked: Why the check was incomplete, if it was.
     """
 

@@ -1,9 +1,8 @@
 """Telling which layers a product belongs to, from where its codes lie in memory.
 
-Hooks would not do: a compiled graph runs none, and a hook turns a fused layer back into the layers that it replaces.
+The running module cannot tell that: a compiled graph calls none, and a fused one multiplies by several layers' weights.
 """
 
-import inspect
 import itertools
 import weakref
 from collections import defaultdict
@@ -16,6 +15,7 @@ from torch import nn
 from ..core.formats import DENSE_DTYPES
 from ..models.slots import local_part
 from ..tensor import Float8Tensor
+from .calls import running_modules
 
 
 class Layer(NamedTuple):
@@ -80,7 +80,7 @@ class Weights:
         self._next_number = itertools.count(1)
 
     def pieces(self, codes: torch.Tensor) -> Iterator[Piece]:
-        """They cover the matrix `codes`. A fused product has several."""
+        """The pieces cover the matrix `codes`. A fused GEMM has several."""
         codes = codes if codes.untyped_storage() in self._held else _expert_copied_to(codes)
         storage, matrix, done = codes.untyped_storage(), _Stored.of(codes), 0
         if storage not in self._held:  # Also after the model has moved, or a weight was brought back from offloading.
@@ -94,10 +94,10 @@ class Weights:
                 yield Piece(layer, slice(done, rows.stop), view, dense)
                 done = rows.stop
         if done < len(codes):
-            yield Piece(self._stranger(codes), slice(done, None), _Stored.of(codes[done:]))
+            yield Piece(self._unheld_layer(codes), slice(done, None), _Stored.of(codes[done:]))
 
     def _look_through_models(self) -> None:
-        for model in [*_running_modules()[-1:], *([] if self._model is None else [self._model])]:
+        for model in [*running_modules()[:1], *([] if self._model is None else [self._model])]:
             keys_at = defaultdict(list)
             for key, weight in _float8_weights(model):
                 keys_at[weight.qdata.untyped_storage(), _Stored.of(weight.qdata)].append(key)
@@ -109,37 +109,27 @@ class Weights:
             self._held.update(found if model is self._model else {s: found[s] for s in found if s not in self._held})
 
     def _name(self, model: nn.Module, key: str) -> str:
-        """As in `quantize_`'s report. A model that was not given is named by its class."""
+        """The name is that in `quantize_`'s report. A model that was not given is named by its class."""
         kind, path = type(getattr(model, "_orig_mod", model)).__name__, f".{key}".removesuffix(".weight")
         return (path[1:] or kind) if model is self._model else kind + path.rstrip(".")
 
-    def _stranger(self, codes: torch.Tensor) -> Layer:
-        """For a weight that no model holds: a copy that a module made of its own, or a bare tensor."""
-        storage, size, running = codes.untyped_storage(), "×".join(map(str, codes.shape)), _running_modules()
-        if running and any("." not in key for key, _ in _float8_weights(running[0])):
-            for model in [*([] if self._model is None else [self._model]), running[-1]]:
+    def _unheld_layer(self, codes: torch.Tensor) -> Layer:
+        """Name a weight that no model holds: a copy that a module made of its own, or a bare tensor."""
+        storage, size, running = codes.untyped_storage(), "×".join(map(str, codes.shape)), running_modules()
+        if running and any("." not in key for key, _ in _float8_weights(running[-1])):
+            for model in [*([] if self._model is None else [self._model]), running[0]]:
                 for name, module in model.named_modules():
-                    if module is running[0]:
+                    if module is running[-1]:
                         return Layer(self._name(model, _uncompiled(f"{name}.<{size} copy>".lstrip("."))), id(model))
         if storage not in self._numbers:
             self._numbers[storage] = next(self._next_number)
         return Layer(f"weight {self._numbers[storage]} ({size})")
 
 
-def _running_modules() -> list[nn.Module]:
-    """The modules that this thread is calling, innermost first."""
-    modules, frame = [], inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is nn.Module._call_impl.__code__:
-            modules.append(frame.f_locals["self"])
-        frame = frame.f_back
-    return modules
-
-
 def _expert_copied_to(codes: torch.Tensor) -> torch.Tensor:
     """The running module's expert that has these codes, or else `codes`. Decoding gathers a copy for each token."""
     wanted = codes.view(torch.uint8)
-    for stack in (weight.qdata for module in _running_modules()[:1] for _, weight in _float8_weights(module)):
+    for stack in (weight.qdata for module in running_modules()[-1:] for _, weight in _float8_weights(module)):
         for experts in (stack, stack.mT) if stack.dim() == 3 and stack.device == codes.device else ():
             if experts.shape[1:] == codes.shape:
                 raw = experts.view(torch.uint8)

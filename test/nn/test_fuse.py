@@ -14,9 +14,9 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
 
 import f8sub
-from f8sub import Float8DynamicConfig, Float8WeightOnlyConfig, PerRow, dequantize_, fuse_, ops, quantize_
+from f8sub import Float8DynamicConfig, Float8WeightOnlyConfig, PerRow, dequantize_, fuse_, quantize_
 from f8sub.nn import joint
-from f8sub.ops.gemm import choose
+from f8sub.ops.gemm import choose, library
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 PER_ROW = Float8DynamicConfig(PerRow())
@@ -35,8 +35,8 @@ def products(monkeypatch):
         seen.append((len(operands.weight), recipe.prologue and recipe.prologue.kind))
         return run_gemm(recipe, operands)
 
-    for module in joint, choose, ops:
-        monkeypatch.setattr(module, "multiply", recorded)
+    for module in joint, choose, library:
+        monkeypatch.setattr(module, "run_gemm", recorded)
 
     def of(model, device="cpu"):
         seen.clear()

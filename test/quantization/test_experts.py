@@ -181,6 +181,22 @@ def test_each_expert_is_calibrated_on_its_own_tokens(implementation, observer, a
     )
 
 
+def test_every_batch_counts_where_transformers_picks_an_implementation_for_each(monkeypatch):
+    from transformers.integrations import moe
+
+    if "auto" not in moe.ALL_EXPERTS_FUNCTIONS:  # An older release gets a stand-in that also gathers small batches.
+        monkeypatch.setitem(moe.ExpertsInterface._global_mapping, "auto", moe.batched_mm_experts_forward)
+    else:
+        monkeypatch.setitem(moe._DEVICE_STRATEGIES, "cpu", lambda device: (3e12, True))  # As on an H100.
+    experts = mixture("mixtral").get_submodule(EXPERTS)
+    experts.config._experts_implementation = "auto"
+    quantize_(experts, Float8StaticConfig())
+    sizes = (1, 8.0), (300, 1.0)
+    calibrate_(experts, [(torch.full((n, 192), size), torch.zeros(n, 1).long(), torch.ones(n, 1)) for n, size in sizes])
+    torch.testing.assert_close(experts.gate_up_proj.activation_scale.flatten(), torch.full([4], 8 / 448))
+    assert experts.config._experts_implementation == "auto"
+
+
 @pytest.mark.parametrize(
     ("options", "filter_fn", "taken"),
     [

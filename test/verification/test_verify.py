@@ -239,6 +239,30 @@ def test_each_layer_has_its_own_line(mode):
     assert_only_wrong(report, wrong)
 
 
+@pytest.mark.filterwarnings("error:Using `torch.compile")
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_blocks_do_not_compile_a_model_again(is_warm):
+    (model, _), x, graphs = mlp(), torch.randn(3, 192), []
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    if is_warm:
+        compiled(x)
+    for _ in range(3):
+        with verify(tolerance=0) as report:
+            compiled(x)
+        assert set(errors_of(report)) == {"Sequential.0", "Sequential.2"}
+    assert len(graphs) == 1
+
+
+def test_a_module_that_raised_is_no_longer_running():
+    (first, _), (second, _) = mlp(), prepared(nn.Linear(192, 64))
+    with verify(tolerance=0) as report:
+        with pytest.raises(RuntimeError):
+            first(torch.randn(3, 7))
+        second(torch.randn(3, 192))
+    assert set(errors_of(report)) == {"Linear"} and not nn.modules.module._has_any_global_hook()
+
+
 def test_inductor(device):
     (model, original), x = mlp(device=device), torch.randn(20, 192, device=device)
     compiled = torch.compile(model, fullgraph=True)

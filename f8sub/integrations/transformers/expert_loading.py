@@ -13,6 +13,7 @@ from ...checkpoint.values import check_finite, read_codes, read_parts
 from ...core.scheme import Float8Spec, QuantParams, axes_of, is_plain
 from ...core.specs import Float8MMConfig
 from ...models.slots import WeightSlot
+from ...models.tables import TRANSPOSING_STEP
 from ...quantization import experts, parts
 from ...quantization.config import Config
 from ...tensor import Float8Tensor
@@ -77,7 +78,7 @@ class DenseExperts(NamedTuple):
 def take_float8_experts(
     modules: dict[str, StoredModule], dense: dict[str, Stored], meta_model: MetaModel
 ) -> dict[str, Float8Experts]:
-    """By their stack's key. They leave `modules`."""
+    """Take the float8 experts out of `modules`, and return them by their stack's key."""
     found: dict[str, Float8Experts] = {}
     for name, first in list(modules.items()):
         place = stack_holding(name, meta_model.stacks, meta_model.key_of) if name in modules else None
@@ -130,8 +131,8 @@ def _check_alike(first: Any, name: str, module: Any, dense: dict[str, Stored], s
 def dense_experts(
     slots: Iterable[WeightSlot], tensors: dict[str, Stored], meta_model: MetaModel, config: Config
 ) -> dict[str, DenseExperts]:
-    """By their stack's key, those of `slots` that the files hold expert by expert, or as one stack."""
-    wanted = {f"{slot.module_name}.{slot.attribute}" for slot in slots if slot.is_experts and "weight" in config._specs}
+    """Those of `slots` that the files hold expert by expert or as one stack, by their stack's key."""
+    wanted = {slot.key for slot in slots if slot.is_experts and "weight" in config._specs}
     sources: dict[str, list[Stored]] = {}
     for name, stored in tensors.items():
         if (key := meta_model.key_of(name)[0]) in wanted:
@@ -145,8 +146,8 @@ def dense_experts(
 
 def _dense(stack: Stack, sources: list[Stored], meta_model: MetaModel, spec: Float8Spec) -> DenseExperts | None:
     slot, first, by_name = stack.slot, sources[0], {stored.name: stored for stored in sources}
-    if len(sources) == 1 and (is_turned := _is_turned(first, slot, meta_model)) is not None:
-        layers = matrices_in(first, slot.is_transposed != is_turned, len(stack.leaves))
+    if len(sources) == 1 and (transposes := _loads_transposed(first, slot, meta_model)) is not None:
+        layers = matrices_in(first, slot.is_transposed != transposes, len(stack.leaves))
         return DenseExperts(stack, layers, slot.module_name, [first.name], spec)
     place = stack_holding(first.name.removesuffix(".weight"), meta_model.stacks, meta_model.key_of)
     if place is None or stack.converter is None:
@@ -159,13 +160,13 @@ def _dense(stack: Stack, sources: list[Stored], meta_model: MetaModel, spec: Flo
     return DenseExperts(stack, layers, place[1], list(by_name), spec)
 
 
-def _is_turned(stored: Stored, slot: WeightSlot, meta_model: MetaModel) -> bool | None:
+def _loads_transposed(stored: Stored, slot: WeightSlot, meta_model: MetaModel) -> bool | None:
     """Whether transformers transposes each expert of a whole stack. None if it does anything else."""
     converter = meta_model.converter_of(stored.name)
     if converter is None:
         return False if stored.shape == slot.shape else None
     step, *others = converter.operations
-    if others or type(step).__name__ != "Transpose" or {step.dim0, step.dim1} != {1, 2}:
+    if others or type(step).__name__ != TRANSPOSING_STEP or {step.dim0, step.dim1} != {1, 2}:
         return None
     if step.check_dims and stored.shape == slot.shape:
         return False

@@ -1,9 +1,15 @@
 """The names under which a checkpoint holds a model's experts: one linear layer for each expert and section."""
 
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
-from ...models.slots import EXPERT_WEIGHTS, WeightSlot, expert_slots
+from ...models.slots import WeightSlot, expert_slots
+from ...models.tables import EXPERTS, JOINED_WEIGHTS, STACKING_STEPS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import WeightTransform
 
 _EXPERT_LAYER = re.compile(r"(?P<prefix>.+)\.(?P<index>0|[1-9]\d{0,8})(\.(?P<leaf>[^.\d][^.]*))?")
 
@@ -11,11 +17,11 @@ _EXPERT_LAYER = re.compile(r"(?P<prefix>.+)\.(?P<index>0|[1-9]\d{0,8})(\.(?P<lea
 class Stack(NamedTuple):
     slot: WeightSlot
     leaves: list[str]  # The last part of each section's name, such as w1 and w3.
-    converter: Any  # The rule by which transformers stacks such layers. None if it loads only whole stacks.
+    converter: "WeightTransform | None"  # transformers' rule for stacking such layers, if it has one.
 
     @property
     def key(self) -> str:
-        return f"{self.slot.module_name}.{self.slot.attribute}"
+        return self.slot.key
 
     @property
     def layer_shape(self) -> tuple[int, int]:
@@ -23,13 +29,13 @@ class Stack(NamedTuple):
         return outputs // len(self.leaves), inputs
 
     def names(self, prefix: str) -> list[list[str]]:
-        """By expert and section. `prefix` stands for the module."""
+        """The layers' names in the files, by expert and section. `prefix` stands for the module."""
         experts = range(self.slot.shape[0])
         return [[f"{prefix}.{index}.{leaf}".removesuffix(".weight") for leaf in self.leaves] for index in experts]
 
 
-def stacks_of(model: Any) -> dict[str, Stack]:
-    """By their keys in the state dict."""
+def stacks_of(model: "PreTrainedModel") -> dict[str, Stack]:
+    """The model's stacks of experts, by their keys in the state dict."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     slots = expert_slots(model)
@@ -37,12 +43,12 @@ def stacks_of(model: Any) -> dict[str, Stack]:
     return {stack.key: stack for stack in (_stack(slot, rules) for slot in slots)}
 
 
-def _only_stacks(rule: Any) -> bool:
+def _only_stacks(rule: "WeightTransform") -> bool:
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in getattr(rule, "operations", ())]
-    return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+    return steps in STACKING_STEPS
 
 
-def _stack(slot: WeightSlot, rules: list[Any]) -> Stack:
+def _stack(slot: WeightSlot, rules: list["WeightTransform"]) -> Stack:
     plain = Stack(slot, _plain_leaves(slot), None)
     for rule in () if slot.is_transposed else rules:
         leaves = [pattern.replace("\\", "").split(".")[-2] for pattern in rule.source_patterns]
@@ -52,15 +58,16 @@ def _stack(slot: WeightSlot, rules: list[Any]) -> Stack:
 
 
 def _plain_leaves(slot: WeightSlot) -> list[str]:
-    """As llm-compressor names them, whatever the model."""
-    return ["gate_proj", "up_proj"] if slot.sections == 2 else [slot.attribute]
+    return list(JOINED_WEIGHTS[slot.attribute]) if slot.sections > 1 else [slot.attribute]
 
 
-def stack_holding(name: str, stacks: dict[str, Stack], key_of: Any) -> tuple[Stack, str] | None:
-    """For a layer's name in the files: its stack, with the leaves that they use, and the prefix."""
+def stack_holding(
+    name: str, stacks: dict[str, Stack], key_of: Callable[[str], tuple[str | None, bool]]
+) -> tuple[Stack, str] | None:
+    """The stack that a layer of the files belongs to, with the leaves that the files use, and the layer's prefix."""
     if not stacks or (match := _EXPERT_LAYER.fullmatch(name)) is None:
         return None
-    keys = (key_of(f"{match['prefix']}.{attribute}")[0] for attribute in EXPERT_WEIGHTS)
+    keys = (key_of(f"{match['prefix']}.{attribute}")[0] for attribute in EXPERTS.weights)
     for stack in (stacks[key] for key in keys if key in stacks):
         for leaves in stack.leaves, _plain_leaves(stack.slot):
             if (match["leaf"] or "weight") in leaves:

@@ -22,7 +22,7 @@ from ...core.formats import check_dense_dtype
 from ...core.scheme import Float8Spec, is_plain
 from ...core.specs import Float8MMConfig, checked_mm_config, is_emulated
 from ...models.attention import head_counts
-from ...models.slots import WeightSlot, slots_of
+from ...models.slots import WeightSlot, parameter_slots, slots_of
 from ...nn import simulated
 from ...quantization import parts, selection
 from ...quantization.config import Config, check_config
@@ -104,7 +104,7 @@ def load_pretrained(
 
 
 def _placed(stored: dict[str, StoredModule], meta_model: MetaModel) -> dict[str, StoredModule]:
-    """By their names in the model."""
+    """Key the stored modules by their names in the model, and check that they fit there."""
     modules, unused = {}, []
     for name, module in stored.items():
         if module.weight is not None and meta_model.key_of(f"{name}.weight")[1]:
@@ -205,20 +205,20 @@ def _with_dense_tensors(
     return model
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _are_equal(first: StoredModule, second: StoredModule) -> bool:
     """Whether two ends of a tie were written with the same float8 weight."""
     ours, theirs = (read_parts(module).get("weight") for module in (first, second))
     if ours is None or theirs is None or ours.spec != theirs.spec or not is_plain(ours.spec):
         return False
-    codes = [read_codes(module.weight, ours).view(torch.uint8) for module in (first, second)]
+    codes = [read_codes(module.weight, ours).view(torch.uint8) for module in (first, second) if module.weight]
     return torch.equal(ours.scale, theirs.scale) and torch.equal(*codes)  # type: ignore[arg-type]
 
 
 def _holders(model: nn.Module) -> dict[int, list[WeightSlot]]:
     holders = defaultdict(list)
     for name, module in model.named_modules():
-        for attribute, parameter in module._parameters.items():
-            holders[id(parameter)].append(WeightSlot(name, module, attribute))
+        for slot in parameter_slots(module, name):
+            holders[id(slot.weight)].append(slot)
     return holders
 
 

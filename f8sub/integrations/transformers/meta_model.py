@@ -92,7 +92,7 @@ class MetaModel:
         return name if key is None or is_converted else key
 
     def module_name(self, name: str) -> str | None:
-        """For a layer's or an attention module's name in the files."""
+        """The model's name for a layer or an attention module of the files."""
         keys = (self.key_of(f"{name}.{leaf}") for leaf in ("weight", "k_scale"))
         return next((key.rpartition(".")[0] for key, is_converted in keys if key and not is_converted), None)
 
@@ -106,7 +106,7 @@ class MetaModel:
         return None if own is None else Identity.of(self.modules[own], own, name)
 
     def check_tensors(self, tensors: dict[str, Stored], already_found: Iterable[str] = ()) -> None:
-        """That each has its shape, and that nothing would be left to a random start."""
+        """Check that each tensor has its shape, and that no weight would keep its random initial values."""
         found, converted = set(already_found), defaultdict(list)
         for name, stored in tensors.items():
             key, is_converted = self.key_of(name)
@@ -133,7 +133,7 @@ class MetaModel:
         return ({key} | {key.replace(first, part) for first, *parts in splits for part in parts}) & self.state.keys()
 
     def _is_optional(self, key: str) -> bool:
-        """Fixed tables, and buffers that a model says it can do without."""
+        """A checkpoint may lack fixed tables, and buffers that the model says it can do without."""
         patterns = () if isinstance(self.state[key], nn.Parameter) else self.model._keys_to_ignore_on_load_missing or ()
         is_counter = key.endswith("num_batches_tracked")
         return (
@@ -149,7 +149,7 @@ class MetaModel:
 
 
 def as_stored(spec: Float8Spec, slot: WeightSlot) -> Float8Spec:
-    """A Conv1D weight is [K, N] in a file, so its blocks are turned as well, and are then no MX blocks."""
+    """A Conv1D weight is [K, N] in a file, so its blocks are transposed as well, and are then no MX blocks."""
     blocks = [axis.block for axis in axes_of(spec, "weight")]
     return spec_of_blocks(blocks[:: -1 if slot.is_transposed else 1], slot.weight.shape, spec.dtype, spec.mx_rule)
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -27,6 +27,9 @@ from ...tensor import Float8Tensor
 from .expert_names import Stack, stacks_of
 from .meta_model import import_transformers
 from .module_info import describe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 SHARD_SIZE = "5GB"
 
@@ -118,7 +121,9 @@ def _codes_of(model: nn.Module, name: str, found: dict[str, QuantParams]) -> tor
     return (module.codes if "weight" in parts.quantizers_of(module) else module.weight).qdata
 
 
-def _expert_layers(model: Any, keeps_names: bool) -> Iterator[tuple[Stack, str, torch.Tensor, dict[str, QuantParams]]]:
+def _expert_layers(
+    model: "PreTrainedModel", keeps_names: bool
+) -> Iterator[tuple[Stack, str, torch.Tensor, dict[str, QuantParams]]]:
     """Each section of each float8 expert: its stack, its name in the files, its codes and its parts."""
     for stack in (stack for stack in stacks_of(model).values() if stack.slot.is_quantized):
         prefix = stack.slot.module_name
@@ -147,13 +152,15 @@ def _tensors_of(name: str, codes: torch.Tensor | None, found: dict[str, QuantPar
                 yield Pending.of(f"{name}.{key}_{leaf}", tensor.view(torch.uint8) if tensor.dtype == E8M0 else tensor)
 
 
-def _has_all_ties(model: Any) -> bool:
+def _has_all_ties(model: "PreTrainedModel") -> bool:
     """Quantizing one end of a tie parts it. A config has only one switch for them all."""
     state = model.state_dict(keep_vars=True)
     return all(end in state and state[end] is state.get(other) for end, other in model.all_tied_weights_keys.items())
 
 
-def _dense_tensors(model: Any, quantized: Mapping[str, object], has_all_ties: bool) -> dict[str, torch.Tensor]:
+def _dense_tensors(
+    model: "PreTrainedModel", quantized: Mapping[str, object], has_all_ties: bool
+) -> dict[str, torch.Tensor]:
     left_out = {*(model._keys_to_ignore_on_save or ()), *(model.all_tied_weights_keys if has_all_ties else ())}
     modules, dense = dict(model.named_modules(remove_duplicate=False)), {}
     for key, tensor in model.state_dict().items():
@@ -164,7 +171,7 @@ def _dense_tensors(model: Any, quantized: Mapping[str, object], has_all_ties: bo
     return dense
 
 
-def _keeps_names(model: Any, quantized: Mapping[str, object]) -> bool:
+def _keeps_names(model: "PreTrainedModel", quantized: Mapping[str, object]) -> bool:
     """Whether tensors get the names of the model's original files: not if a quantized module has another one there.
 
     transformers does not convert the dtype of a scale that it renames, and then cannot run float32 ones.
@@ -174,13 +181,13 @@ def _keeps_names(model: Any, quantized: Mapping[str, object]) -> bool:
     return _under_original_names(model, markers).keys() == markers.keys()
 
 
-def _under_original_names(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _under_original_names(model: "PreTrainedModel", tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, dict(tensors))
 
 
-def _config_of(model: Any, has_all_ties: bool) -> dict[str, Any]:
+def _config_of(model: "PreTrainedModel", has_all_ties: bool) -> dict[str, Any]:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     if not has_all_ties:
@@ -192,7 +199,7 @@ def _config_of(model: Any, has_all_ties: bool) -> dict[str, Any]:
     return settings
 
 
-def _companions_of(model: Any, has_tokenizer: bool) -> dict[str, Path]:
+def _companions_of(model: "PreTrainedModel", has_tokenizer: bool) -> dict[str, Path]:
     """The files beside the weights that the model was loaded from."""
     source, revision = getattr(model, "_loaded_from", (model.name_or_path, getattr(model.config, "_commit_hash", None)))
     patterns = folders.OTHER_COMPANIONS if has_tokenizer else folders.COMPANION_FILES
@@ -200,9 +207,24 @@ def _companions_of(model: Any, has_tokenizer: bool) -> dict[str, Path]:
         return {}
     try:
         is_remote = folders.is_hub_name(source)
+        if is_remote and revision is None and (revision := _only_cached_revision(source)) is None and not has_tokenizer:
+            warnings.warn(
+                f"transformers does not record which revision of {source} it loaded, so the tokenizer and chat "
+                "template are those of main. For another revision's, pass tokenizer=, or use f8sub.load_pretrained.",
+                stacklevel=3,
+            )
         folder = folders.download(source, revision, patterns) if is_remote else folders.local_folder(source)
     except CheckpointError as error:
         if not has_tokenizer:
             warnings.warn(f"Saving without a tokenizer; pass tokenizer=. {error}", stacklevel=3)
         return {}
     return folders.files_matching(folder, patterns)
+
+
+def _only_cached_revision(name: str) -> str | None:
+    """A model's weights pass through the hub's cache, so if only one revision has weights there, it is the model's."""
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    commits = {file.parent.name for pattern in ("*/*.safetensors", "*/*.bin") for file in snapshots.glob(pattern)}
+    return commits.pop() if len(commits) == 1 else None
