@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from .._torch import DisableTorchFunctionSubclass, is_alias_of, tree_map_only
 from ..core.granularity import PerTensor
 from ..tensor import Float8Tensor
 from .base import ManagedLayer
@@ -50,10 +50,10 @@ class _ReadOnly(torch.Tensor):
             raise RuntimeError("A weight with zero points or a column order cannot be written; call dequantize_ first")
 
         def guarded(result: torch.Tensor) -> torch.Tensor:
-            is_view = type(first) is cls and torch._C._is_alias_of(result, first)  # type: ignore[attr-defined]
+            is_view = type(first) is cls and is_alias_of(result, first)
             return result.as_subclass(cls) if is_view else result
 
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
             return result if isinstance(result, torch.Size) else tree_map_only(torch.Tensor, guarded, result)
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from .._torch import tree_map_only
 from ..core import numerics
 from ..core.grid import WHOLE, Axis
 from ..core.scheme import ATTENTION_PARTS
