@@ -162,9 +162,10 @@ def test_an_op_has_only_gained_trailing_optional_arguments(old):
 @pytest.mark.parametrize("name", ["fused_static", "coded"])
 def test_a_pickled_model_opens_in_a_process_that_has_not_imported_f8sub(name, tmp_path):
     script = f"""
-        import torch
+        import runpy, torch
 
         model = torch.load({str(GOLDEN / f"{name}.pt")!r}, weights_only=False)
+        runpy.run_path({uses.__file__!r})["completed"](model)
         with torch.no_grad():
             torch.save(model(torch.tensor({IDS.tolist()})).logits, "logits.pt")
     """

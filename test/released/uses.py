@@ -15,7 +15,18 @@ PREFILLED = 3  # The tokens that a pickled cache holds.
 
 
 def unpickled(name):
-    return torch.load(GOLDEN / f"{name}.pt", weights_only=False)
+    return completed(torch.load(GOLDEN / f"{name}.pt", weights_only=False))
+
+
+def completed(loaded):
+    """A later transformers adds attributes in its constructors, which no pickle of its classes has, dense or not."""
+    if type(loaded).__module__.startswith("transformers.models."):
+        with torch.device("meta"):
+            fresh = dict(type(loaded)(copy.deepcopy(loaded.config)).named_modules())
+        for path, module in loaded.named_modules():
+            if type(module) is type(fresh.get(path)):
+                vars(module).update(vars(fresh[path]) | vars(module))
+    return loaded
 
 
 @torch.no_grad()
