@@ -10,7 +10,7 @@ from types import ModuleType
 # A path that leads to None was a package.
 MOVED = {
     "attention": None,
-    "attention.scales": "nn.cache_scales",
+    "attention.scales": "nn.quantizer",
     "backends": None,
     "backends.choose": "ops.gemm.choose",
     "config": "quantization.config",
@@ -30,7 +30,8 @@ MOVED = {
     "simulated": "nn.simulated",
     "specs": "core.specs",
 }
-_RENAMED = {"WeakModule": "Parent"}  # The present name, and the one in pickles.
+# Each present name, and the one in pickles.
+_RENAMED = {"WeakModule": "Parent", "bind_cache_scales": "offer_scales"}
 _PREFIX = f"{__package__}."
 
 

@@ -57,7 +57,7 @@ SAVED = {
     "f8sub.nn.parent": ["WeakModule"],
     "f8sub.quantization.save_guard": ["SaveGuard"],
     "f8sub.core.scheme": ["Float8Spec"],
-    "f8sub.nn.quantizer": ["Float8Quantizer"],
+    "f8sub.nn.quantizer": ["Float8Quantizer", "bind_cache_scales"],
     "f8sub.nn.simulated": ["CodedEmbedding", "CodedLinear", "SimulatedLinear"],
 }
 
@@ -140,6 +140,7 @@ def test_a_saved_model_names_only_what_stays_in_place():
     uneven = f8sub.Float8Spec(symmetric=False)
     f8sub.quantize_(model, f8sub.Float8SchemeConfig(uneven, uneven, uneven, targets=["lm_head", "Embedding"]))
     f8sub.quantize_(model, f8sub.Float8SchemeConfig(output=uneven, targets="model.layers.0.mlp.down_proj"))
+    f8sub.quantize_(model, f8sub.Float8SchemeConfig(input=f8sub.Float8Spec("tensor"), targets="LlamaAttention"))
     torch.save(model, file)
     with zipfile.ZipFile(file) as archive:
         opcodes = pickletools.genops(archive.read("archive/data.pkl"))

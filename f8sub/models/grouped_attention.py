@@ -5,7 +5,6 @@ each query head of a group. At batch 32 that takes longer than the layer's four 
 """
 
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -13,9 +12,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .attention import uses_attention_table
-
 _NAME = "f8sub_grouped_sdpa"
+# In some releases these compare their implementation's name with "sdpa", so they must see the real one.
+READS_IMPLEMENTATION = ("MiniMaxM3VLAttention",)
 
 
 class GroupingConfig:
@@ -46,10 +45,10 @@ class GroupingConfig:
 
 
 def group_heads_(attention: Any) -> bool:
-    """Whether the module has groups of query heads, and its forward code leaves SDPA to transformers' table."""
-    if not uses_attention_table(attention) or getattr(attention, "num_key_value_groups", 1) == 1:
-        return False
-    if "sdpa" in inspect.unwrap(type(attention).forward).__code__.co_consts:
+    """Whether the module has groups of query heads. Only transformers' own classes are known to take a stand-in."""
+    is_stock = type(attention).__module__.startswith("transformers.models.") and hasattr(attention, "config")
+    has_groups = getattr(attention, "num_key_value_groups", 1) != 1
+    if not (is_stock and has_groups) or type(attention).__name__ in READS_IMPLEMENTATION:
         return False
     if type(attention.config) is not GroupingConfig:
         attention.config = GroupingConfig(attention.config)

@@ -18,8 +18,8 @@ from ..core.specs import Prologue
 from ..tensor import Float8Tensor
 from . import joint, packing
 from .base import OWN_HOOK_ID, ManagedLayer
-from .cache_scales import offer_scales
 from .parent import WeakModule
+from .quantizer import bind_cache_scales, upgrade_old_pickles
 
 _OUTPUT_RECORDER = "transformers.utils.output_capturing"  # Its hooks stay for good, and never read an input.
 
@@ -147,7 +147,7 @@ def parameters_of(linears: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 def is_hooked(module: nn.Module) -> bool:
     before, hooks = module._forward_pre_hooks, module._forward_hooks
-    if "forward" in module.__dict__ or (before and any(hook is not offer_scales for hook in before.values())):
+    if "forward" in module.__dict__ or (before and any(hook is not bind_cache_scales for hook in before.values())):
         return True
     return bool(hooks) and any(getattr(hook, "__module__", None) != _OUTPUT_RECORDER for hook in hooks.values())
 
@@ -165,7 +165,7 @@ def _can_bypass(x: torch.Tensor, weights: Sequence[torch.Tensor], vectors: Seque
         return False
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     for hooks in _torch.global_hooks, _torch.global_pre_hooks:
-        if hooks and list(hooks) != [OWN_HOOK_ID]:
+        if hooks and any(key != OWN_HOOK_ID and hook is not upgrade_old_pickles for key, hook in hooks.items()):
             return False
     return not (is_transformed or x.is_nested)
 

@@ -1,15 +1,17 @@
 """Simulating in plain torch what no Float8Tensor holds: zero points, column orders and activations outside a GEMM."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ..core import numerics
 from ..core.formats import FORMATS, SMALLEST_SCALE
 from ..core.grid import Grid
-from ..core.scheme import Float8Spec, QuantParams, axes_of, rule_of, stored_shape
+from ..core.scheme import ATTENTION_PARTS, LAYER_PARTS, Float8Spec, QuantParams, axes_of, rule_of, stored_shape
 
 
 class Float8Quantizer(nn.Module):
@@ -18,6 +20,7 @@ class Float8Quantizer(nn.Module):
     scale: Any
     zero_point: Any
     g_idx: Any
+    is_bound = False  # Whether its attention module is known to have the hook `bind_cache_scales`.
 
     def __init__(self, name: str, part: QuantParams, shape: Sequence[int], device: torch.device) -> None:
         super().__init__()
@@ -86,6 +89,11 @@ class Float8Quantizer(nn.Module):
         if self.scale is not None and f"{prefix}scale" in state_dict and not self.scale.is_meta:
             self.is_set = bool(self.scale.any())
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        if self.part in ATTENTION_PARTS and not self.spec.dynamic and not self.is_bound:
+            _await_upgrade(self)
+
     def extra_repr(self) -> str:
         return repr(self.spec)
 
@@ -104,3 +112,75 @@ def fit_range(below: torch.Tensor, above: torch.Tensor, spec: Float8Spec) -> tup
     scale = numerics.scale_for(below / 2 + above / 2, spec.dtype)
     zero = torch.where(scale > SMALLEST_SCALE, below / scale - largest, 0)
     return scale, zero.clamp(-largest, largest).to(spec.dtype).float()
+
+
+Quantizers = dict[str, Float8Quantizer]
+
+
+def quantizers_of(module: nn.Module, parts: Sequence[str] = (*LAYER_PARTS, *ATTENTION_PARTS)) -> Quantizers:
+    children = {part: module._modules.get(f"{part}_quantizer") for part in parts}
+    return {part: child for part, child in children.items() if isinstance(child, Float8Quantizer)}
+
+
+def _static_qkv_quantizers(attention: nn.Module) -> Quantizers:
+    return {part: q for part, q in quantizers_of(attention, ATTENTION_PARTS).items() if not q.spec.dynamic}
+
+
+class TakesScales:
+    """A KV cache that can use an attention module's static scales."""
+
+    def with_scales(self, layer_idx: int | None, quantizers: Quantizers) -> "TakesScales":
+        """A view of this cache whose updates of that layer use these quantizers."""
+        raise NotImplementedError
+
+
+def bind_cache_scales(
+    attention: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    """A pre-hook that gives one call a view of the cache with this module's scales, and changes nothing in the cache.
+
+    transformers tells a cache only a layer's index. Saved models name this hook, so it cannot move.
+    """
+    scales = getattr(attention, "layer_idx", None), _static_qkv_quantizers(attention)
+
+    def bound(argument: object) -> object:
+        return argument.with_scales(*scales) if isinstance(argument, TakesScales) else argument
+
+    return tuple(bound(argument) for argument in args), {name: bound(argument) for name, argument in kwargs.items()}
+
+
+def update_hook_(attention: nn.Module) -> None:
+    """Leave the module with `bind_cache_scales` if it has static q, k or v scales, and else without it."""
+    for key in [key for key, hook in attention._forward_pre_hooks.items() if hook is bind_cache_scales]:
+        del attention._forward_pre_hooks[key], attention._forward_pre_hooks_with_kwargs[key]
+    if quantizers := _static_qkv_quantizers(attention):
+        attention.register_forward_pre_hook(bind_cache_scales, with_kwargs=True)
+    for quantizer in quantizers.values():
+        quantizer.is_bound = True
+        _unbound.discard(quantizer)
+
+
+_unbound: weakref.WeakSet[Float8Quantizer] = weakref.WeakSet()
+_searched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_upgrade_handles: list[RemovableHandle] = []
+
+
+def _await_upgrade(quantizer: Float8Quantizer) -> None:
+    """An old pickle may lack `bind_cache_scales`. A quantizer cannot reach its parent, but torch's global hook can."""
+    _unbound.add(quantizer)
+    _searched.clear()
+    if not _upgrade_handles:
+        _upgrade_handles.append(nn.modules.module.register_module_forward_pre_hook(upgrade_old_pickles))
+
+
+def upgrade_old_pickles(model: nn.Module, args: tuple[object, ...]) -> None:
+    """A global pre-hook that completes an old model at its first call. It reads no tensor, and leaves when done."""
+    if torch.compiler.is_compiling():
+        return
+    if isinstance(model, Hashable) and model not in _searched:  # Other models must not pay for a search on each call.
+        _searched.add(model)
+        for module in model.modules():
+            if any(quantizer in _unbound for quantizer in _static_qkv_quantizers(module).values()):
+                update_hook_(module)
+    while _upgrade_handles and not _unbound:
+        _upgrade_handles.pop().remove()

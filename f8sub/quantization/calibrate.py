@@ -12,6 +12,7 @@ from .._torch import tree_map_only
 from ..core import numerics
 from ..core.grid import WHOLE, Axis
 from ..core.scheme import ATTENTION_PARTS
+from ..models.attention import observing_attention
 from ..models.slots import check_model, device_of, expert_slots, local_part
 from ..models.tables import IN_PLACE_EXPERTS
 from ..nn.base import ManagedLayer
@@ -19,7 +20,6 @@ from ..nn.quantizer import Float8Quantizer, cell_range, fit_range
 from ..ops.static_scale import observer
 from ..tensor import Float8Tensor
 from . import parts
-from .attention_states import observing_attention
 from .report import grouped_names
 
 
@@ -160,7 +160,7 @@ def _placed_like(scale: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:
 
 
 def _watch_quantizers(model: nn.Module, stack: ExitStack) -> list[_Statistic]:
-    statistics = []
+    statistics, attention = [], {}
     for name, module in model.named_modules():
         waiting = {
             part: quantizer
@@ -172,7 +172,8 @@ def _watch_quantizers(model: nn.Module, stack: ExitStack) -> list[_Statistic]:
             statistics.append(watch(f"the {part} of {name or 'the model'}", module, quantizer))
             stack.callback(setattr, quantizer, "observe", None)
         if waiting.keys() & set(ATTENTION_PARTS):
-            stack.enter_context(observing_attention(module))
+            attention[name or "The model"] = module
+    stack.enter_context(observing_attention(attention))
     return statistics
 
 

@@ -15,8 +15,6 @@ from .. import ops
 from ..core import numerics
 from ..core.grid import WHOLE, Axis, Grid
 from ..core.scheme import (
-    ATTENTION_PARTS,
-    LAYER_PARTS,
     Float8Spec,
     QuantParams,
     activation_of,
@@ -30,8 +28,7 @@ from ..core.specs import Float8MMConfig, MxRule, checked_mm_config
 from ..models.attention import head_counts
 from ..models.slots import WeightSlot, device_of, local_part
 from ..nn import simulated
-from ..nn.cache_scales import update_hook_
-from ..nn.quantizer import Float8Quantizer
+from ..nn.quantizer import Float8Quantizer, quantizers_of, update_hook_
 from ..ops.gemm.description import why_x_stays_dense
 from ..tensor.float8_tensor import Float8Tensor, fresh, native_codes
 
@@ -113,11 +110,6 @@ def clear_activations_(module: nn.Module) -> None:
         delattr(module, f"{name}_quantizer")
     update_hook_(module)
     simulated.update_class_(module)
-
-
-def quantizers_of(module: nn.Module) -> dict[str, Float8Quantizer]:
-    children = {name: module._modules.get(f"{name}_quantizer") for name in (*LAYER_PARTS, *ATTENTION_PARTS)}
-    return {name: child for name, child in children.items() if isinstance(child, Float8Quantizer)}
 
 
 def parts_of(module: nn.Module) -> dict[str, QuantParams]:

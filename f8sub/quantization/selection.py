@@ -11,12 +11,12 @@ from typing import NamedTuple
 from torch import nn
 
 from ..core.scheme import Float8Spec, check_spec
-from ..models.attention import is_attention, uses_attention_table
+from ..models.attention import check_observable, is_attention
 from ..models.defaults import Defaults
 from ..models.slots import FilterFn, WeightSlot, expert_slots, slots_of, why_impossible
-from ..nn.quantizer import Float8Quantizer
+from ..nn.quantizer import Float8Quantizer, quantizers_of
 from .config import Config, Float8DynamicConfig, Float8SchemeConfig, Float8WeightOnlyConfig, MXFP8Config
-from .parts import needs_quantizers, quantizers_of
+from .parts import needs_quantizers
 from .report import grouped_names
 
 
@@ -100,8 +100,8 @@ def select(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) 
     if not isinstance(config, Float8SchemeConfig):
         attention, spec = _attention_of_preset(config, modules, slots)
     for name, module in attention.items():
-        if spec is not None and not spec.dynamic and not uses_attention_table(module):
-            raise ValueError(f"{name} does not use transformers' attention interface, so q, k and v cannot be observed")
+        if spec is not None and not spec.dynamic:
+            check_observable(name, module)
     return Selection(slots, attention, spec, skipped | _left_with_a_warning(others, config))
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 
-from .. import ops
+from .. import _torch, ops
 from ..core import numerics
 from ..core.grid import Axis
 from ..ops.attention.reference import hides
@@ -24,15 +23,14 @@ def attend(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> torch.Tensor:
-    """SDPA over a cache, as `ops` defines one. Query heads share its heads in groups."""
+    """Run SDPA over the keys' codes and scales and the values'. Query heads share their heads in groups."""
     query = _autocast(query)
     if attn_mask is not None:
         attn_mask = attn_mask if attn_mask.dtype == torch.float32 else _autocast(attn_mask)
         attn_mask = _checked_mask(attn_mask, (*query.shape[:3], cache[0].shape[2]), query.dtype, is_causal)
     needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (query, attn_mask))
-    needs_gradient |= forward_ad._current_level >= 0  # Else the op would give tangents of zero.
-    is_step = query.shape[2] == 1 and query.numel() > 0 and cache[0].numel() > 0
-    if is_step and not (is_causal or dropout_p or needs_gradient):
+    needs_gradient |= _torch.has_tangents()  # Else the op would give tangents of zero.
+    if _is_step(query, cache) and not (is_causal or dropout_p or needs_gradient):
         return ops.decode(query, *cache, attn_mask, 1 / math.sqrt(query.shape[3]) if scale is None else scale)
     if is_causal:  # No query sees later keys, and torch's fast kernels want as many keys as queries.
         cache = [part[:, :, : query.shape[2]] for part in cache]
@@ -50,14 +48,12 @@ def attend(
 
 
 def _autocast(tensor: torch.Tensor) -> torch.Tensor:
-    is_cast = torch._C._is_any_autocast_enabled() and tensor.is_floating_point() and tensor.dtype != torch.float64
-    if is_cast and torch.is_autocast_enabled(kind := tensor.device.type):
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+    dtype = _torch.autocast_dtype(tensor)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
 def _checked_mask(mask: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, is_causal: bool) -> torch.Tensor:
-    """The mask with four dimensions."""
+    """Check the mask, and return it with four dimensions."""
     if is_causal:
         raise ValueError("Pass attn_mask or is_causal=True, not both")
     if mask.dtype not in (torch.bool, torch.float32, dtype):
@@ -71,7 +67,7 @@ def _checked_mask(mask: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, 
 
 
 def _codes_and_scales(states: Any) -> tuple[torch.Tensor, ...]:
-    """Half of a cache; or nothing, unless `states` has four dimensions and one scale for each head of a token."""
+    """The result is empty unless `states` has four dimensions and one scale for each head of a token."""
     if not isinstance(states, Float8Tensor) or states.qdata.dim() != 4 or states.scale.shape[3] != 1:
         return ()
     axes = states._grid.axes
@@ -85,6 +81,35 @@ def _is_cache_of(query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, 
     if query.dim() != 4 or keys.shape[:3] != values.shape[:3] or (query.shape[0], query.shape[3]) != (batch, head_size):
         return False
     return heads in (1, query.shape[1]) or (enable_gqa and heads > 0 and query.shape[1] % heads == 0)
+
+
+def _cache_of(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, enable_gqa: bool
+) -> tuple[torch.Tensor, ...] | None:
+    """The keys' codes and scales and the values', or None if `attend` cannot take these operands."""
+    cache = *_codes_and_scales(key), *_codes_and_scales(value)
+    is_uniform = query.dtype == key.dtype == value.dtype or _torch.is_any_autocast_enabled()
+    return cache if len(cache) == 4 and is_uniform and _is_cache_of(query, cache[0], cache[2], enable_gqa) else None
+
+
+def _is_step(query: torch.Tensor, cache: Sequence[torch.Tensor]) -> bool:
+    return query.shape[2] == 1 and query.numel() > 0 and cache[0].numel() > 0
+
+
+def decode_operands(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> tuple[torch.Tensor, tuple[torch.Tensor, ...], None]:
+    """The query, the cache and the mask that SDPA gives to the decode op in an unmasked call with shared heads."""
+    query = _dense(query)
+    cache = _cache_of(query, key, value, enable_gqa=True)
+    if cache is None or not _is_step(query, cache):
+        got = ", ".join(f"{tuple(tensor.shape)} of {tensor.dtype}" for tensor in (query, key, value))
+        raise ValueError(
+            "A decoding step needs a query of [batch, heads, 1, head size], and Float8Tensor keys and values of its "
+            "dtype, batch and head size, whose heads divide its own and whose scales do not change within a head; "
+            f"got {got}. SDPA gives other operands to torch's attention, dequantized."
+        )
+    return _autocast(query), cache, None
 
 
 def _dense(tensor: Any) -> Any:
@@ -105,11 +130,9 @@ def _sdpa(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     query, attn_mask = _dense(query), _dense(attn_mask)
-    cache = *_codes_and_scales(key), *_codes_and_scales(value)
-    is_uniform = query.dtype == key.dtype == value.dtype or torch._C._is_any_autocast_enabled()
     if type(attn_mask).__module__ == "torch.nn.attention.bias":  # It holds no values, and has its own handler.
         function = attn_mask._dispatch  # type: ignore[union-attr]
-    elif len(cache) == 4 and is_uniform and _is_cache_of(query, cache[0], cache[2], enable_gqa):
+    elif (cache := _cache_of(query, key, value, enable_gqa)) is not None:
         return attend(query, cache, attn_mask, dropout_p, is_causal, scale)
     dense = query, _dense(key), _dense(value)
     return function(*dense, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

@@ -1,6 +1,7 @@
 """Float8KVCache under transformers' models, against a dense cache that rounds as it should."""
 
 import copy
+import gc
 import io
 import os
 from pathlib import Path
@@ -15,16 +16,22 @@ from transformers import CompileConfig, DynamicCache
 
 import f8sub
 from f8sub import Float8KVCache, Float8StaticConfig, Float8Tensor, PerRow
+from f8sub.nn.quantizer import quantizers_of
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 lengths = pytest.mark.parametrize("longest", [None, 64], ids=["growing", "preallocated"])
 
 MIXED = {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1}
+SHARED = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+SHARED |= {"sliding_window": 8, "head_dim": 32, "vocab_size_per_layer_input": 256, "hidden_size_per_layer_input": 8}
+GLOBAL_HEADS = {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
 MODELS = {
     "llama": decoder,
     "sliding": lambda: decoder("mistral", sliding_window=8),
     "mixed": lambda: decoder("qwen2", **MIXED),
     "gemma3": lambda: decoder("gemma3_text", head_dim=32, sliding_window=8),
+    "gemma3n": lambda: decoder("gemma3n_text", **SHARED, activation_sparsity_pattern=[0.0] * 4),
+    "gemma4": lambda: decoder("gemma4_text", **SHARED, **GLOBAL_HEADS),
     "phi3": lambda: decoder("phi3"),
     "neox": lambda: decoder("gpt_neox"),
     "gpt2": gpt2,
@@ -45,8 +52,19 @@ class Rounding(DynamicCache):
         super().__init__()
         self.rounded = rounded
 
-    def update(self, keys, values, index, *_):
+    def update(self, keys, values, index, *_, **__):
         return super().update(self.rounded(keys, "k", index), self.rounded(values, "v", index), index)
+
+
+class DecodeRecorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.read = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.f8sub.decode.default:
+            self.read.append(args[1].data_ptr())
+        return func(*args, **kwargs or {})
 
 
 def logits(model, cache, ids, chunks):
@@ -77,7 +95,7 @@ def test_prompts_in_chunks_and_single_tokens(name, longest, chunks):
 
 
 @lengths
-@pytest.mark.parametrize("name", ["llama", "mixed"])
+@pytest.mark.parametrize("name", ["llama", "mixed", "gemma3n", "gemma4"])
 @pytest.mark.parametrize(
     "options", [{}, {"num_beams": 3}, {"prefill_chunk_size": 4}, {"prompt_lookup_num_tokens": 3}], ids=str
 )
@@ -145,21 +163,15 @@ def test_size_and_growth(longest):
 @lengths
 @pytest.mark.parametrize("fuses", [False, True], ids=["plain", "fused"])
 def test_a_padded_step_hands_the_cache_itself_to_the_op(longest, fuses, device):
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func is torch.ops.f8sub.decode.default:
-                read.append(args[1].data_ptr())
-            return func(*args, **kwargs or {})
-
-    model, ids, read = decoder().bfloat16().to(device), token_ids(9, device, batch=2), []
+    model, ids = decoder().bfloat16().to(device), token_ids(9, device, batch=2)
     if fuses:
         f8sub.quantize_(model, f8sub.Float8DynamicConfig(PerRow()))
         f8sub.fuse_(model)
     cache, mask = Float8KVCache(model.config, longest), (torch.arange(9, device=device) > 1).expand(2, 9)
     model(ids[:, :8], attention_mask=mask[:, :8], past_key_values=cache)
-    with Recorder():
+    with DecodeRecorder() as recorder:
         out = model(ids[:, 8:], attention_mask=mask, past_key_values=cache).logits
-    assert read == [layer.keys.qdata.data_ptr() for layer in cache.layers]
+    assert recorder.read == [layer.keys.qdata.data_ptr() for layer in cache.layers]
     assert_same(out.float(), model(ids, attention_mask=mask, past_key_values=Rounding()).logits[:, 8:].float(), 0.08)
 
 
@@ -182,6 +194,12 @@ def assert_uses_stored_scales(model, cache):
             assert torch.equal(states.scale, quantizer.scale.view(-1, 1, 1).expand_as(states.scale))
 
 
+def assert_no_global_hook_is_left(model):
+    gc.collect()  # Other tests may have opened old models and never called them.
+    model(token_ids(1))
+    assert not torch.nn.modules.module._global_forward_pre_hooks
+
+
 @lengths
 @pytest.mark.parametrize("strategy", ["tensor", "attn_head"])
 def test_calibrated_scales_round_q_k_and_v(strategy, longest, monkeypatch):
@@ -200,6 +218,71 @@ def test_calibrated_scales_round_q_k_and_v(strategy, longest, monkeypatch):
     assert_same(out, logits(model, Rounding(rounded), ids, 12))
 
 
+@lengths
+@pytest.mark.parametrize("name", ["llama", "mixed", "gemma3n", "gemma4"])
+def test_every_layer_of_a_padded_step_with_scales_for_each_head_runs_the_decode_op(name, longest):
+    model, ids = calibrated("attn_head", name), token_ids(12, batch=2)
+    mask, cache = torch.arange(12) >= torch.tensor([[0], [3]]), Float8KVCache(model.config, longest)
+    model(ids[:, :11], attention_mask=mask[:, :11], past_key_values=cache)
+    with DecodeRecorder() as recorder:
+        out = model(ids[:, 11:], attention_mask=mask, past_key_values=cache).logits
+    assert len(recorder.read) == model.config.num_hidden_layers
+    assert set(recorder.read) == {layer.cache[0].data_ptr() for layer in cache.layers if layer.keys is not None}
+    assert_same(out, model(ids, attention_mask=mask, past_key_values=Float8KVCache(model.config)).logits[:, 11:])
+
+
+@pytest.mark.parametrize("mask_shape", [(1, 9), (2, 1, 1, 9), (1, 2, 3, 9), (2, 1, 3, 9)])
+def test_query_heads_that_pass_for_tokens_run_the_decode_op(mask_shape):
+    cache, query, mask = Float8KVCache(decoder().config), torch.randn(2, 2, 3, 16), torch.randn(mask_shape)
+    cache.update(*torch.randn(2, 2, 2, 8, 16), 0)
+    states, sdpa = cache.update(*torch.randn(2, 2, 2, 1, 16), 0), torch.nn.functional.scaled_dot_product_attention
+    with DecodeRecorder() as recorder:
+        out = sdpa(query, *states, mask)
+    assert len(recorder.read) == 1
+    assert_same(out, sdpa(query, cache.layers[0].keys.dequantize(), cache.layers[0].values.dequantize(), mask))
+
+
+def test_a_sliding_layer_keeps_to_its_window_when_generate_may_undo_one_step():
+    cache = Float8KVCache(MODELS["sliding"]().config)
+    cache.layers[0].activate_past_recording(recurrent_states_to_keep=1)
+    cache.update(*torch.randn(2, 1, 2, 21, 48), 0)
+    cache.crop(-1)
+    assert cache.get_seq_length() == 20 and cache.nbytes == 2 * 2 * 8 * (48 + 4)
+
+
+def test_a_failed_call_leaves_no_scales_on_the_cache():
+    model, states = calibrated("tensor"), torch.randn(1, 2, 3, 48)
+    cache = Float8KVCache(model.config)
+    with model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: 1 / 0):
+        pytest.raises(ZeroDivisionError, model, token_ids(3), past_key_values=cache)
+    cache.update(states, states, 0)
+    assert torch.equal(cache.layers[0].keys.scale, Float8Tensor.from_hp(states).scale)
+
+
+def test_a_subclass_sees_the_updates_of_a_model_with_stored_scales():
+    class Counting(Float8KVCache):
+        def update(self, keys, values, index, *args, **kwargs):
+            updated.append(index)
+            return super().update(keys, values, index, *args, **kwargs)
+
+    model, updated = calibrated("tensor"), []
+    model(token_ids(3), past_key_values=(cache := Counting(model.config)))
+    assert updated == [0, 1]
+    assert_uses_stored_scales(model, cache)
+
+
+def test_an_old_pickle_that_awaits_its_first_call_leaves_other_models_fused():
+    fused, x = decoder(), torch.randn(3, decoder().config.hidden_size)
+    f8sub.quantize_(fused, f8sub.Float8DynamicConfig(PerRow()))
+    f8sub.fuse_(fused)
+    expected, old = fused.model.layers[0].input_layernorm(x), calibrated("tensor")
+    del old.model.layers[0].self_attn.k_quantizer.is_bound
+    old = copy.deepcopy(old)
+    assert expected.shape != x.shape and torch.equal(fused.model.layers[0].input_layernorm(x), expected)
+    old(token_ids(3))
+    assert_no_global_hook_is_left(old)
+
+
 def test_scales_survive_saving_and_fusing_and_go_with_dequantize():
     model, other, file = decoder(), decoder(), io.BytesIO()
     for each in model, other:
@@ -213,10 +296,14 @@ def test_scales_survive_saving_and_fusing_and_go_with_dequantize():
     hookless = copy.deepcopy(model)  # As the first release pickled it.
     for layer in hookless.model.layers:
         layer.self_attn._forward_pre_hooks.clear()
+        for quantizer in quantizers_of(layer.self_attn).values():
+            del quantizer.is_bound
+    hookless = copy.deepcopy(hookless)
     torch.save(model, file)
     for each in other, hookless, torch.load(io.BytesIO(file.getvalue()), weights_only=False):
         logits(each, cache := Float8KVCache(each.config), token_ids(4), [3, 1])
         assert_uses_stored_scales(model, cache)
+    assert_no_global_hook_is_left(model)
     f8sub.dequantize_(model)
     assert not model.model.layers[0].self_attn._forward_pre_hooks
 

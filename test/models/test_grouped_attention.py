@@ -10,6 +10,7 @@ import transformers
 from models import decoder, token_ids
 from support import relative_error
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.integrations import sdpa_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from f8sub import Float8WeightOnlyConfig, fuse_, quantize_
@@ -17,6 +18,7 @@ from f8sub.models import grouped_attention
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 GROUPED, REPEATED = 2, 6  # The heads of keys that SDPA sees.
+UNFUSED = GROUPED if hasattr(sdpa_attention, "pack_gqa") else REPEATED  # Later releases group an uncompiled step too.
 PRECISION = {"cpu": (torch.float32, 1e-5), "cuda": (torch.float16, 3e-3)}
 
 
@@ -68,7 +70,7 @@ def test_a_step_reads_each_head_of_the_cache_once(model_type, options, cache, de
     dtype, bound = PRECISION[device.type]
     fused, plain = pair(model_type, device, dtype, **options)
     expected = next_logits(plain, cache=cache)
-    assert key_heads[-1] == REPEATED
+    assert key_heads[-1] == UNFUSED
     assert relative_error(next_logits(fused, cache=cache), expected) < bound
     assert key_heads[-1] == GROUPED
 

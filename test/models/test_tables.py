@@ -12,7 +12,7 @@ from torch.nn.attention.bias import causal_lower_right
 from transformers import core_model_loading, pytorch_utils
 from transformers.integrations import moe
 
-from f8sub.models import tables
+from f8sub.models import attention, grouped_attention, tables
 from f8sub.models.slots import slots_of
 from f8sub.nn import fused
 
@@ -43,13 +43,24 @@ def test_each_class_of_experts_exists_and_has_weights_that_we_know(name, modelin
 
 
 def test_each_other_row_finds_all_of_its_weights():
-    attention = torch.nn.MultiheadAttention(4, 1)
-    modules = [torch.nn.Linear(2, 3), torch.nn.Embedding(2, 3), pytorch_utils.Conv1D(3, 2), attention.out_proj]
-    modules += [attention, torch.nn.MultiheadAttention(4, 1, kdim=2)]
+    multihead = torch.nn.MultiheadAttention(4, 1)
+    modules = [torch.nn.Linear(2, 3), torch.nn.Embedding(2, 3), pytorch_utils.Conv1D(3, 2), multihead.out_proj]
+    modules += [multihead, torch.nn.MultiheadAttention(4, 1, kdim=2)]
     found = {(type(module).__name__, slot.attribute) for module in modules for slot in slots_of(module, "")}
     rows = {getattr(kind, "__name__", kind): row for kind, row in tables.LAYOUTS.items() if row.kind != "experts"}
     assert found == {(name, weight) for name, row in rows.items() for weight in row.weights}
     assert [slot.widths for module in modules[:3] for slot in slots_of(module, "")] == [(2, 3)] * 3
+
+
+def test_the_tables_of_attention_classes_match_their_source(modeling):
+    assert all(source_of(name, modeling) for name in (*attention.LOOK_ALIKES, *grouped_attention.READS_IMPLEMENTATION))
+    for name, marker in attention.LOOK_ALIKES.items():
+        source = source_of(name, modeling)
+        assert ("ALL_ATTENTION_FUNCTIONS" in source) == (f"self.{marker} = " in source), name
+    for source in modeling.split("\n\n\n"):
+        is_fusable = all(f"self.{name} = " in source for name in ("q_proj", "k_proj", "num_key_value_groups"))
+        if is_fusable and '"sdpa"' in source.partition("def forward")[2]:
+            assert re.search(r"class (\w+)", source)[1] in grouped_attention.READS_IMPLEMENTATION
 
 
 def test_the_names_of_layers_are_in_use(modeling):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor
+from f8sub.tensor.sdpa import decode_operands
 
 sdpa = F.scaled_dot_product_attention
 
@@ -112,3 +113,26 @@ def test_bad_input():
         sdpa(query, keys, values)
     with pytest.raises(RuntimeError, match="same dtype"):
         sdpa(query.half(), keys, values, enable_gqa=True)
+
+
+@pytest.mark.parametrize("granularity", [PerRow(), PerTensor()], ids=str)
+def test_decode_operands_are_what_the_op_takes(granularity):
+    query, keys, values = operands(1, granularity=granularity)
+    given, cache, mask = decode_operands(query, keys, values)
+    assert given is query and mask is None and cache[0] is keys.qdata and cache[2] is values.qdata
+    out = torch.ops.f8sub.decode(given, *cache, mask, 0.3)
+    assert torch.equal(out, sdpa(query, keys, values, scale=0.3, enable_gqa=True))
+
+
+def test_decode_operands_refuses_what_the_op_would_not_get():
+    query, keys, values = operands(1)
+    for given in (
+        operands(2),
+        operands(1, granularity=PerBlock((1, 1, 1, 16))),
+        (query, keys, values.dequantize()),
+        (query[0], keys, values),
+        (query[:, :3], keys, values),
+        (query.half(), keys, values),
+    ):
+        with pytest.raises(ValueError, match="A decoding step needs"):
+            decode_operands(*given)

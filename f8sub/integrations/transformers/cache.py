@@ -1,23 +1,20 @@
 """A transformers cache that stores keys and values as float8."""
 
-import sys
-from typing import Any
-
 import torch
-from torch import nn
 
-from ...nn.cache_scales import Quantizers, TakesScales, stored_quantizers, update_hook_
+from ... import _torch
+from ...nn.quantizer import Quantizers, TakesScales
 from .cached_states import CachedStates
 
 _import_error = None
 try:
-    from transformers import Cache, PreTrainedConfig
-    from transformers.cache_utils import get_layer_types_and_kwargs
+    from transformers import Cache, PreTrainedConfig, cache_utils
 
     from .cache_layer import Float8Layer, is_in_graph
 except ImportError as error:  # `from f8sub import *` must work without it.
     Cache, _import_error = object, error  # type: ignore[assignment, misc]
 
+# Each type of layer that is served, and the setting that holds its window.
 _WINDOWS = {"full_attention": None, "sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
 
 
@@ -32,7 +29,7 @@ class Float8KVCache(TakesScales, Cache):
             torch.compile and in CUDA graphs. Without it, it grows.
     """
 
-    def __init__(self, config: Any, max_cache_len: int | None = None) -> None:
+    def __init__(self, config: "PreTrainedConfig", max_cache_len: int | None = None) -> None:
         if _import_error is not None:
             message = "Float8KVCache needs transformers 5.17 or later: pip install -U transformers"
             raise ImportError(message) from _import_error
@@ -41,70 +38,101 @@ class Float8KVCache(TakesScales, Cache):
         if max_cache_len is not None and (type(max_cache_len) is not int or max_cache_len < 1):
             raise ValueError(f"max_cache_len must be a positive int, or None to let it grow; got {max_cache_len!r}")
         decoder = config.get_text_config(decoder=True)
-        kinds, _ = get_layer_types_and_kwargs(decoder)
-        if trouble := _trouble_with(config, decoder, kinds):
-            raise ValueError(f"Float8KVCache cannot serve {trouble}. Use one of transformers' own caches.")
-        windows = [getattr(decoder, setting) if (setting := _WINDOWS[kind]) else None for kind in kinds]
-        super().__init__(layers=[Float8Layer(max_cache_len, window) for window in windows])
-        self.offered = None
-        self._is_read_by_other_layers = bool(getattr(decoder, "num_kv_shared_layers", None))
+        kinds, _ = cache_utils.get_layer_types_and_kwargs(decoder)
+        if reason := _why_unsupported(config, decoder, kinds):
+            raise ValueError(f"Float8KVCache cannot serve {reason}. Use one of transformers' own caches.")
+        super().__init__(layers=[_new_layer(decoder, index, kind, max_cache_len) for index, kind in enumerate(kinds)])
+        self._is_read_by_other_layers = "dummy" in kinds or bool(getattr(decoder, "num_kv_shared_layers", None))
+
+    def with_scales(self, layer_idx: int | None, quantizers: Quantizers) -> TakesScales:
+        if self._is_read_by_other_layers:  # Their queries would be rounded with this layer's scale.
+            quantizers = {part: quantizer for part, quantizer in quantizers.items() if part != "q"}
+        return _ScaledCache(self, layer_idx, quantizers)
 
     def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *args: object,
+        quantizers: Quantizers | None = None,
+        **kwargs: object,
     ) -> tuple[CachedStates, CachedStates]:
         if layer_idx >= len(self.layers):
             raise ValueError(
                 f"This Float8KVCache has {len(self.layers)} layers, and the model more; pass its own config"
             )
-        layer, offered, self.offered = self.layers[layer_idx], self.offered, None
-        quantizers = offered[1] if offered is not None and offered[0] in (layer_idx, None) else {}
-        if offered is None and not torch.compiler.is_compiling():
-            quantizers = _adopt(sys._getframe(1).f_locals.get("self"))
-        if self._is_read_by_other_layers:  # Their queries would be rounded with this layer's scale.
-            quantizers = {part: quantizer for part, quantizer in quantizers.items() if part != "q"}
+        layer = self.layers[layer_idx]
         if layer_idx == 0 and isinstance(length := layer.get_seq_length(), torch.Tensor):  # A graph cannot raise.
             message = "This Float8KVCache is full. Give it a larger max_cache_len, or call reset()."
-            torch._assert_async(length + key_states.shape[2] <= layer.max_length, message)
+            _torch.assert_async(length + key_states.shape[2] <= layer.max_length, message)
         return layer.update(key_states, value_states, quantizers)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        """A model asks before it runs its layers, and generate asks outside its compiled step."""
-        if not is_in_graph(self.layers[0].length):
-            first, last = self.layers[0].get_seq_length(), self.layers[-1].get_seq_length()
+        """A model calls this before its layers run, and `generate` does so outside its compiled step."""
+        layers = self._float8_layers
+        if not is_in_graph(layers[0].length):
+            first, last = layers[0].get_seq_length(), layers[-1].get_seq_length()
             if first != last:
                 way_out = f"Call crop({last}) to undo it" if last else "Call reset()"
                 raise RuntimeError(
                     f"This Float8KVCache holds {first} tokens in its first layer and {last} in its last, as after a "
                     f"call of the model that failed half way. {way_out}, or make a new cache from this model's config."
                 )
-            for layer in self.layers:
+            for layer in layers:
                 layer.settle()
         return super().get_mask_sizes(query_length, layer_idx)
 
     def crop(self, tokens_to_remove: int) -> None:
-        for layer in self.layers:  # If one layer refuses, none may have changed.
+        for layer in self._float8_layers:  # If one layer refuses, none may have changed.
             layer.length_after_crop(int(tokens_to_remove))
         super().crop(tokens_to_remove)
 
     @property
     def nbytes(self) -> int:
         """The memory that its codes and scales take, empty slots included."""
-        return sum(part.nbytes for layer in self.layers for part in layer.cache)
+        return sum(part.nbytes for layer in self._float8_layers for part in layer.cache)
+
+    @property
+    def _float8_layers(self) -> "list[Float8Layer]":
+        return [layer for layer in self.layers if isinstance(layer, Float8Layer)]
 
 
-def _trouble_with(config: Any, decoder: Any, kinds: list[str]) -> str | None:
+class _ScaledCache(TakesScales):
+    """A Float8KVCache as one call of an attention module with static scales sees it."""
+
+    def __init__(self, cache: Float8KVCache, layer_idx: int | None, quantizers: Quantizers) -> None:
+        self._cache, self._layer_idx, self._quantizers = cache, layer_idx, quantizers
+
+    def with_scales(self, layer_idx: int | None, quantizers: Quantizers) -> TakesScales:
+        return self._cache.with_scales(layer_idx, quantizers)
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: object, **kwargs: object
+    ) -> tuple[CachedStates, CachedStates]:
+        quantizers = self._quantizers if self._layer_idx in (layer_idx, None) else {}
+        return self._cache.update(key_states, value_states, layer_idx, *args, quantizers=quantizers, **kwargs)
+
+    def __getattr__(self, name: str) -> object:
+        if name == "_cache":  # A copy is asked for attributes before it has any.
+            raise AttributeError(name)
+        return getattr(self._cache, name)
+
+
+def _why_unsupported(config: "PreTrainedConfig", decoder: "PreTrainedConfig", kinds: list[str]) -> str | None:
     if config.is_encoder_decoder:
         return "an encoder-decoder model"
     if getattr(decoder, "kv_lora_rank", None):
         return "latent attention, which caches no keys and values"
-    if others := sorted(set(kinds) - _WINDOWS.keys()):
+    if others := sorted(set(kinds) - {*_WINDOWS, "dummy"}):
         return f"layers of type {', '.join(others)}; it serves {', '.join(_WINDOWS)}"
+    if _WINDOWS.keys().isdisjoint(kinds):
+        return "a model in which no layer has keys and values of its own"
     return None
 
 
-def _adopt(caller: object) -> Quantizers:
-    """A model that release 0.1 pickled has scales and no hook, and unpickling gives no chance to add one."""
-    if not isinstance(caller, nn.Module) or not stored_quantizers(caller):
-        return {}
-    update_hook_(caller)
-    return stored_quantizers(caller)
+def _new_layer(decoder: "PreTrainedConfig", index: int, kind: str, max_length: int | None) -> object:
+    if kind == "dummy":  # This layer reads another's keys and values, or has no attention.
+        return cache_utils.DummyLayer()  # type: ignore[attr-defined]
+    setting = _WINDOWS[kind]
+    return Float8Layer(max_length, getattr(decoder.per_layer_config[index], setting) if setting else None)

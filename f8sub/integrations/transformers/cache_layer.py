@@ -2,6 +2,7 @@
 
 Token `t` lives in slot `t % capacity`. A full-attention layer has a slot for every token. A sliding one stops at its
 window, and then is a ring, whose slots are matched to the mask's columns when it is read.
+Rows and slots are moved as bytes, since torch cannot index float8 on every device.
 """
 
 from contextlib import nullcontext
@@ -10,16 +11,15 @@ from typing import Any
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
-from ... import ops
+from ... import _torch, ops
 from ...core import hardware
-from ...nn.cache_scales import Quantizers
-from ...nn.quantizer import Float8Quantizer
+from ...nn.quantizer import Float8Quantizer, Quantizers
 from ...ops.static_scale import for_format
 from ...tensor import Float8Tensor
 from .cached_states import CachedStates, CacheView
 
 _E4M3 = torch.float8_e4m3fn
-_SLOTS_AT_ONCE = 32
+_SLOT_MULTIPLE = 32
 
 
 class Float8Layer(CacheLayerMixin):
@@ -31,7 +31,7 @@ class Float8Layer(CacheLayerMixin):
         self.is_initialized = self.record_past = False
         self.cache: list[torch.Tensor] = []
         self.length: Any = 0  # With a maximum it is a tensor, which a CUDA graph can advance.
-        self._first_kept = 0  # As of the last crop.
+        self._first_kept = 0  # The oldest token that was held at the last crop or move.
         self._settles_between_graphs = False
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
@@ -41,7 +41,7 @@ class Float8Layer(CacheLayerMixin):
             self._preallocate()
 
     def settle(self) -> None:
-        """Called outside any graph, before a call of the model.
+        """Finish preallocating. The cache calls this outside any graph, before a call of the model.
 
         What a CUDA graph allocates lasts only until the next one runs, and generate compiles a chunked prefill. So that
         graph allocates as a growing cache does, and its tokens move to their lasting place here.
@@ -54,9 +54,9 @@ class Float8Layer(CacheLayerMixin):
         if self.max_length is None or self._is_preallocated:
             return
         self._move_to(self._capacity_for(self.max_length))
-        with _for_any_mode():
+        with _outside_inference_mode():
             self.length = torch.full((), self.length, dtype=torch.int64, device=self.device)
-        self._pin()
+        self._mark_static()
 
     @property
     def _is_preallocated(self) -> bool:
@@ -79,13 +79,14 @@ class Float8Layer(CacheLayerMixin):
         static = [_static_scale(quantizers.get(part), self.cache[0]) for part in "kv"]
         seen = self._write(start, key_states.detach(), value_states.detach(), *static)
         self._set_length(start + tokens)
-        reading = CacheView(*seen, quantizers.get("q"), key_states.requires_grad or value_states.requires_grad)
-        return CachedStates(reading, True, key_states.dtype), CachedStates(reading, False, key_states.dtype)
+        needs_gradient = key_states.requires_grad or value_states.requires_grad
+        view = CacheView(*seen, quantizers.get("q"), needs_gradient, is_step=tokens == 1)
+        return CachedStates(view, True, key_states.dtype), CachedStates(view, False, key_states.dtype)
 
     def _write(self, start: Any, *new: Any) -> tuple[list[torch.Tensor], torch.Tensor | None, int]:
-        """Store keys and values under their static scales. Returns what they attend to, as a `CacheView` holds it."""
+        """Store the new keys and values, and return the first three fields of their `CacheView`."""
         tokens, is_known = new[0].shape[2], not isinstance(start, torch.Tensor)
-        end: Any = start + tokens if is_known else self.max_length  # Where the length is unknown, its bound.
+        end: Any = start + tokens if is_known else self.max_length  # An unknown length has a bound.
         self._grow(end)
         capacity, positions = self.cache[0].shape[2], self._arange(start, tokens)
         if end <= capacity:
@@ -105,11 +106,11 @@ class Float8Layer(CacheLayerMixin):
         return seen, seen_positions, end
 
     def get_seq_length(self) -> Any:
-        """An int; or, while a graph is being made that must serve every length, a tensor."""
+        """The length is an int, but a tensor while a graph is being made that must serve every length."""
         return self.length if is_in_graph(self.length) else int(self.length)
 
     def room_for(self, tokens: int) -> Any:
-        """The length, if so many more tokens fit."""
+        """Return the length, or raise if so many more tokens do not fit."""
         length = self.get_seq_length()
         known = 0 if isinstance(length, torch.Tensor) else length
         if self.max_length is not None and known + tokens > self.max_length:
@@ -128,11 +129,11 @@ class Float8Layer(CacheLayerMixin):
 
     @property
     def keys(self) -> Float8Tensor | None:  # type: ignore[override]
-        return self._kept(*self.cache[:2]) if self.cache else None
+        return self._as_tensor(*self.cache[:2]) if self.cache else None
 
     @property
     def values(self) -> Float8Tensor | None:  # type: ignore[override]
-        return self._kept(*self.cache[2:]) if self.cache else None
+        return self._as_tensor(*self.cache[2:]) if self.cache else None
 
     def reset(self) -> None:
         """What the slots hold is never read again, so it may stay."""
@@ -141,8 +142,10 @@ class Float8Layer(CacheLayerMixin):
         if not self._is_preallocated:
             self.cache, self.is_initialized = [], False
 
-    def activate_past_recording(self) -> None:
+    def activate_past_recording(self, recurrent_states_to_keep: int | None = None, **options: object) -> None:
         """Keep tokens that leave the window, so that any crop is possible."""
+        if recurrent_states_to_keep == 1:  # `generate` will crop one token at most, for which a ring has room.
+            return
         self.record_past = True
         if self.max_length is not None and self._is_preallocated:
             self._grow(self.max_length)
@@ -171,18 +174,19 @@ class Float8Layer(CacheLayerMixin):
             self.batch_select_indices(torch.arange(self.batch_size).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: Any) -> None:
-        """In place if the batch keeps its size, since a CUDA graph knows these addresses."""
+        """A batch that keeps its size changes in place, since a CUDA graph knows these addresses."""
         if not self.is_initialized:
             return
         rows = torch.arange(self.batch_size, device=self.device)[torch.as_tensor(indices, device=self.device)]
         if len(rows) != self.batch_size:
-            with _for_any_mode():
-                self.cache, self.batch_size = [_bits(part)[rows].view(part.dtype) for part in self.cache], len(rows)
-            self._pin()
+            with _outside_inference_mode():
+                self.cache = [part.view(torch.uint8)[rows].view(part.dtype) for part in self.cache]
+            self.batch_size = len(rows)
+            self._mark_static()
             return
         length = self.get_seq_length()
         for part in self.cache:
-            filled = _bits(part)[:, :, :length]
+            filled = part.view(torch.uint8)[:, :, :length]
             filled.copy_(filled[rows])
 
     def offload(self) -> None:
@@ -190,11 +194,11 @@ class Float8Layer(CacheLayerMixin):
 
     def __getstate__(self) -> dict[str, Any]:
         """pickle writes a float8 tensor, and then cannot read it."""
-        return vars(self) | {"cache": [(_bits(part), part.dtype) for part in self.cache]}
+        return vars(self) | {"cache": [(part.view(torch.uint8), part.dtype) for part in self.cache]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, cache=[bits.view(dtype) for bits, dtype in state["cache"]])
-        self._pin()
+        self._mark_static()
 
     def _check_fit(self, keys: torch.Tensor, values: torch.Tensor) -> None:
         for states, codes in (keys, self.cache[0]), (values, self.cache[2]):
@@ -209,25 +213,25 @@ class Float8Layer(CacheLayerMixin):
         return tokens if self.window is None or self.record_past else min(tokens, self.window)
 
     def _grow(self, tokens: int) -> None:
-        """By a sixty-fourth: that copying is little beside attention's reading, and few slots stand empty."""
+        """Grow by a sixty-fourth, so that copies cost little beside attention's reads and few slots stand empty."""
         if self._capacity_for(tokens) <= self.cache[0].shape[2]:
             return
-        slots = -(-(tokens + tokens // 64) // _SLOTS_AT_ONCE) * _SLOTS_AT_ONCE
+        slots = -(-(tokens + tokens // 64) // _SLOT_MULTIPLE) * _SLOT_MULTIPLE
         self._move_to(self._capacity_for(min(slots, self.max_length or slots)))
 
     def _move_to(self, capacity: int) -> None:
         first, end = self._first_token(), self.get_seq_length()
-        with _for_any_mode():
+        with _outside_inference_mode():
             self.cache, self._first_kept = [ops.resized(part, capacity, first, end) for part in self.cache], first
-        self._pin()
+        self._mark_static()
 
     def _first_token(self) -> int:
         return max(self._first_kept, self.get_seq_length() - self.cache[0].shape[2]) if self.cache else 0
 
-    def _kept(self, codes: torch.Tensor, scales: torch.Tensor) -> Float8Tensor:
+    def _as_tensor(self, codes: torch.Tensor, scales: torch.Tensor) -> Float8Tensor:
         first, length = self._first_token(), self.get_seq_length()
         slots = self._arange(first, length - first) % codes.shape[2] if first else slice(length)
-        codes, scales = (_bits(part)[:, :, slots].view(part.dtype) for part in (codes, scales))
+        codes, scales = (part.view(torch.uint8)[:, :, slots].view(part.dtype) for part in (codes, scales))
         return Float8Tensor(codes, scales, (1, 1, 1, codes.shape[3]), self.dtype)
 
     def _positions_in_ring(self, length: Any) -> torch.Tensor:
@@ -247,11 +251,11 @@ class Float8Layer(CacheLayerMixin):
         else:
             self.length.fill_(length)
 
-    def _pin(self) -> None:
+    def _mark_static(self) -> None:
         """torch.compile leaves out CUDA graphs that write to their inputs, unless those never move."""
         if self._is_preallocated and not torch.compiler.is_compiling():
             for tensor in (*self.cache, self.length):
-                torch._dynamo.mark_static_address(tensor)
+                _torch.mark_static_address(tensor)
 
 
 def is_in_graph(length: Any) -> bool:
@@ -261,7 +265,7 @@ def is_in_graph(length: Any) -> bool:
     return isinstance(length, torch.Tensor) and hardware.is_capturing(length)
 
 
-def _for_any_mode() -> Any:
+def _outside_inference_mode() -> Any:
     """A tensor that was made in inference mode could not be written to after it."""
     return nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
 
@@ -273,7 +277,7 @@ def _empty_cache(keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]
 
 
 def _static_scale(quantizer: Float8Quantizer | None, codes: torch.Tensor) -> torch.Tensor | None:
-    """None, which means dynamic, also for what the cache's codes cannot follow: a zero point, or e5m2's range."""
+    """None means dynamic scales, which also stand in for those with a zero point or with e5m2's range."""
     if quantizer is None or not quantizer.spec.symmetric or quantizer.spec.dtype not in (_E4M3, torch.float8_e4m3fnuz):
         return None
     if quantizer.scale.numel() not in (1, codes.shape[1]):
@@ -282,8 +286,3 @@ def _static_scale(quantizer: Float8Quantizer | None, codes: torch.Tensor) -> tor
             'heads. For a model whose heads are sharded, calibrate with attention="tensor".'
         )
     return for_format(quantizer.scale.contiguous(), quantizer.spec.dtype, codes.dtype)
-
-
-def _bits(part: torch.Tensor) -> torch.Tensor:
-    """torch cannot index float8 on every device."""
-    return part.view(torch.uint8) if part.dtype.itemsize == 1 else part

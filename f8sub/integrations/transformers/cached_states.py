@@ -1,7 +1,7 @@
 """What a float8 cache gives a model in place of its keys and values.
 
-Under a mask, transformers repeats keys and values for each query head before it calls SDPA. Any tensor would be copied
-by that. This stand-in only notes the new shape, and takes SDPA's call straight to the cache.
+Under a mask, transformers may repeat keys and values for each query head before it calls SDPA, which would copy any
+tensor. This stand-in only notes the new shape, and takes SDPA's call straight to the cache.
 """
 
 from collections.abc import Sequence
@@ -23,24 +23,37 @@ _NO_GRADIENT = "No gradient flows through a Float8KVCache. Run the model under t
 class CacheView(NamedTuple):
     """One layer's cache, as one call of the model sees it."""
 
-    cache: Sequence[torch.Tensor]  # See `ops`.
-    positions: torch.Tensor | None = None  # Of each slot's token, negative if it has none. None means 0, 1, 2...
+    cache: Sequence[torch.Tensor]  # The keys' codes and scales, then the values'.
+    positions: torch.Tensor | None = None  # Each slot's position, or negative if it is empty. None means 0, 1, 2...
     length: int = 0  # The tokens so far, dropped ones too; or, in a graph, a bound on them.
     query_quantizer: Float8Quantizer | None = None
     needs_gradient: bool = False
+    is_step: bool = False  # Whether the call added one token, so that further query rows can only be heads.
 
     def attend(
-        self, query: torch.Tensor, attn_mask: torch.Tensor | None = None, *args: Any, **kwargs: Any
+        self,
+        query: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,  # Heads are always shared, since repeating them was only noted.
     ) -> torch.Tensor:
-        """It takes SDPA's arguments, less the keys and values."""
-        kwargs.pop("enable_gqa", None)  # Heads are always shared, since repeating them was only noted.
+        """Run SDPA, whose arguments these are, on the cached keys and values."""
         rounded = query.detach()
+        is_packed = self.is_step and query.shape[2] > 1 and not is_causal
+        if is_packed:  # The decode kernel and the q scales need each head on its own.
+            rounded = _unpacked(rounded)
+            if attn_mask is not None and attn_mask.shape[-3:-1].numel() > 1:
+                attn_mask = _unpacked(attn_mask.expand(*query.shape[:3], -1))
         if self.query_quantizer is not None:
             by_head = rounded.transpose(0, 1)
             rounded = self.query_quantizer(by_head.flatten(1)).view(by_head.shape).transpose(0, 1)
         if attn_mask is not None:
             attn_mask = self._by_slot(attn_mask)
-        out = attend(rounded, self.cache, attn_mask, *args, **kwargs)
+        out = attend(rounded, self.cache, attn_mask, dropout_p, is_causal, scale)
+        if is_packed:
+            out = out.reshape(*query.shape[:3], -1)
         if not (torch.is_grad_enabled() and (self.needs_gradient or query.requires_grad)):
             return out
         if torch.compiler.is_compiling():
@@ -59,6 +72,11 @@ class CacheView(NamedTuple):
         return mask[..., self.positions.clamp(0, mask.shape[-1] - 1)].masked_fill(self.positions < 0, hidden)
 
 
+def _unpacked(rows: torch.Tensor) -> torch.Tensor:
+    """Undo transformers' `pack_gqa`, which passes a group's query heads as the tokens of one head."""
+    return rows.flatten(1, 2).unsqueeze(2)
+
+
 class _RefusingGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, out: torch.Tensor) -> torch.Tensor:
@@ -72,9 +90,9 @@ class _RefusingGradient(torch.autograd.Function):
 class CachedStates:
     """The keys or the values of a `CacheView`. It has the methods that lie between a cache and SDPA in transformers."""
 
-    def __init__(self, reading: CacheView, is_keys: bool, dtype: torch.dtype, heads: Sequence[int] = ()) -> None:
-        codes = reading.cache[0 if is_keys else 2]
-        self.reading, self.is_keys, self.dtype, self.device = reading, is_keys, dtype, codes.device
+    def __init__(self, view: CacheView, is_keys: bool, dtype: torch.dtype, heads: Sequence[int] = ()) -> None:
+        codes = view.cache[0 if is_keys else 2]
+        self.view, self.is_keys, self.dtype, self.device = view, is_keys, dtype, codes.device
         self.shape = (codes.shape[0], *(heads or codes.shape[1:2]), *codes.shape[2:])
 
     def size(self, dim: int | None = None) -> Any:
@@ -83,31 +101,31 @@ class CachedStates:
     def contiguous(self) -> "CachedStates":
         return self
 
-    def to(self, place: Any) -> "CachedStates":
+    def to(self, place: torch.dtype | torch.device, non_blocking: bool = False) -> "CachedStates":
         if place not in (self.dtype, self.device):
             raise NotImplementedError(_NEEDS_SDPA.format(f".to({place})"))
         return self
 
     def __getitem__(self, index: Any) -> "CachedStates":
-        """A new dimension for the repeats of each head, or the first keys."""
+        """An index may add a dimension for the repeats of each head, or take the first keys."""
         if isinstance(index, tuple) and len(index) > 2 and all(_is_all(i) for i in (*index[:2], *index[3:])):
             keys = index[2]
             if keys is None:
-                return CachedStates(self.reading, self.is_keys, self.dtype, (self.shape[1], 1))
-            if isinstance(keys, slice) and keys.start is None and keys.step is None and self.reading.positions is None:
-                reading = CacheView([part[:, :, keys] for part in self.reading.cache], None, *self.reading[2:])
-                return CachedStates(reading, self.is_keys, self.dtype, self.shape[1:-2])
+                return CachedStates(self.view, self.is_keys, self.dtype, (self.shape[1], 1))
+            if isinstance(keys, slice) and keys.start is None and keys.step is None and self.view.positions is None:
+                view = CacheView([part[:, :, keys] for part in self.view.cache], None, *self.view[2:])
+                return CachedStates(view, self.is_keys, self.dtype, self.shape[1:-2])
         raise NotImplementedError(_NEEDS_SDPA.format("indexing"))
 
     def expand(self, *shape: int) -> "CachedStates":
         if len(self.shape) != 5 or (*shape[:2], *shape[3:]) != (*self.shape[:2], *self.shape[3:]):
             raise NotImplementedError(_NEEDS_SDPA.format("expand"))
-        return CachedStates(self.reading, self.is_keys, self.dtype, shape[1:3])
+        return CachedStates(self.view, self.is_keys, self.dtype, shape[1:3])
 
     def reshape(self, *shape: int) -> "CachedStates":
         if len(self.shape) != 5 or shape != (self.shape[0], self.shape[1] * self.shape[2], *self.shape[3:]):
             raise NotImplementedError(_NEEDS_SDPA.format("reshape"))
-        return CachedStates(self.reading, self.is_keys, self.dtype, shape[1:2])
+        return CachedStates(self.view, self.is_keys, self.dtype, shape[1:2])
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(_NEEDS_SDPA.format(name))
@@ -126,5 +144,5 @@ def _is_all(index: Any) -> bool:
 def _sdpa(query: torch.Tensor, key: Any, value: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     if not (isinstance(key, CachedStates) and isinstance(value, CachedStates) and key.is_keys and not value.is_keys):
         raise NotImplementedError(_NEEDS_SDPA.format("SDPA with other tensors"))
-    reading = CacheView([*key.reading.cache[:2], *value.reading.cache[2:]], *key.reading[1:])
-    return reading.attend(query, *args, **kwargs)
+    view = CacheView([*key.view.cache[:2], *value.view.cache[2:]], *key.view[1:])
+    return view.attend(query, *args, **kwargs)
