@@ -21,7 +21,7 @@ from triton.runtime.errors import OutOfResources
 
 from f8sub import Float8MMConfig
 from f8sub.kernels import tiles
-from f8sub.ops.gemm import choose
+from f8sub.ops import plans
 
 
 @functools.lru_cache(maxsize=8)
@@ -37,7 +37,7 @@ def prepare(job):
     def with_tile(action, tokens, n, k):
         x = torch.randn(tokens, k, dtype=torch.bfloat16, device="cuda")
         weights = cold_weights(granularity, "triton" if rule_name == "portable" else "gluon", n, k)
-        choose.forget_plans()
+        plans.forget()
         with (
             mock.patch.object(tiles, f"for_{rule_name}", lambda *problem: rule(*problem)._replace(**changes)),
             mock.patch.object(tiles, "streams", lambda *problem: rule_name == "small_m"),

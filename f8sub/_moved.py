@@ -12,7 +12,7 @@ MOVED = {
     "attention": None,
     "attention.scales": "nn.quantizer",
     "backends": None,
-    "backends.choose": "ops.gemm.choose",
+    "backends.choose": "ops.plans",
     "config": "quantization.config",
     "experts": "quantization.experts",
     "fuse": "quantization.fuse",

@@ -4,15 +4,21 @@ import numpy
 import torch
 import torch.nn.functional as F
 
+from ._torch import is_any_autocast_enabled
 from .core import hardware
 from .core.formats import MX_BLOCK, SMALLEST_SCALE, check_code_dtype, dtype_name
 from .core.grid import Grid
 from .core.specs import MxRule
-from .ops.gemm.choose import Explanation, explain_gemm
-from .ops.gemm.description import Gemm, Operands, as_rows, check_devices, why_x_stays_dense
+from .kernels.operands import Epilogue
+from .ops import plans
+from .ops.attention.library import DECODE
+from .ops.gemm.choose import GEMM
+from .ops.gemm.description import Operands, as_rows, why_x_stays_dense
+from .ops.plans import Explanation
 from .tensor import Float8Tensor
 from .tensor.matmul import check_dtypes, codes_and_scale, recipe_for, static_scale
 from .tensor.outputs import project_to_float8
+from .tensor.sdpa import decode_operands
 
 _OUT_GROUPS = 16, 32, 128
 
@@ -48,7 +54,7 @@ def linear(
     out_float8_dtype = out_float8_dtype or torch.float8_e4m3fn
     check_code_dtype(out_float8_dtype, "out_float8_dtype")
     x, bias = x.detach(), bias if bias is None else bias.detach()
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+    if is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         x, bias = x.to(dtype), bias if bias is None else bias.to(dtype)
     else:
@@ -91,24 +97,29 @@ def _one_element(value: object, dtype: torch.dtype, device: torch.device, rule: 
 
 
 def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> Explanation:
-    """Which backend and kernel would run `linear(x, weight, bias)`, and why the others would not. Runs nothing."""
+    """Which backend and kernel would run `linear(x, weight, bias)`, and why the others would not. Runs nothing.
+
+    Given a 4-D query, and float8 keys and values, it explains a decoding step of their attention instead.
+    """
     _check_weight(weight)
+    if weight.dim() == 4 and isinstance(bias, Float8Tensor):
+        return plans.explain(DECODE, x.shape[-1] ** -0.5, decode_operands(x, weight, bias), "left dense")
     _check_shapes(x, weight, bias, "explain")
     check_dtypes(x, weight, bias)
     rows = as_rows(x)
     recipe = recipe_for(rows, weight, x.dtype)
-    operands = Operands(*codes_and_scale(rows), weight.qdata, weight.scale, bias)
-    if recipe.is_static:
-        operands = operands._replace(x_scale=static_scale(recipe, weight))
-    check_devices(operands)
-    gemm = Gemm(recipe, operands, hardware.describe(weight.device))
+    codes, x_scale = codes_and_scale(rows if isinstance(x, Float8Tensor) else x)
+    x_scale = static_scale(recipe, weight) if x_scale is None else x_scale
     if recipe.x_axes is None:
         activations = f"left dense (weight-only), because {why_x_stays_dense(weight._grid.axes[1], weight.activation)}"
     else:
+        dtype = codes.dtype if recipe.cast is None else hardware.dtype_on(x.device, recipe.cast.dtype)
         how = "already" if recipe.cast is None else "cast to"
-        activations = f"{how} {dtype_name(gemm.x_dtype)} in blocks of {Grid(recipe.x_axes).block_size(rows.shape)}"
+        activations = f"{how} {dtype_name(dtype)} in blocks of {Grid(recipe.x_axes).block_size(rows.shape)}"
         activations += ", with a static scale" if recipe.is_static else ""
-    return explain_gemm(gemm, activations)
+    return plans.explain(
+        GEMM, recipe, Operands(codes, x_scale, weight.qdata, weight.scale, Epilogue(bias)), activations
+    )
 
 
 def _check_weight(weight: object) -> None:

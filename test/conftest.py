@@ -11,7 +11,7 @@ if not torch.cuda.is_available():
 
 from f8sub import cli
 from f8sub.core import hardware
-from f8sub.ops.gemm import choose
+from f8sub.ops import plans
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -42,9 +42,9 @@ def seeded():
 @pytest.fixture
 def without_plans():
     """For tests that change what a plan would be."""
-    choose.forget_plans()
+    plans.forget()
     yield
-    choose.forget_plans()
+    plans.forget()
 
 
 @pytest.fixture

@@ -67,6 +67,16 @@ def test_it_runs_on_a_cpu_without_triton_or_transformers(tmp_path):
     assert result.stderr.startswith("f8sub: compare needs transformers") and result.stderr.count("\n") == 1
 
 
+def test_it_runs_on_a_torch_without_the_private_names_that_only_save_time(tmp_path):
+    remove = """
+        import torch, torch._dynamo
+        guards = torch._C._dynamo.guards
+        del guards.TensorGuards, guards._empty_strided_cuda, torch._dynamo.mark_static_address
+        del torch._C._is_any_autocast_enabled, torch.autograd._profiler_enabled
+    """
+    run_python(remove, MAIN_JOB, "assert torch.equal(model(x), model(x))", cwd=tmp_path)
+
+
 @pytest.mark.skipif(Version(metadata.version("setuptools")) < Version("70.1"), reason="needs setuptools 70.1")
 def test_the_wheel_holds_every_file_and_runs(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"

@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .. import __version__
+from .. import __version__, kernels
 from ..checkpoint.folders import local_folder
 from ..checkpoint.reader import Folder
 from ..checkpoint.summary import summary as checkpoint_summary
@@ -169,6 +169,8 @@ def _backends_on(device: torch.device) -> Iterator[str]:
         products = "every product" if len(cases) == 1 else f"{', '.join(labels)} token(s)"
         yield f"  {backend or 'no backend'} runs {products}"
         yield from (f"    not {name}: {reason}" for name, reason in passed_over)
+    if device.type == "cuda" and (reason := kernels.slow_launch_reason()):
+        yield f"  An eager call takes about twice the host time, because {reason}."
 
 
 def _compare(arguments: argparse.Namespace) -> Iterator[str]:

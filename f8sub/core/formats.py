@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from .library import define
+
 SMALLEST_SCALE = 2.0**-126
 E8M0 = torch.float8_e8m0fnu  # An MX scale: byte b is 2^(b - 127), and 255 is NaN. It has no zero.
 MX_BLOCK = 32
@@ -66,13 +68,12 @@ def stored(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return scale.view(dtype) if scale.dtype == torch.uint8 else _to_e8m0(scale)
 
 
-@torch.library.custom_op("f8sub::to_e8m0", mutates_args=())
-def _to_e8m0(powers: torch.Tensor) -> torch.Tensor:
-    """An op of our own gets its input in the traced layout, so Inductor has no E8M0 result to lay out again."""
-    return powers.to(E8M0)
-
-
-_to_e8m0.register_fake(lambda powers: torch.empty_like(powers, dtype=E8M0))
+# An op of our own gets its input in the traced layout, so Inductor has no E8M0 result to lay out again.
+_to_e8m0 = define(
+    "to_e8m0(Tensor powers) -> Tensor",
+    lambda powers: powers.to(E8M0),
+    lambda powers: torch.empty_like(powers, dtype=E8M0),
+)
 
 
 def fits_twin(codes: torch.Tensor, scale: torch.Tensor | None = None) -> bool:

@@ -8,22 +8,22 @@ from collections.abc import Callable
 import torch
 
 _LIBRARY = torch.library.Library("f8sub", "DEF")
-IMPLEMENTATIONS: dict[str, list[Callable[..., object]]] = {}  # A test holds their signatures to the schemas.
 
 
 def define(
     schema: str,
     run: Callable[..., object] | None = None,
-    fake: Callable[..., object] | None = None,
-    backward: Callable[..., object] | None = None,
-    save_for_backward: Callable[..., None] | None = None,
+    fake: Callable[..., object] = lambda *arguments: None,
+    gradient: tuple[Callable[..., None], Callable[..., object]] | None = None,
 ) -> Callable:
-    """An op without `run` takes Float8Tensors, whose dispatch turns it into one on codes and scales."""
+    """Register `run`, whose parameters are the schema's. `gradient` is autograd's set-up and backward.
+
+    An op without `run` takes Float8Tensors, whose dispatch turns it into one on codes and scales.
+    """
     name = _LIBRARY.define(schema)
-    IMPLEMENTATIONS[name] = [function for function in (run, fake) if function is not None]
     if run is not None:
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"f8sub::{name}", fake or (lambda *arguments: None), lib=_LIBRARY)
-    if backward is not None:
-        torch.library.register_autograd(f"f8sub::{name}", backward, setup_context=save_for_backward, lib=_LIBRARY)
+        torch.library.register_fake(f"f8sub::{name}", fake, lib=_LIBRARY)
+    if gradient is not None:
+        torch.library.register_autograd(f"f8sub::{name}", gradient[1], setup_context=gradient[0], lib=_LIBRARY)
     return getattr(torch.ops.f8sub, name).default

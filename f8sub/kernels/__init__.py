@@ -2,15 +2,36 @@
 
 import functools
 import importlib
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 
 from ..core.formats import FORMATS
 from ..core.hardware import Gpu, float8_refusal
 
+# Why a kernel does not compile, by its name and its tensors' dtypes. The sizes are left out, so that it is tried once.
+FAILURES: dict[tuple[str, Hashable], str] = {}
+only_compiles: ContextVar[bool] = ContextVar("only_compiles", default=False)
+
 
 class Refused(RuntimeError):
     """A library turned down a plan that its backend took for valid. The next backend is then tried."""
+
+
+@contextmanager
+def compiling_only() -> Iterator[None]:
+    """Inside it, new plans compile their kernels and launch none, so their results hold nothing."""
+    token = only_compiles.set(True)
+    try:
+        yield
+    finally:
+        only_compiles.reset(token)
+
+
+def has_failed(*names: str) -> bool:
+    return any(name in names for name, _ in FAILURES)
 
 
 @functools.cache
@@ -25,6 +46,20 @@ def _import_failure(module: str) -> str | None:
 def gluon_failure() -> str | None:
     failure = _import_failure(".gemm.hopper.gluon_api")
     return failure and f"this Triton's Gluon cannot be used ({failure})"
+
+
+@functools.cache
+def slow_launch_reason() -> str | None:
+    """The arguments of Triton's C launcher are private. Other releases go through its Python, which is slower."""
+    if _import_failure("triton.language") or (triton_release() in ("3.6", "3.8", "3.9") and not torch.version.hip):
+        return None
+    return "f8sub knows the C launcher of Triton 3.6, 3.8 and 3.9 for CUDA, and no other"
+
+
+def triton_release() -> str:
+    import triton
+
+    return ".".join(triton.__version__.split(".")[:2])
 
 
 def refusal(gpu: Gpu | None, *code_dtypes: torch.dtype, only_decodes: bool = False) -> str | None:

@@ -1,18 +1,23 @@
 """Launching a kernel with little host time, and overlapping it with the kernel before."""
 
+import functools
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from triton.compiler import CompiledKernel
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from .._torch import current_raw_stream
 from ..core.formats import E8M0, dtype_name
 from ..core.hardware import Gpu
-from . import Refused
+from . import FAILURES, Refused, only_compiles, slow_launch_reason, triton_release
 
+_RELEASE = triton_release()
 _MOST_DESCRIPTORS = 256  # A launch serves all layers of one shape.
 _TRITON_NAMES = {
     torch.float8_e4m3fn: "float8e4nv",
@@ -39,8 +44,14 @@ def await_inputs(DEPENDENT_LAUNCH: tl.constexpr, FOLLOWS_OURS: tl.constexpr = Fa
         gdc_launch_dependents()
 
 
-def _known_to_triton(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return tensor.view(torch.uint8) if tensor is not None and tensor.dtype == E8M0 else tensor
+def _known_to_triton(given: Any) -> Any:
+    if isinstance(given, tuple):
+        return given._make(map(_known_to_triton, given))  # type: ignore[attr-defined]
+    return given.view(torch.uint8) if given is not None and given.dtype == E8M0 else given
+
+
+def _dtypes(given: Any) -> object:
+    return tuple(map(_dtypes, given)) if isinstance(given, tuple) else getattr(given, "dtype", None)
 
 
 def triton_dtype(dtype: torch.dtype) -> tl.dtype:
@@ -48,10 +59,10 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
 
 
 class Launch:
-    """A kernel with its grid and all but its leading tensor arguments bound. It runs on the current device.
+    """A kernel with its grid and all but its leading arguments bound. It runs on the current device.
 
-    The first `run` goes through Triton's JIT, and later ones straight to the launcher that it built. They must
-    therefore pass tensors of the same dtypes, device and 16-byte alignment.
+    The leading arguments are tensors, None, or named tuples of those. The first `run` compiles the kernel, and later
+    ones go straight to it. They must therefore pass tensors of the same dtypes, device and 16-byte alignment.
     """
 
     def __init__(
@@ -74,29 +85,37 @@ class Launch:
         self._grid = (programs, 1, 1)
         self._views = [(views or {}).get(name) for name in kernel.arg_names if name not in arguments]
         self._arguments = [arguments[name] for name in kernel.arg_names if name in arguments]
+        self.run: Callable[..., None] = self._compile_and_run
 
     def __call__(self, *tensors: Any) -> None:
         self.run(*tensors)
 
-    def run(self, *tensors: Any) -> None:
-        """On a GPU, it then replaces itself with a shortcut."""
-        if not tensors[0].is_cuda:
+    def _compile_and_run(self, *tensors: Any) -> None:
+        if only_compiles.get():
+            self.compile(*tensors)
+        elif not tensors[0].is_cuda:
             self._kernel[self._grid](*self._all_arguments(tensors))  # In the interpreter.
-            return
-        compiled = self.compile(*tensors)
-        self._kernel[self._grid](*self._all_arguments(tensors), **self._options)
-        is_known = triton.__version__.startswith("3.6.") and not torch.version.hip
-        shortcut = self._past_the_wrappers if is_known and not compiled.run.profile_scratch_size else self._past_the_jit
-        vars(self)["run"] = shortcut(compiled, tensors[0].get_device())
+        else:
+            compiled = self.compile(*tensors)
+            is_direct = not (
+                slow_launch_reason() or compiled.run.profile_scratch_size or compiled.run.global_scratch_size
+            )
+            self.run = (self._past_the_wrappers if is_direct else self._past_the_jit)(compiled, tensors)
+            self.run(*tensors)
 
-    def compile(self, *tensors: Any) -> Any:
+    def compile(self, *tensors: Any) -> CompiledKernel:
         name = self._kernel.__name__
+        if failure := FAILURES.get(variant := (name, _dtypes(tensors))):
+            raise Refused(failure)
         try:
             compiled = self._kernel.warmup(*self._all_arguments(tensors), grid=self._grid, **self._options)
         except Exception as error:  # Gluon is experimental: a later Triton may reject a kernel in any way.
-            cause = str(error).strip().rpartition("\n")[2]
-            raise Refused(f"{name} does not compile with Triton {triton.__version__}: {cause}") from error
-        if self._gpu is not None and compiled.metadata.shared > self._gpu.shared_memory:
+            failure = f"{name} does not compile with Triton {triton.__version__}: {_cause(error)}"
+            is_news, FAILURES[variant] = failure not in FAILURES.values(), failure
+            if is_news:
+                warnings.warn(f"f8sub falls back to a slower kernel, because {failure}", RuntimeWarning, stacklevel=2)
+            raise Refused(failure) from error
+        if compiled is not None and self._gpu is not None and compiled.metadata.shared > self._gpu.shared_memory:
             raise Refused(f"{name} needs {compiled.metadata.shared} bytes of shared memory, more than {self._gpu} has")
         return compiled
 
@@ -104,31 +123,55 @@ class Launch:
         leading = [view(t) if view else _known_to_triton(t) for view, t in zip(self._views, tensors, strict=True)]
         return leading + self._arguments
 
-    def _past_the_jit(self, compiled: Any, device: int) -> Callable[..., None]:
-        run = compiled[self._grid]
-        return lambda *tensors: run(*self._all_arguments(tensors), stream=torch._C._cuda_getCurrentRawStream(device))
+    def _past_the_jit(self, compiled: CompiledKernel, first_tensors: Sequence[Any]) -> Callable[..., None]:
+        run, device = compiled[self._grid], first_tensors[0].get_device()
+        return lambda *tensors: run(*self._all_arguments(tensors), stream=current_raw_stream(device))
 
-    def _past_the_wrappers(self, compiled: Any, device: int) -> Callable[..., None]:
-        """Triton 3.6 wraps its C launcher in Python that outlasts the launch, and encodes each descriptor anew."""
+    def _past_the_wrappers(self, compiled: CompiledKernel, first_tensors: Sequence[Any]) -> Callable[..., None]:
+        """Triton wraps its C launcher in Python that outlasts the launch, and encodes each descriptor anew."""
         from triton.backends.nvidia.driver import make_tensordesc_arg
 
-        launcher, grid, bound = compiled.run, self._grid, self._arguments
-        launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"] if any(self._views) else launcher.launch
-        # No cooperative grid, scratch memory, launch metadata or profiling hooks.
-        header = compiled.function, False, launcher.launch_pdl, None, None, compiled.packed_metadata, None, None, None
-        encodings = iter(compiled.metadata.tensordesc_meta or ())
-        slots: list[Any] = [view and (view, next(encodings), {}) for view in self._views]
-        current_stream = torch._C._cuda_getCurrentRawStream
-        described = [(index, *slot) for index, slot in reversed(list(enumerate(slots))) if slot]
+        grid, bound, device, is_flat = self._grid, self._arguments, first_tensors[0].get_device(), _RELEASE == "3.6"
+        launch, header = _c_launcher(compiled)
+        encodings = ([meta] if is_flat else [meta, None] for meta in compiled.metadata.tensordesc_meta or ())
+        described: list[Any] = [(i, view, next(encodings), {}) for i, view in enumerate(self._views) if view][::-1]
+        plain = [i for i, given in enumerate(first_tensors) if isinstance(given, torch.Tensor)]
+        nested = [i for i, t in enumerate(first_tensors) if isinstance(t, tuple) and any(p is not None for p in t)]
 
         def relaunch(*tensors: Any) -> None:
-            leading = [tensor if tensor is None else tensor.data_ptr() for tensor in tensors]
+            leading = list(tensors)
+            for index in plain:
+                leading[index] = tensors[index].data_ptr()
+            for index in nested:
+                leading[index] = tuple([t if t is None else t.data_ptr() for t in tensors[index]])
             for index, view, encoding, by_address in described:  # From the last, since a descriptor has many fields.
                 if (fields := by_address.get(leading[index])) is None:
                     if len(by_address) >= _MOST_DESCRIPTORS:
                         by_address.clear()
-                    fields = by_address[leading[index]] = make_tensordesc_arg(view(tensors[index]), encoding)
+                    fields = by_address[leading[index]] = make_tensordesc_arg(view(tensors[index]), *encoding)
                 leading[index : index + 1] = fields
-            launch(*grid, current_stream(device), *header, *leading, *bound)
+            if is_flat:
+                launch(*grid, current_raw_stream(device), *header, *leading, *bound)
+            else:
+                launch(*grid, current_raw_stream(device), *header, leading + bound)
 
         return relaunch
+
+
+@functools.cache
+def _c_launcher(compiled: CompiledKernel) -> tuple[Callable[..., None], tuple[object, ...]]:
+    """The function, and its arguments after the stream: no cooperative grid, scratch memory or profiling hooks."""
+    wrapper, launch = compiled.run, compiled.run.launch
+    if inspect.isfunction(launch):  # It has been wrapped once more, for descriptors.
+        launch = inspect.getclosurevars(launch).nonlocals["launcher"]
+    start, metadata = (compiled.function, False, wrapper.launch_pdl), (compiled.packed_metadata, None, None, None)
+    if _RELEASE == "3.6":
+        return launch, (*start, None, None, *metadata)
+    return launch, (*start, *metadata, None, None, wrapper.arg_annotations, wrapper.kernel_signature)
+
+
+def _cause(error: BaseException) -> str:
+    """Triton raises anew in each calling function, and only the innermost error says what is wrong."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__

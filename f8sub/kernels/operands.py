@@ -43,6 +43,9 @@ class Matrix(NamedTuple):
             tensor.shape[-2], tensor.shape[-1], tensor.dtype, (tensor.stride(-2), tensor.stride(-1)), axes, *scales
         )
 
+    def dense(self, dtype: torch.dtype) -> "Matrix":
+        return Matrix(self.rows, self.columns, dtype, (self.columns, 1))
+
     @property
     def is_mx(self) -> bool:
         """Whether it has a scale byte for each 32 elements of a row, from the first on."""
@@ -74,6 +77,25 @@ class Experts(NamedTuple):
     scale_stride: int
 
 
+class PrologueInputs(NamedTuple):
+    """The tensors that a cast's `Prologue` reads. Kernels take it as one argument."""
+
+    norm_weight: torch.Tensor | None = None  # K elements of x's dtype.
+
+
+class Epilogue(NamedTuple):
+    """What happens to a tile of x · weightᵀ before it is stored, in this order. Kernels take it as one argument."""
+
+    bias: torch.Tensor | None = None
+    residual: torch.Tensor | None = None  # It is added to the rounded result, and is laid out like the output.
+    out_scale: torch.Tensor | None = None  # A float8 output's scales, contiguous, which the kernel fills.
+    given_scale: torch.Tensor | None = None  # The scale of a static float8 output.
+    seed: torch.Tensor | None = None  # One int64, for an output that is rounded stochastically.
+
+
+NO_PROLOGUE, NO_EPILOGUE = PrologueInputs(), Epilogue()
+
+
 class GemmDesc(NamedTuple):
     """x · weightᵀ = out, as a kernel meets it after any cast."""
 
@@ -84,7 +106,7 @@ class GemmDesc(NamedTuple):
     experts: Experts | None
     is_precise: bool
     follows_cast: bool  # Our cast runs directly before, so the weight may be read at once.
-    adds_to_out: bool = False
+    has_residual: bool = False
 
     @property
     def experts_used(self) -> int:
@@ -99,7 +121,6 @@ class GemmDesc(NamedTuple):
 
 class Kernel(NamedTuple):
     description: str
-    # Takes (x, x scales, weight, weight scales, contiguous bias, out, routes, out scales, given scale, seed).
-    launch: Callable[..., None]
+    launch: Callable[..., None]  # It takes (x, x scales, weight, weight scales, out, routes, epilogue).
     tokens: int  # In a tile, and so in a route.
     alignment: int = 1  # Of a route's first row.

@@ -234,4 +234,4 @@ def for_pipeline(desc: GemmDesc, gpu: Gpu) -> PipelineTile:
         return -(-needed // gpu.processors) * costs[tile]
 
     best = min((tile for tile in costs if decodes or tile.piece >= desc.out_group), key=cost)
-    return best._replace(has_long_epilogue=desc.out.axes is not None or desc.adds_to_out)
+    return best._replace(has_long_epilogue=desc.out.axes is not None or desc.has_residual)

@@ -11,11 +11,15 @@ import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .. import ops
+from .._torch import is_traced
 from ..core import numerics
 from ..core.grid import Axis
+from ..core.library import define
 from ..core.specs import Prologue
+from ..kernels.operands import Epilogue, PrologueInputs
 from ..ops.gemm.choose import run_gemm
-from ..ops.gemm.description import GemmRecipe, Operands, check_devices, recipe_from_text
+from ..ops.gemm.description import GemmRecipe, Operands, recipe_from_text
+from ..ops.plans import check_devices
 from ..tensor import Float8Tensor
 from ..tensor.dispatch import implements
 from ..tensor.matmul import recipe_for
@@ -24,13 +28,8 @@ from .packing import Biases, as_one
 PrologueKind = Literal["rms_norm", "silu_mul"] | None
 
 # A tracer records `project`, which Float8Tensor's dispatch turns into `joint_linear` on codes and scales.
-_library = torch.library.Library("f8sub", "FRAGMENT")
-_library.define(
+_project = define(
     "project(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor? norm_weight, str? prologue, float eps) -> Tensor"
-)
-_library.define(
-    "joint_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, Tensor? norm_weight, str[] recipes) "
-    "-> Tensor"
 )
 
 
@@ -45,8 +44,8 @@ def project(
     """The prologue of x, times each weight, side by side along the last dimension. No gradient flows through it."""
     if torch.compiler.is_dynamo_compiling() and (texts := _recipes_for_dynamo(kind, guard_scalar(eps), *weights)):
         return _in_graph(x, weights, biases, norm_weight, texts.split("\n"))
-    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.is_meta or x.is_neg() or _is_traced():
-        return torch.ops.f8sub.project.default(x, weights, biases, norm_weight, kind, eps)
+    if is_traced(x):
+        return _project(x, weights, biases, norm_weight, kind, eps)
     x, norm_weight, recipes = _prepared(x, weights, norm_weight, kind and Prologue(kind, eps))
     codes, scales = [weight.qdata for weight in weights], [weight.scale for weight in weights]
     return _multiply(x, codes, scales, biases, norm_weight, recipes, _static_scales(weights, recipes))
@@ -57,11 +56,7 @@ def _static_scales(weights: Sequence[Any], recipes: Sequence[GemmRecipe]) -> lis
     return [weight.activation_scale for weight, recipe in zip(weights, recipes, strict=True) if recipe.is_static]
 
 
-def _is_traced() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
-
-
-@implements(torch.ops.f8sub.project.default)
+@implements(_project)
 def _project_in_graph(
     op: Any,
     x: torch.Tensor,
@@ -83,7 +78,7 @@ def _in_graph(
     # x is not flattened: Inductor would store the flat copy, and sum the residuals again for each later layer.
     if len(weights) == 1:
         return ops.linear(x, static[0] if static else None, codes[0], scales[0], biases[0], norm_weight, texts[0])
-    return torch.ops.f8sub.joint_linear.default(x, codes, scales + static, biases, norm_weight, texts)
+    return _joint_op(x, codes, scales + static, biases, norm_weight, texts)
 
 
 @torch.compiler.assume_constant_result
@@ -131,16 +126,25 @@ def _multiply(
 ) -> torch.Tensor:
     static = static_scales[0] if static_scales else None
     if len(codes) == 1:
-        return run_gemm(recipes[0], Operands(x, static, codes[0], scales[0], biases[0], norm_weight))
+        return run_gemm(
+            recipes[0], Operands(x, static, codes[0], scales[0], Epilogue(biases[0]), PrologueInputs(norm_weight))
+        )
     present = [bias for bias in biases if bias is not None]
     is_one_cast = recipes.count(recipes[0]) == len(recipes) and len({s.data_ptr() for s in static_scales}) <= 1
     is_one_grid = is_one_cast and _cells_line_up(recipes[0].weight_axes[0], codes)
     if is_one_grid and len(present) in (0, len(biases)) and (all_codes := as_one(codes)) is not None:
         bias = _joined(present) if present else None
-        return run_gemm(recipes[0], Operands(x, static, all_codes, _joined(scales), bias, norm_weight))
+        return run_gemm(
+            recipes[0], Operands(x, static, all_codes, _joined(scales), Epilogue(bias), PrologueInputs(norm_weight))
+        )
     statics = iter(static_scales)
     products = [
-        run_gemm(recipe, Operands(x, next(statics) if recipe.is_static else None, part, scale, bias, norm_weight))
+        run_gemm(
+            recipe,
+            Operands(
+                x, next(statics) if recipe.is_static else None, part, scale, Epilogue(bias), PrologueInputs(norm_weight)
+            ),
+        )
         for recipe, part, scale, bias in zip(recipes, codes, scales, biases, strict=True)
     ]
     return torch.cat(products, -1)
@@ -159,8 +163,12 @@ def _empty_output(x: torch.Tensor, codes: Sequence[torch.Tensor], *others: Any) 
     return x.new_empty((*x.shape[:-1], sum(part.shape[0] for part in codes)))
 
 
-_library.impl("joint_linear", _joint_linear, "CompositeExplicitAutograd")
-torch.library.register_fake("f8sub::joint_linear", _empty_output, lib=_library)
+_joint_op = define(
+    "joint_linear(Tensor x, Tensor[] codes, Tensor[] scales, Tensor?[] biases, Tensor? norm_weight, str[] recipes) "
+    "-> Tensor",
+    _joint_linear,
+    _empty_output,
+)
 
 
 def _cells_line_up(rows: Axis, codes: Sequence[torch.Tensor]) -> bool:

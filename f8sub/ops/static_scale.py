@@ -9,6 +9,7 @@ import torch
 from ..core.formats import FORMATS
 from ..core.grid import Axis
 from ..core.hardware import is_capturing
+from ..kernels import only_compiles
 
 # During calibration a static product is weight-only, and shows this its [tokens, K] input, its scale and their groups.
 observer: ContextVar[Callable[[torch.Tensor, torch.Tensor, Axis], None] | None] = ContextVar("observer", default=None)
@@ -24,7 +25,7 @@ def check_again(scale: torch.Tensor) -> None:
 def usable_scale(scale: torch.Tensor, calibrated_for: torch.dtype, code_dtype: torch.dtype) -> torch.Tensor:
     """While a CUDA graph is being captured nothing can be read, and an unset scale makes the result NaN."""
     views, view = _found_set.setdefault(scale.untyped_storage(), set()), (scale.data_ptr(), scale.numel())
-    if view not in views and not is_capturing(scale):
+    if view not in views and not is_capturing(scale) and not only_compiles.get():
         if (scale == 0).any():
             raise RuntimeError(
                 "This weight's static activation scale is not set yet. Run f8sub.calibrate_(model, batches), or load "

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..core import formats, numerics
 from ..core.grid import Axis, Grid, common_axis
+from ..core.library import define
 from ..core.specs import MxRule, ScaleRule
 from .float8_tensor import Float8Tensor, has_values
 
@@ -53,8 +54,7 @@ def _held_scales(target: Float8Tensor) -> Tensor:
     return held.masked_fill_(is_byte_0 & ~is_place_used[ours], 0)
 
 
-@torch.library.custom_op("f8sub::fit", mutates_args=())
-def _fit_op(
+def _fit_plain(
     held: Tensor,
     grid: str,
     dtype: torch.dtype,
@@ -70,9 +70,16 @@ def _fit_op(
     return codes, scale.to(held.dtype)
 
 
-@_fit_op.register_fake
 def _fit_fake(held: Tensor, grid: str, dtype: torch.dtype, source: Tensor, *_: object) -> CodesAndScales:
     return held.new_empty(source.shape, dtype=dtype), held.new_empty(held.shape)
+
+
+_fit_op = define(
+    "fit(Tensor held, str grid, ScalarType dtype, Tensor source, Tensor? source_scale, str source_grid, "
+    "str? mx_rule=None) -> (Tensor, Tensor)",
+    _fit_plain,
+    _fit_fake,
+)
 
 
 def _fit(

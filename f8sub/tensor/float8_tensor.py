@@ -10,7 +10,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import ops
-from .._torch import DisableTorchFunctionSubclass, is_traceable_wrapper_subclass_type, make_wrapper_subclass, tree_map
+from .._torch import (
+    DisableTorchFunctionSubclass,
+    is_traceable_wrapper_subclass_type,
+    make_wrapper_subclass,
+    never_compile,
+    tree_map,
+)
 from ..core import formats, hardware, numerics
 from ..core.granularity import Granularity, PerRow, grid_for
 from ..core.grid import Axis, Grid
@@ -293,7 +299,7 @@ class Float8Tensor(torch.Tensor):
 
 
 FIELDS = tuple(Float8Tensor.__annotations__)
-tracing.never_compile(Float8Tensor.__torch_function__, Float8Tensor.__torch_dispatch__)
+never_compile(Float8Tensor.__torch_function__, Float8Tensor.__torch_dispatch__)
 
 
 def fresh(

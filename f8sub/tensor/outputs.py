@@ -7,6 +7,7 @@ import torch
 from .. import ops
 from ..core import hardware
 from ..core.grid import WHOLE, Axis, Grid
+from ..core.library import define
 from ..core.specs import ActivationSpec, MxRule
 from ..ops.gemm.description import as_rows
 from ..ops.static_scale import for_format
@@ -15,12 +16,10 @@ from .float8_tensor import Float8Tensor, wrap
 from .matmul import codes_and_scale, recipe_for, static_scale
 
 # A tracer records this op, which Float8Tensor's dispatch turns into `linear_to_float8` on codes and scales.
-_library = torch.library.Library("f8sub", "FRAGMENT")
-_library.define(
+project_to_float8 = define(
     "project_to_float8(Tensor x, Tensor weight, Tensor? bias, Tensor? scale, Tensor? seed, int group, "
     "ScalarType dtype, str? mx_rule) -> Tensor"
 )
-project_to_float8 = torch.ops.f8sub.project_to_float8.default
 
 
 @implements(project_to_float8)

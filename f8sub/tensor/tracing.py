@@ -6,18 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch._subclasses.functional_tensor import FunctionalTensor
 
+from .._torch import is_written_view
 from ..core.grid import Grid
-
-
-def never_compile(*functions: Any) -> None:
-    """Where Dynamo gives up on a function, such as transformers' loop over experts, it goes on to compile each function
-    that this one calls. Those of an eager op are not written to be traced."""
-    for function in functions:
-        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def plain_grid(grid: Grid) -> tuple[list[tuple[Any, ...]], bool]:
@@ -44,9 +35,7 @@ def source_digest() -> bytes:
 
 def refuse_written_view(codes: torch.Tensor) -> None:
     """torch rebuilds a returned view at the offset of the graph's output, which Inductor loses after a write."""
-    if type(codes) is not FunctionalTensor or torch._is_functional_tensor_base(codes.elem):
-        return
-    if torch._functionalize_has_data_mutation(codes.elem):  # type: ignore[attr-defined]
+    if is_written_view(codes):
         raise NotImplementedError(
             "A compiled function cannot return a view of a Float8Tensor that it also writes to. Take the view "
             "outside the function, or return its clone()."

@@ -1,170 +1,143 @@
-"""A matrix and its transpose as float8 operands: by the kernels where they run, else in plain torch, with equal bits.
+"""Casts of a matrix and its transpose to float8. The Triton kernels and the plain-torch reference give the same bits.
 
-A compiler sees both steps as ops, so a compiled layer has the bits of an eager one.
+A compiler sees both steps as registered ops, so a compiled layer has the bits of an eager one.
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._prims_common import make_contiguous_strides_for
+from torch import Tensor
 
-from .. import kernels
+from .._torch import allocator, is_traced
 from ..core import hardware
 from ..core.grid import Grid
+from ..core.library import define
 from ..kernels.operands import Matrix
-from ..ops.allocation import allocator
-from ..ops.gemm.choose import MOST_PLANS
+from ..ops import plans
+from ..ops.plans import Candidate, Plan, Tensors
 from . import reference
 from .recipe import SCALINGS
 
-_K_MULTIPLE = 16  # The fast products need rows of whole 16-byte words.
+_K_MULTIPLE = 16  # The fast GEMMs need rows of whole 16-byte words.
 
-_Result = tuple[tuple[int, ...], torch.dtype]
-_plans: dict[Hashable, Callable[..., Any]] = {}
-
-_library = torch.library.Library("f8sub", "FRAGMENT")
-_library.define("survey(Tensor x, str scaling, bool sums) -> (Tensor, Tensor)")
-_library.define(
-    "cast_both(Tensor x, Tensor amax, Tensor? seed, str scaling, ScalarType dtype, bool plain, bool turned) -> Tensor[]"
-)
+_Output = tuple[tuple[int, ...], torch.dtype] | None  # None stands for an output that is not wanted.
 
 
 class QuantizedOperand(NamedTuple):
-    """One operand of a product."""
-
-    codes: torch.Tensor  # [rows, K], with K padded with zeros.
-    scales: torch.Tensor
+    codes: Tensor  # The shape is [rows, K], and K is padded with zeros.
+    scales: Tensor
 
 
-def is_traced(x: torch.Tensor) -> bool:
-    """Whether anything must see our ops. If not, they are passed by, which saves host time."""
-    if torch.compiler.is_compiling() or type(x) not in (torch.Tensor, torch.nn.Parameter) or x.is_meta or x.is_neg():
-        return True
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
-
-
-def survey(x: torch.Tensor, scaling: str, *, sums: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-    """What `cast_both` must know of x beforehand; and the float32 sums of its columns, or an empty tensor."""
-    return (torch.ops.f8sub.survey.default if is_traced(x) else _survey)(x, scaling, sums)
+def find_amax(x: Tensor, scaling: str, *, sums: bool = False) -> tuple[Tensor, Tensor]:
+    """Return the amax that `cast_both` takes, and x's float32 column sums, which are empty unless `sums` is set."""
+    return (_amax_op if is_traced(x) else _find_amax)(x, scaling, sums)
 
 
 def cast_both(
-    x: torch.Tensor,
-    amax: torch.Tensor,
+    x: Tensor,
+    amax: Tensor,
     scaling: str,
     dtype: torch.dtype,
     *,
     plain: bool = True,
-    turned: bool = True,
-    seed: torch.Tensor | None = None,
+    transposed: bool = True,
+    seed: Tensor | None = None,
 ) -> tuple[Any, Any]:
-    """A Copy of x and one of its transpose, or None for one that is not wanted. A `seed` rounds stochastically."""
-    if not (plain or turned):
+    """Return x and its transpose as QuantizedOperands, or None where not wanted. A `seed` rounds stochastically."""
+    if not (plain or transposed):
         return None, None
-    cast = torch.ops.f8sub.cast_both.default if is_traced(x) else _cast_both
-    parts = cast(x, amax, seed, scaling, dtype, plain, turned)
-    return QuantizedOperand(parts[0], parts[1]) if plain else None, QuantizedOperand(
-        parts[-2], parts[-1]
-    ) if turned else None
+    parts = (_cast_op if is_traced(x) else _cast_both)(x, amax, seed, scaling, dtype, plain, transposed)
+    return QuantizedOperand(*parts[:2]) if plain else None, QuantizedOperand(*parts[-2:]) if transposed else None
 
 
 def padded(size: int) -> int:
     return (size + _K_MULTIPLE - 1) // _K_MULTIPLE * _K_MULTIPLE
 
 
-def _survey_results(x: torch.Tensor, scaling: str, sums: bool) -> list[_Result]:
+def _amax_outputs(x: Tensor, scaling: str, sums: bool) -> list[_Output]:
     (rows, columns), (axes, rule, _) = x.shape, SCALINGS[scaling]
     count = 0 if rule.mx_rule else 1 if axes[0].is_whole else rows + columns
     return [((count,), torch.float32), ((columns if sums else 0,), torch.float32)]
 
 
-def _cast_results(x: torch.Tensor, scaling: str, dtype: torch.dtype, plain: bool, turned: bool) -> list[_Result]:
-    (axes, rule, _), results = SCALINGS[scaling], list[_Result]()
-    for rows, k in [x.shape] * plain + [x.shape[::-1]] * turned:
+def _cast_outputs(x: Tensor, scaling: str, dtype: torch.dtype, plain: bool, transposed: bool) -> list[_Output]:
+    (axes, rule, _), outputs = SCALINGS[scaling], list[_Output]()
+    for (rows, k), is_wanted in (x.shape, plain), (x.shape[::-1], transposed):
         shape = (rows, padded(k))
-        results += [(shape, hardware.dtype_on(x.device, dtype)), (Grid(axes).scale_shape(shape), rule.scale_dtype)]
-    return results
+        pair = [(shape, hardware.dtype_on(x.device, dtype)), (Grid(axes).scale_shape(shape), rule.scale_dtype)]
+        outputs += pair if is_wanted else [None, None]
+    return outputs
 
 
-def _empty_survey(x: torch.Tensor, *settings: Any) -> tuple[torch.Tensor, ...]:
-    return tuple(x.new_empty(shape, dtype=dtype) for shape, dtype in _survey_results(x, *settings))
+def _empty(x: Tensor, outputs: Sequence[_Output]) -> list[Tensor]:
+    return [x.new_empty(output[0], dtype=output[1]) for output in outputs if output]
 
 
-def _empty_copies(x: torch.Tensor, amax: torch.Tensor, seed: Any, *settings: Any) -> list[torch.Tensor]:
-    return [x.new_empty(shape, dtype=dtype) for shape, dtype in _cast_results(x, *settings)]
+def _plan(fill: Callable[..., None], x: Tensor, outputs: Sequence[_Output], *, is_triton: bool = False) -> Plan:
+    """The plan allocates the outputs, and passes them to `fill` after the call's tensors."""
+    allocators = [allocator(*output, x.device) if output else type(None) for output in outputs]
+
+    def run(tensors: Tensors) -> list[Tensor]:
+        results = [new() for new in allocators]
+        fill(*tensors, *results)
+        return [result for result in results if result is not None]
+
+    return Plan("Triton cast" if is_triton else "cast in plain torch", run, is_triton)
 
 
-def _survey(x: torch.Tensor, scaling: str, sums: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    return _run(_plan_survey, (scaling, sums), x)
+def _amax_candidates(settings: tuple[str, bool], tensors: Tensors) -> Iterator[Candidate]:
+    (x,), scaling, has_sums = tensors, SCALINGS[settings[0]], settings[1]
+    outputs = _amax_outputs(x, *settings)
+
+    def plan() -> Plan:
+        from ..kernels.cast.transposed import plan_amax
+
+        fill = plan_amax(Matrix.of(x), x.device, scaling.axes[0].is_whole, has_sums, hardware.describe(x.device))
+        return _plan(fill, x, outputs, is_triton=True)
+
+    refusal = "an MX cast finds its own amax" if scaling.rule.mx_rule else plans.kernel_refusal(x)
+    yield Candidate("triton", refusal, plan)
+    yield Candidate("reference", None, lambda: _plan(functools.partial(reference.fill_amax, scaling), x, outputs))
 
 
-def _cast_both(x: torch.Tensor, amax: torch.Tensor, seed: Any, *settings: Any) -> list[torch.Tensor]:
-    return _run(_plan_cast, (*settings, seed is not None), x, amax, seed)
+def _cast_candidates(settings: tuple[str, torch.dtype, bool, bool], tensors: Tensors) -> Iterator[Candidate]:
+    (x, _, seed), scaling = tensors, SCALINGS[settings[0]]
+    outputs, dtype = _cast_outputs(x, *settings), hardware.dtype_on(x.device, settings[1])
 
-
-def _run(make_plan: Callable[..., Any], settings: tuple[Any, ...], x: torch.Tensor, *others: Any) -> Any:
-    """A launch serves one layout and one set of optional tensors, so all of that is in the key of its plan."""
-    if x.is_cuda and x.get_device() != torch._C._cuda_getDevice():
-        with torch.cuda.device(x.device):
-            return _run(make_plan, settings, x, *others)
-    key = make_plan, settings, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
-    if (plan := _plans.get(key)) is None:
-        if len(_plans) >= MOST_PLANS:
-            _plans.clear()
-        plan = _plans[key] = make_plan(x, *settings)
-    return plan(x, *others)
-
-
-def _allocators(results: list[_Result], device: torch.device) -> list[Callable[[], torch.Tensor]]:
-    return [allocator(shape, make_contiguous_strides_for(shape), dtype, device) for shape, dtype in results]
-
-
-def _has_kernels(x: torch.Tensor, gpu: hardware.Gpu | None, *code_dtypes: torch.dtype) -> bool:
-    return gpu is not None and x.numel() > 0 and x.dtype != torch.float64 and kernels.refusal(gpu, *code_dtypes) is None
-
-
-def _plan_survey(x: torch.Tensor, name: str, has_sums: bool) -> Callable[..., Any]:
-    scaling, gpu = SCALINGS[name], hardware.describe(x.device)
-    new_amax, new_sums = _allocators(_survey_results(x, name, has_sums), x.device)
-    fill: Callable[..., None] = functools.partial(reference.fill_amax, scaling=scaling)
-    if scaling.rule.mx_rule is None and _has_kernels(x, gpu):
-        from ..kernels.cast.transposed import Survey
-
-        kernel = Survey(Matrix.of(x), scaling.axes[0].is_whole, has_sums, gpu)
-        new_peaks, new_partial_sums = _allocators(kernel.scratch, x.device)
-        fill = functools.partial(kernel.fill, new_peaks, new_partial_sums)
-
-    def run(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        amax, sums = new_amax(), new_sums()
-        fill(x, amax, sums if has_sums else None)
-        return amax, sums
-
-    return run
-
-
-def _plan_cast(
-    x: torch.Tensor, name: str, dtype: torch.dtype, plain: bool, turned: bool, has_seed: bool
-) -> Callable[..., Any]:
-    scaling, gpu = SCALINGS[name], hardware.describe(x.device)
-    allocators = _allocators(_cast_results(x, name, dtype, plain, turned), x.device)
-    before, after = ([] if is_wanted else [None, None] for is_wanted in (plain, turned))
-    fill: Callable[..., None] = functools.partial(reference.fill_operands, scaling=scaling)
-    if _has_kernels(x, gpu, dtype := hardware.native_dtype(dtype, gpu)):
+    def plan() -> Plan:
         from ..kernels.cast.transposed import plan_cast_both
 
-        sizes = padded(x.shape[0]), padded(x.shape[1])
-        fill = plan_cast_both(Matrix.of(x), sizes, scaling.axes[0].block, dtype, scaling.rule, gpu, has_seed)
+        sizes, gpu = (padded(x.shape[0]), padded(x.shape[1])), hardware.describe(x.device)
+        fill = plan_cast_both(Matrix.of(x), sizes, scaling.axes[0].block, dtype, scaling.rule, gpu, seed is not None)
+        return _plan(fill, x, outputs, is_triton=True)
 
-    def run(x: torch.Tensor, amax: torch.Tensor, seed: torch.Tensor | None) -> list[torch.Tensor]:
-        parts = [new() for new in allocators]
-        fill(x, amax, seed, *before, *parts, *after)
-        return parts
-
-    return run
+    yield Candidate("triton", plans.kernel_refusal(x, dtype), plan)
+    yield Candidate("reference", None, lambda: _plan(functools.partial(reference.fill_operands, scaling), x, outputs))
 
 
-for _name, _real, _fake in ("survey", _survey, _empty_survey), ("cast_both", _cast_both, _empty_copies):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"f8sub::{_name}", _fake, lib=_library)
+AMAX = plans.Operation(_amax_candidates, lambda tensors: "find the amax of this matrix")
+CAST_BOTH = plans.Operation(_cast_candidates, lambda tensors: "cast this matrix and its transpose")
+
+
+def _find_amax(x: Tensor, scaling: str, sums: bool) -> tuple[Tensor, Tensor]:
+    return tuple(plans.run(AMAX, (scaling, sums), (x,)))
+
+
+def _cast_both(x: Tensor, amax: Tensor, seed: Tensor | None, *settings: str | torch.dtype | bool) -> list[Tensor]:
+    return plans.run(CAST_BOTH, settings, (x, amax, seed))
+
+
+# Exported programs hold the names `survey` and `turned`, so the schemas keep them.
+_amax_op = define(
+    "survey(Tensor x, str scaling, bool sums) -> (Tensor, Tensor)",
+    _find_amax,
+    lambda x, *settings: tuple(_empty(x, _amax_outputs(x, *settings))),
+)
+_cast_op = define(
+    "cast_both(Tensor x, Tensor amax, Tensor? seed, str scaling, ScalarType dtype, bool plain, bool turned)"
+    " -> Tensor[]",
+    _cast_both,
+    lambda x, amax, seed, *settings: _empty(x, _cast_outputs(x, *settings)),
+)

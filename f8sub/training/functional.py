@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..core.formats import DENSE_DTYPES
-from ..ops.gemm.description import as_rows, check_devices
+from ..ops.gemm.description import as_rows
+from ..ops.plans import check_devices
 from ..quantization.sharded import is_dtensor
 from ..tensor import Float8Tensor
 from . import phases
@@ -15,7 +16,7 @@ from .recipe import TrainingRecipe, checked_recipe
 
 
 class Saved(NamedTuple):
-    """What backward needs. The weight is the caller's own tensor, and no copy."""
+    """Forward keeps this for backward. The weight is the caller's own tensor, not a copy."""
 
     recipe: TrainingRecipe
     input_shape: tuple[int, ...]
@@ -23,9 +24,9 @@ class Saved(NamedTuple):
     bias_dtype: torch.dtype | None
     weight: Tensor
     weight_amax: Tensor
-    input_codes: Tensor | None  # Transposed. None if the weight needs no gradient.
+    input_codes: Tensor | None  # They are transposed, or None if the weight needs no gradient.
     input_scales: Tensor | None
-    weight_version: int | None = None  # Where autograd does not watch the weight.
+    weight_version: int | None = None  # `linear_forward` sets it, since autograd does not watch the weight there.
 
 
 class Gradients(NamedTuple):
@@ -42,7 +43,7 @@ def linear_forward(
     *,
     weight_grad: bool = True,
 ) -> tuple[Tensor, Saved]:
-    """`x @ weight.T + bias` in float8, and what `linear_backward` takes. Autograd records nothing.
+    """Return `x @ weight.T + bias`, computed in float8, and what `linear_backward` takes. Autograd records nothing.
 
     Args:
         weight_grad: Whether backward will compute the weight's gradient. If not, nothing of `x` is kept.
@@ -84,7 +85,7 @@ def forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe, weight_grad: bool
 ) -> tuple[Tensor, Saved]:
     dtype = output_dtype(x)
-    rows, transposed = phases.cast_input(as_rows(x), recipe, turned=weight_grad)
+    rows, transposed = phases.cast_input(as_rows(x), recipe, transposed=weight_grad)
     codes, amax = phases.cast_weight(weight, recipe)
     out = phases.output(rows, codes, None if bias is None else bias.to(dtype), recipe, dtype)
     if x.dim() != 2:  # Autograd would not let the next layer overwrite a view, and nothing else holds this memory.
@@ -103,12 +104,12 @@ def backward(grad_output: Tensor, saved: Saved, input_grad: bool, as_float8: boo
     """The weight's gradient comes last, so that the saved input is freed right after its product."""
     recipe, weight, weight_grad = saved.recipe, saved.weight, saved.input_codes is not None
     grad, transposed_grad, sums = phases.cast_gradient(
-        as_rows(grad_output), recipe, plain=input_grad, turned=weight_grad, sums=saved.bias_dtype is not None
+        as_rows(grad_output), recipe, plain=input_grad, transposed=weight_grad, sums=saved.bias_dtype is not None
     )
     grad_x = grad_weight = None
     if input_grad:
         gemm = phases.float8_input_gradient if as_float8 else phases.input_gradient
-        grad_x = gemm(grad, phases.turn_weight(weight, saved.weight_amax, recipe), recipe, saved.input_dtype)
+        grad_x = gemm(grad, phases.cast_transposed_weight(weight, saved.weight_amax, recipe), recipe, saved.input_dtype)
         grad_x, grad = grad_x if len(saved.input_shape) == 2 else grad_x.view(saved.input_shape), None
     if saved.input_codes is not None and saved.input_scales is not None:
         transposed_x = QuantizedOperand(saved.input_codes, saved.input_scales)

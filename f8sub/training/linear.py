@@ -51,7 +51,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingReci
 
 
 def check_main_grad(weight: Tensor) -> None:
-    """DDP shows only during its forward, which reentrant checkpointing runs without gradients."""
+    """DDP can be detected only in its forward, which reentrant checkpointing runs without gradients."""
     if torch.is_grad_enabled():
         phases.main_grad_of(weight)
     if is_reduced_by_ddp(weight):

@@ -1,7 +1,7 @@
 """Sequence-parallel training layers. Saved models name both classes, so they cannot move.
 
-Each pass of either layer has one collective, from `f8sub.parallel`. What that has gathered, in float8, also serves the
-weight's gradient.
+Each pass of either layer has one collective, from `f8sub.parallel`. The weight's gradient reuses the float8 codes that
+the collective has gathered.
 """
 
 import copy
@@ -24,7 +24,7 @@ from ..parallel import _checked_group, all_gather_matmul, matmul_reduce_scatter
 from ..tensor import Float8Tensor, ranks
 from ..tensor.float8_tensor import wrap
 from . import functional, phases
-from .casts import QuantizedOperand, cast_both, padded, survey
+from .casts import QuantizedOperand, cast_both, find_amax, padded
 from .linear import LinearWithRecipe, check_main_grad, stash, unstashed
 from .recipe import SCALINGS, TrainingRecipe
 
@@ -32,7 +32,7 @@ from .recipe import SCALINGS, TrainingRecipe
 def _operand(
     cast: QuantizedOperand, k: int, dtype: torch.dtype, recipe: TrainingRecipe, casts_to: torch.dtype | None = None
 ) -> Float8Tensor:
-    """`cast` loses its padding. As a weight, it has the collective cast the other operand to `casts_to`."""
+    """Wrap `cast` without its padding. For a weight, `casts_to` is the format of the GEMM's other operand."""
     axes, rule, _ = SCALINGS[recipe.scaling]
     spec = None if casts_to is None else ActivationSpec(casts_to, axes[0].block, axes[1].block, mx_rule=rule.mx_rule)
     return wrap(
@@ -56,7 +56,7 @@ def _transposed(gathered: QuantizedOperand, scaling: str) -> QuantizedOperand:
         transposed = F.pad(codes.view(torch.uint8).t(), (0, padded(len(codes)) - len(codes)))
         return QuantizedOperand(transposed.contiguous().view(codes.dtype), scales)
     values = numerics.dequantize(codes, scales, axes)
-    return cast_both(values, survey(values, scaling)[0], scaling, codes.dtype, plain=False)[1]
+    return cast_both(values, find_amax(values, scaling)[0], scaling, codes.dtype, plain=False)[1]
 
 
 class _Column(torch.autograd.Function):
@@ -77,11 +77,11 @@ class _Column(torch.autograd.Function):
         saved: Any = unstashed(ctx)
         recipe, weight, (input_grad, weight_grad, bias_grad) = saved.recipe, saved.weight, ctx.needs_input_grad[:3]
         grad, transposed_grad, sums = phases.cast_gradient(
-            as_rows(grad_output), recipe, plain=input_grad, turned=weight_grad, sums=bias_grad
+            as_rows(grad_output), recipe, plain=input_grad, transposed=weight_grad, sums=bias_grad
         )
         grad_x = grad_weight = None
         if input_grad:
-            operands = grad, phases.turn_weight(weight, saved.weight_amax, recipe)
+            operands = grad, phases.cast_transposed_weight(weight, saved.weight_amax, recipe)
             with phases.labelled("input_gradient"):
                 left, right = (_operand(cast, len(weight), saved.input_dtype, recipe) for cast in operands)
                 grad_x = matmul_reduce_scatter(left, right, None, ctx.group).view(saved.input_shape)
@@ -96,7 +96,7 @@ class _Column(torch.autograd.Function):
 class _Row(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, recipe: TrainingRecipe, group: Any) -> Tensor:
-        rows, transposed = phases.cast_input(as_rows(x), recipe, turned=ctx.needs_input_grad[1])
+        rows, transposed = phases.cast_input(as_rows(x), recipe, transposed=ctx.needs_input_grad[1])
         codes, amax = phases.cast_weight(weight, recipe)
         with phases.labelled("output"):
             left = _operand(rows, x.shape[-1], x.dtype, recipe).view(x.shape)
@@ -114,7 +114,7 @@ class _Row(torch.autograd.Function):
             whole = ranks.gather_stacked(grad_output, ctx.group).flatten(0, 1)
             return *functional.backward(whole, saved, input_grad), None, None
 
-        transposed_weight = phases.turn_weight(weight, saved.weight_amax, recipe)
+        transposed_weight = phases.cast_transposed_weight(weight, saved.weight_amax, recipe)
         with phases.labelled("input_gradient"):
             operand = _operand(transposed_weight, len(weight), grad_output.dtype, recipe, recipe.gradient_dtype)
             grad_x, gathered = all_gather_matmul(grad_output, operand, None, ctx.group)
@@ -134,8 +134,8 @@ class _Row(torch.autograd.Function):
 
 class _ParallelLinear(LinearWithRecipe):
     _function: Any
-    _dense: Callable[..., Tensor]  # In eval mode.
-    _quantized: Callable[..., Tensor]  # After `quantize_`.
+    _dense: Callable[..., Tensor]  # It runs in eval mode.
+    _quantized: Callable[..., Tensor]  # It runs after `quantize_`.
 
     def __init__(self, *sizes: Any, group: "dist.ProcessGroup | None" = None, **options: Any) -> None:
         super().__init__(*sizes, **options)
@@ -161,7 +161,7 @@ class _ParallelLinear(LinearWithRecipe):
 
 
 class ColumnParallelLinear(_ParallelLinear):
-    """From this rank's tokens [M / ranks, ..., K] to its features of all tokens, [M, ..., N on this rank].
+    """The layer maps this rank's tokens [M / ranks, ..., K] to its features of all tokens, [M, ..., N on this rank].
 
     It takes Float8Linear's arguments, with this rank's `out_features`, and `group`.
     """
@@ -176,7 +176,7 @@ class ColumnParallelLinear(_ParallelLinear):
 
 
 class RowParallelLinear(_ParallelLinear):
-    """From this rank's features of all tokens [M, ..., K on this rank] to its tokens, [M / ranks, ..., N].
+    """The layer maps this rank's features of all tokens [M, ..., K on this rank] to its tokens, [M / ranks, ..., N].
 
     It takes Float8Linear's arguments, with this rank's `in_features`, and `group`. Every rank holds the whole bias,
     and gets the whole of its gradient.

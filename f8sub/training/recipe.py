@@ -11,7 +11,7 @@ from ..core.specs import Float8MMConfig, ScaleRule, checked_mm_config
 
 
 class OperandScaling(NamedTuple):
-    axes: tuple[Axis, Axis]  # Of every operand, as [rows, K].
+    axes: tuple[Axis, Axis]  # They apply to every operand, laid out as [rows, K].
     rule: ScaleRule
     gradient_dtype: torch.dtype  # One scale for a whole gradient needs the wider range of e5m2.
 
@@ -30,8 +30,8 @@ class TrainingRecipe:
     Args:
         scaling: "tensorwise", "rowwise" or "mxfp8".
         activation_dtype: The input's float8 format.
-        weight_dtype: The weight's.
-        gradient_dtype: That of the output's gradient. By default e5m2 for "tensorwise", and otherwise e4m3.
+        weight_dtype: The weight's float8 format.
+        gradient_dtype: The format of the output's gradient. The default is e5m2 for "tensorwise", and otherwise e4m3.
         stochastic_rounding: Round the output's gradient stochastically, with seeds from torch's generator.
         use_main_grad: Add the weight's gradient to the float32 tensor `weight.main_grad`, and leave `weight.grad`.
             Eval mode, and other uses of a tied weight, still write to `weight.grad`.

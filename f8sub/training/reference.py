@@ -1,4 +1,4 @@
-"""The training casts in plain torch. They define the numbers, and `kernels.transposing` is held to them."""
+"""The training casts in plain torch. They define the numbers, and `kernels.cast.transposed` must match them."""
 
 import torch
 import torch.nn.functional as F
@@ -9,17 +9,17 @@ from ..core.grid import WHOLE, Axis
 from .recipe import OperandScaling
 
 
-def fill_amax(x: Tensor, amax: Tensor, sums: Tensor | None, *, scaling: OperandScaling) -> None:
-    """`amax` gets the one amax, or those of the rows and then of the columns. MX needs none."""
+def fill_amax(scaling: OperandScaling, x: Tensor, amax: Tensor, sums: Tensor) -> None:
+    """`amax` gets the one amax, or those of the rows and then of the columns. MX needs none. `sums` may be empty."""
     if scaling.rule.mx_rule is None:
         grids = [scaling.axes] if scaling.axes[0].is_whole else [scaling.axes, (Axis(WHOLE), Axis(1))]
         amax.copy_(torch.cat([numerics.cell_amax(x, axes).flatten() for axes in grids]))
-    if sums is not None:
+    if len(sums):
         torch.sum(x, 0, dtype=torch.float32, out=sums)
 
 
 def fill_operands(
-    x: Tensor, amax: Tensor, seed: Tensor | None, *outputs: Tensor | None, scaling: OperandScaling
+    scaling: OperandScaling, x: Tensor, amax: Tensor, seed: Tensor | None, *outputs: Tensor | None
 ) -> None:
     """`outputs` are the codes and scales of x, then of its transpose. An element has the same noise in both."""
     uniform = None if seed is None else numerics.noise(seed, *x.shape)

@@ -7,20 +7,23 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from ..core.hardware import is_capturing
-from ..ops.gemm import choose
-from ..ops.gemm.description import GemmRecipe, Operands
+from ..ops import plans
+from ..ops.attention.library import DECODE
+from ..ops.gemm.choose import GEMM
 from ..ops.static_scale import observer
 from .calls import following_calls
 from .graphs import watching_replays
-from .recompute import compared_pieces
+from .recompute import compared_attention, compared_pieces
 from .report import Tally, VerifyReport
 from .weights import Layer, Weights
+
+_ATTENTION = Layer("attention over a float8 cache")
 
 
 @contextmanager
@@ -46,7 +49,7 @@ def verify(
     _check_arguments(model, against, original, tolerance)
     checker, report = _Checker(Weights(model, original), against), VerifyReport(against)
     try:
-        with choose.watching(checker.see_product), watching_replays(checker.see_replay), following_calls():
+        with plans.watching(checker.see_call), watching_replays(checker.see_replay), following_calls():
             yield report
     finally:
         checker.fill(report)
@@ -92,14 +95,18 @@ class _Checker:
         self._in_graphs: Counter[str] = Counter()
         self._lock = threading.Lock()
 
-    def see_product(self, recipe: GemmRecipe, operands: Operands, out: torch.Tensor) -> None:
-        if observer.get() is not None or out.numel() == 0:  # Calibration runs other products than the model's.
+    def see_call(self, operation: plans.Operation, settings: Any, tensors: Any, out: torch.Tensor) -> None:
+        is_checked = operation is GEMM or (operation is DECODE and self._against == "reference")
+        if not is_checked or observer.get() is not None or out.numel() == 0:  # Calibration runs products of its own.
             return
         with self._lock, torch.no_grad(), torch.autocast("cpu", enabled=False):
             if is_capturing(out):
                 self._in_graphs["captured product(s)"] += 1
                 return
-            for piece, actual, expected in compared_pieces(recipe, operands, out, self._against, self._weights):
+            if operation is DECODE:
+                self._tallies[_ATTENTION].add(*compared_attention(settings, tensors, out), view=out.shape[1:])
+                return
+            for piece, actual, expected in compared_pieces(settings, tensors, out, self._against, self._weights):
                 self._tallies[piece.layer].add(actual, expected, piece.view)
 
     def see_replay(self) -> None:

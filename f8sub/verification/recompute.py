@@ -6,8 +6,11 @@ from typing import Any
 import torch
 
 from ..core import hardware, numerics
+from ..kernels.operands import NO_PROLOGUE
+from ..ops.attention.reference import decode
 from ..ops.gemm import reference
 from ..ops.gemm.description import Gemm, GemmRecipe, Operands, as_rows, rows_by_expert
+from ..ops.plans import Tensors
 from .weights import Piece, Weights
 
 
@@ -15,7 +18,7 @@ def compared_pieces(
     recipe: GemmRecipe, operands: Operands, out: torch.Tensor, against: str, weights: Weights
 ) -> Iterator[tuple[Piece, torch.Tensor, torch.Tensor]]:
     """For each layer or expert in the product, its actual and its expected output."""
-    on_cpu = Operands._make(map(_on_cpu, operands._replace(x=as_rows(operands.x))))
+    on_cpu = _on_cpu(operands._replace(x=as_rows(operands.x)))
     gemm = Gemm(recipe, on_cpu, hardware.describe(out.device))  # The card decides which format x is cast to.
     result = _on_cpu(as_rows(out))
     actual = _values(gemm, result)
@@ -24,17 +27,24 @@ def compared_pieces(
         gemm = _without_casts(gemm)
     if any(piece.original is None for _, piece in parts):
         from_codes = _run(gemm) if gemm.recipe.output is None else _expected_float8(gemm, result)
-    x, bias = gemm.operands.x, gemm.operands.bias
+    x, (bias, residual, *_) = gemm.operands.x, gemm.operands.epilogue
     for tokens, piece in parts:
         if piece.original is None:
             expected = from_codes[tokens, piece.rows]
         else:
             expected = x[tokens].float() @ piece.original.cpu().float().t()
             expected = (expected if bias is None else expected + bias[piece.rows]).to(recipe.out_dtype)
+            expected = expected if residual is None else expected + residual.view(actual.shape)[tokens, piece.rows]
         yield piece, actual[tokens, piece.rows], expected
     if parts and actual[(end := parts[-1][0].stop) :].any():  # Rows that no expert takes must be zero.
         piece = parts[-1][1]
         yield piece, actual[end:, piece.rows], torch.zeros_like(actual[end:, piece.rows])
+
+
+def compared_attention(scale: float, tensors: Tensors, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The actual and the expected output of a decoding step, with a row for each sequence."""
+    query, cache, mask = _on_cpu(tensors)
+    return out.cpu().flatten(1), decode(query, cache, mask, scale).flatten(1)
 
 
 def _matrices(operands: Operands, tokens: int) -> list[tuple[slice, torch.Tensor]]:
@@ -45,6 +55,8 @@ def _matrices(operands: Operands, tokens: int) -> list[tuple[slice, torch.Tensor
 
 
 def _on_cpu(tensor: Any) -> Any:
+    if isinstance(tensor, tuple):
+        return getattr(tensor, "_make", tuple)(map(_on_cpu, tensor))
     if tensor is None or tensor.is_cpu:
         return tensor
     return tensor.view(torch.uint8).cpu().view(tensor.dtype) if tensor.itemsize == 1 else tensor.cpu()
@@ -55,27 +67,28 @@ def _run(gemm: Gemm) -> torch.Tensor:
 
 
 def _values(gemm: Gemm, result: torch.Tensor) -> torch.Tensor:
-    axes, scale = gemm.out_axes, gemm.operands.out_scale
+    axes, scale = gemm.out_axes, gemm.operands.epilogue.out_scale
     return result if axes is None or scale is None else numerics.dequantize(result, scale, axes)
 
 
 def _without_casts(gemm: Gemm) -> Gemm:
     """The weight-only product on x as it was before its cast. An x that came as codes is taken at their values."""
     recipe, operands = gemm.recipe, gemm.operands
-    x = numerics.apply_prologue(operands.x, recipe.prologue, operands.norm_weight)
+    x = numerics.apply_prologue(operands.x, recipe.prologue, *operands.prologue)
     if recipe.cast is None and recipe.x_axes is not None and operands.x_scale is not None:
         x = numerics.dequantize(x, operands.x_scale, recipe.x_axes)
     return gemm._replace(
         recipe=recipe._replace(x_axes=None, cast=None, prologue=None, output=None),
-        operands=operands._replace(x=x, x_scale=None, norm_weight=None),
+        operands=operands._replace(x=x, x_scale=None, prologue=NO_PROLOGUE),
     )
 
 
 def _expected_float8(gemm: Gemm, actual_codes: torch.Tensor) -> torch.Tensor:
     """The order of a sum can tip a result to the code on its other side, up to 25% away. That code is as right."""
     unrounded = _run(gemm._replace(recipe=gemm.recipe._replace(output=None, out_dtype=torch.float32)))
-    own_scale = torch.empty_like(gemm.operands.out_scale)  # type: ignore[arg-type]  # The run writes to it.
-    gemm = gemm._replace(operands=gemm.operands._replace(out_scale=own_scale))
+    epilogue = gemm.operands.epilogue
+    own_scale = torch.empty_like(epilogue.out_scale)  # type: ignore[arg-type]  # The run writes to it.
+    gemm = gemm._replace(operands=gemm.operands._replace(epilogue=epilogue._replace(out_scale=own_scale)))
     codes = _run(gemm)
     expected, other = _values(gemm, codes), _values(gemm, actual_codes)
     is_neighbour = (codes.view(torch.uint8).int() - actual_codes.view(torch.uint8)).abs() == 1

@@ -25,10 +25,10 @@ def main(card):
         wide = {kind: len(re.findall(rf"{kind}\.global\.v4\.b32", kernel.asm.get("ptx", ""))) for kind in ("ld", "st")}
         print(json.dumps({"kernel": kernel.name, "spilled": spilled_bytes(kernel)} | wide), flush=True)
 
-    Launch.run = compile_only
+    Launch._compile_and_run = compile_only
     x = torch.zeros(250, 512, dtype=torch.bfloat16)
     for name, scaling in SCALINGS.items():
-        amax, _ = casts.survey(x, name, sums=True)
+        amax, _ = casts.find_amax(x, name, sums=True)
         seed = torch.zeros(1, dtype=torch.int64) if name == "tensorwise" else None
         casts.cast_both(x, amax, name, scaling.gradient_dtype, seed=seed)
 

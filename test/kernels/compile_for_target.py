@@ -20,8 +20,10 @@ from f8sub.core.formats import FORMATS
 from f8sub.core.hardware import native_dtype
 from f8sub.core.specs import Prologue
 from f8sub.kernels.launch import Launch
-from f8sub.ops.gemm.choose import BACKENDS, watching
+from f8sub.kernels.operands import PrologueInputs
+from f8sub.ops.gemm.choose import BACKENDS
 from f8sub.ops.gemm.description import Gemm
+from f8sub.ops.plans import watching
 
 
 class DescribedDriver:
@@ -49,17 +51,19 @@ def spilled_bytes(kernel):
 
 
 def product_of(name, gpu):
-    """A case's name may end in +rms_norm or +silu_mul."""
-    name, _, prologue = name.partition("+")
+    """A case's name may end in +residual, or in + and a prologue."""
+    name, _, extra = name.partition("+")
+    prologue = extra if extra != "residual" else None
     case, seen = ALL_CASES[name], []
     with watching(lambda *product: seen.append(product)):
         case.call(*case.build("cpu", None))
-    ((recipe, operands, _),) = seen
+    ((_, recipe, operands, out),) = seen
     x, weight = (t.view(native_dtype(t.dtype, gpu)) if t.dtype in FORMATS else t for t in (operands.x, operands.weight))
     operands = operands._replace(
         x=torch.cat([x, x], 1) if prologue == "silu_mul" else x,
         weight=weight,
-        norm_weight=x[0].clone() if prologue == "rms_norm" else None,
+        prologue=PrologueInputs(x[0].clone() if prologue == "rms_norm" else None),
+        epilogue=operands.epilogue._replace(residual=out if extra == "residual" else None),
     )
     output = recipe.output and dataclasses.replace(recipe.output, dtype=native_dtype(recipe.output.dtype, gpu))
     return Gemm(recipe._replace(prologue=Prologue(prologue, 1e-5) if prologue else None, output=output), operands, gpu)
@@ -76,7 +80,7 @@ def main(card, backend, *names):
         facts = {"case": name, "kernel": kernel.name, "shared": kernel.metadata.shared, "uses_mma": uses_mma}
         print(json.dumps(facts | {"uses_mx": "block_scale" in code, "spilled": spilled_bytes(kernel)}), flush=True)
 
-    Launch.run = compile_only
+    Launch._compile_and_run = compile_only
     for name in names:
         product = product_of(name, gpu)
         if refusal := BACKENDS[backend].refusal(product):

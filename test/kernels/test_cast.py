@@ -11,6 +11,7 @@ from f8sub.core import hardware, numerics
 from f8sub.core.grid import WHOLE, Axis
 from f8sub.core.numerics import PLAIN_RULE
 from f8sub.core.specs import Prologue, ScaleRule
+from f8sub.kernels.operands import NO_PROLOGUE, PrologueInputs
 from f8sub.ops.casts import plan_cast
 
 GRIDS = {
@@ -28,7 +29,9 @@ def assert_casts_like_reference(x, axes, dtype=torch.float8_e4m3fn, rule=PLAIN_R
     assert plan.is_triton
     expected_codes, expected_scales = numerics.quantize(x.cpu(), axes, dtype, rule, static)
     for _ in range(2):  # The second call skips Triton's JIT.
-        codes, scales = (part.cpu() for part in plan.run(x, None, static if static is None else static.to(x.device)))
+        codes, scales = (
+            part.cpu() for part in plan.run(x, NO_PROLOGUE, static if static is None else static.to(x.device))
+        )
         assert scales.dtype == expected_scales.dtype
         torch.testing.assert_close(
             scales[: len(expected_scales)].float(), expected_scales.float(), rtol=0, atol=0, equal_nan=True
@@ -46,7 +49,7 @@ def test_a_prologue_gives_the_codes_of_its_separate_result(kernel_device, axes, 
     x, norm_weight = x.to(kernel_device), norm_weight.to(kernel_device)
     plan = plan_cast(x, axes, torch.float8_e4m3fn, hardware.describe(kernel_device), prologue=prologue)
     assert plan.is_triton
-    codes, scales = (part.cpu() for part in plan.run(x, norm_weight))
+    codes, scales = (part.cpu() for part in plan.run(x, PrologueInputs(norm_weight)))
     assert (scales == expected[1]).float().mean() > 0.99
     assert (codes.float() == expected[0].float()).float().mean() > 0.998
     assert relative_error(numerics.dequantize(codes, scales, axes), numerics.dequantize(*expected, axes)) < 3e-3

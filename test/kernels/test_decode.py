@@ -9,22 +9,22 @@ from support import GPUS
 
 from f8sub import Float8Tensor, PerTensor, ops
 from f8sub.kernels.attention import tiles
+from f8sub.ops import plans
 from f8sub.ops.attention import library, reference
 
 E4M3 = torch.float8_e4m3fn
 
 
 @pytest.fixture(params=["torch", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
+def place(request, monkeypatch, without_plans):
     """A device, on which the ops run as the parameter says."""
-    monkeypatch.setattr(library, "_plans", {})
     if request.param != "torch":
         monkeypatch.setattr(library, "reference", None)
     if request.param == "interpreter":
         if torch.cuda.is_available():
             pytest.skip("Triton's interpreter is used only without a GPU")
         pytest.importorskip("interpreter").mend(monkeypatch)
-        monkeypatch.setattr(library, "_has_kernels", lambda *_, **__: True)
+        monkeypatch.setattr(plans, "kernel_refusal", lambda *_, **__: None)
     return torch.device("cuda" if request.param == "cuda" else "cpu")
 
 
@@ -101,7 +101,7 @@ def test_a_window_far_into_a_long_split(place, monkeypatch):
     for mask in (key > 4001) & (key < 4300), key > 8400, (key == 3) | (key > 8490) & (key != 8495):
         assert_matches(sdpa(*given, mask), exact(*given, mask))
     monkeypatch.setattr(tiles, "_splits", lambda *_: 3)
-    library._plans.clear()
+    plans.forget()
     mask = (key > 6000) & (key < 6400)
     assert_matches(sdpa(*given, mask), exact(*given, mask))
 

@@ -19,7 +19,7 @@ WEIGHT_ONLY = ["row-weight-only-few", "block-weight-only-many", "e5m2-weight-onl
 PORTABLE = [
     "row-one-token+rms_norm",
     "block-few-tokens+silu_mul",
-    "tensor-many-tokens",
+    "tensor-many-tokens+residual",
     "block-k-shard-many",
     "large-tiles-block",
     "large-tiles-weight-only",
@@ -34,6 +34,9 @@ PORTABLE = [
 ]
 HOPPER = [
     "row-folded",
+    "row-folded+residual",
+    "row-fast-tiles+residual",
+    "block-weight-only-tiles+residual",
     "block-long-k",
     "block-weight-only-one-token",
     "row-several-tiles-each",

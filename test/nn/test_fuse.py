@@ -15,8 +15,8 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecode
 
 import f8sub
 from f8sub import Float8DynamicConfig, Float8WeightOnlyConfig, PerRow, dequantize_, fuse_, quantize_
-from f8sub.nn import joint
-from f8sub.ops.gemm import choose, library
+from f8sub.ops import plans
+from f8sub.ops.gemm.choose import GEMM
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 PER_ROW = Float8DynamicConfig(PerRow())
@@ -26,25 +26,13 @@ FUSED = [(384, "rms_norm"), (192, None), (640, "rms_norm"), (192, "silu_mul")]
 UNFUSED = [(rows, None) for rows in (192, 96, 96, 192, 320, 320, 192)]
 
 
-@pytest.fixture
-def products(monkeypatch):
+def products(model, device="cpu"):
     """The products that a model runs."""
-    seen, run_gemm = [], joint.run_gemm
-
-    def recorded(recipe, operands):
-        seen.append((len(operands.weight), recipe.prologue and recipe.prologue.kind))
-        return run_gemm(recipe, operands)
-
-    for module in joint, choose, library:
-        monkeypatch.setattr(module, "run_gemm", recorded)
-
-    def of(model, device="cpu"):
-        seen.clear()
-        choose.forget_plans()  # A repeated eager call would go straight to its plan.
+    calls = []
+    with plans.watching(lambda *call: calls.append(call[:3])):
         model(token_ids(5, device))
-        return list(seen)
-
-    return of
+    gemms = [(recipe, operands) for operation, recipe, operands in calls if operation is GEMM]
+    return [(operands.weight.shape[-2], recipe.prologue and recipe.prologue.kind) for recipe, operands in gemms]
 
 
 def quantized(model_type="qwen2", config=PER_ROW, device="cpu", dtype=torch.bfloat16, **options):
@@ -83,7 +71,7 @@ def stored_bytes(model):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "mistral", "granite"])
-def test_the_family_is_fused_whole(model_type, device, products):
+def test_the_family_is_fused_whole(model_type, device):
     options = {"residual_multiplier": 0.3} if model_type == "granite" else {"head_dim": 48}
     plain = quantized(model_type, device=device, **options)
     fused = copy.deepcopy(plain)
@@ -96,7 +84,7 @@ def test_the_family_is_fused_whole(model_type, device, products):
 
 
 @each_granularity
-def test_weights_keep_their_values_and_are_stored_once(granularity, device, products):
+def test_weights_keep_their_values_and_are_stored_once(granularity, device):
     fused, plain = pair("llama", Float8DynamicConfig(granularity), device, attention_bias=True, mlp_bias=True)
     assert products(fused, device) == FUSED
     assert_same_logits(fused, plain)
@@ -114,7 +102,7 @@ def test_aligned_blocks_keep_their_grid():
     assert_same_logits(fused, plain)
 
 
-def test_weight_only_layers_share_the_product_alone(device, products):
+def test_weight_only_layers_share_the_product_alone(device):
     fused, plain = pair(config=Float8WeightOnlyConfig(), device=device)
     assert products(fused, device) == [(rows, None) for rows, _ in FUSED]
     assert "weight-only" in fuse_(fused).skipped[f"{MLP}.act_fn"]
@@ -281,7 +269,7 @@ def test_hooks_and_adapters_run_whenever_they_were_added(change, name):
     assert_same_logits(fused_last, plain)
 
 
-def test_recording_hidden_states_keeps_the_fast_route(products):
+def test_recording_hidden_states_keeps_the_fast_route():
     ids, (fused, plain) = token_ids(3), pair()
     assert_exact(*(model(ids, output_hidden_states=True).hidden_states for model in (fused, plain)))
     assert products(fused) == FUSED
@@ -303,20 +291,20 @@ def saved_and_loaded(value):
     [copy.deepcopy, saved_and_loaded, nn.Module.half, nn.Module.float, nn.Module.cpu],
     ids=lambda convert: convert.__name__,
 )
-def test_a_converted_model_is_still_fused(convert, device, products):
+def test_a_converted_model_is_still_fused(convert, device):
     fused, plain = map(convert, pair(device=device))
     assert products(fused, plain.device) == FUSED
     assert stored_bytes(fused) == stored_bytes(plain)
     assert_same_logits(fused, plain)
 
 
-def test_a_model_may_be_fused_before_it_is_moved(device, products):
+def test_a_model_may_be_fused_before_it_is_moved(device):
     fused, plain = (model.to(device) for model in pair())
     assert products(fused, device) == FUSED
     assert_same_logits(fused, plain)
 
 
-def test_a_model_may_be_fused_before_it_has_weights(products):
+def test_a_model_may_be_fused_before_it_has_weights():
     plain, empty = quantized(), quantized(device="meta")
     assert not fuse_(empty).skipped
     empty.to_empty(device="cpu").load_state_dict(plain.state_dict())
@@ -341,7 +329,7 @@ def test_a_copy_is_independent_and_a_deleted_model_is_freed():
 
 @each_granularity
 @pytest.mark.parametrize("assign", [False, True])
-def test_state_dicts_load_both_ways(granularity, assign, products):
+def test_state_dicts_load_both_ways(granularity, assign):
     config = Float8DynamicConfig(granularity)
     (fused, plain), (other_fused, other_plain) = pair(config=config), pair(config=config)
     other_fused.load_state_dict(saved_and_loaded(plain.state_dict()), assign=assign)
@@ -352,7 +340,7 @@ def test_state_dicts_load_both_ways(granularity, assign, products):
 
 
 @each_granularity
-def test_a_write_to_one_part_reaches_the_product_and_no_other_part(granularity, device, products):
+def test_a_write_to_one_part_reaches_the_product_and_no_other_part(granularity, device):
     fused, plain = pair(config=Float8DynamicConfig(granularity), device=device)
     ours, theirs = layer_of(fused).self_attn, layer_of(plain).self_attn
     wanted = ours.k_proj.weight.dequantize() + (delta := torch.randn(96, 192, device=device).bfloat16() / 8)
@@ -386,7 +374,7 @@ def swap_projections(attention):
 
 
 @pytest.mark.parametrize("change", [set_data, set_dense_data, set_parameter, set_bias, swap_projections])
-def test_a_replaced_part_is_used_and_can_be_fused_again(change, products):
+def test_a_replaced_part_is_used_and_can_be_fused_again(change):
     fused, plain = pair()
     for model in fused, plain:
         change(layer_of(model).self_attn)
@@ -412,7 +400,7 @@ def test_fusing_twice_moves_nothing():
     assert layer_of(model).mlp.up_proj.weight.qdata.data_ptr() == address
 
 
-def test_a_dequantized_model_is_dense_again(products):
+def test_a_dequantized_model_is_dense_again():
     fused, plain = pair()
     for model in fused, plain:
         dequantize_(model)
@@ -431,14 +419,14 @@ def test_gradients_take_the_unfused_route():
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, UNFUSED), (torch.bfloat16, FUSED)])
-def test_autocast_is_followed(dtype, expected, device, products):
+def test_autocast_is_followed(dtype, expected, device):
     fused, plain = pair(device=device, dtype=dtype)
     with torch.autocast(device.type, torch.bfloat16):
         assert products(fused, device) == expected
         assert_same_logits(fused, plain)
 
 
-def test_inference_mode_may_begin_before_or_after(products):
+def test_inference_mode_may_begin_before_or_after():
     plain = quantized()
     with torch.inference_mode():
         born_inside = copy.deepcopy(plain)
@@ -452,7 +440,7 @@ def test_inference_mode_may_begin_before_or_after(products):
     assert_same_logits(fused_inside, plain)
 
 
-def test_a_compiled_graph_is_fused_and_never_stale(device, products):
+def test_a_compiled_graph_is_fused_and_never_stale(device):
     torch.compiler.reset()
     fused, plain = pair(device=device)
     compiled = torch.compile(fused, fullgraph=True, backend="aot_eager")
@@ -503,7 +491,7 @@ def test_a_weight_only_model_compiles():
     assert_exact(torch.compile(layer_tail, fullgraph=True, backend="aot_eager")(fused, x), layer_tail(plain, x))
 
 
-def test_an_exported_program_is_fused(products):
+def test_an_exported_program_is_fused():
     fused, plain = pair()
     ids = token_ids(5)
     program = torch.export.export(fused, (ids,), {"use_cache": False}).module()

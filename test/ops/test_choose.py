@@ -10,6 +10,7 @@ from support import GPUS, GRANULARITIES, assert_exact, quantized, relative_error
 from f8sub import Float8MMConfig, Float8Tensor, PerBlock, PerRow, explain
 from f8sub.core import hardware
 from f8sub.kernels import Refused
+from f8sub.ops import plans
 from f8sub.ops.gemm import choose, gluon, reference
 from f8sub.ops.gemm.description import Gemm, Operands
 from f8sub.tensor.matmul import recipe_for
@@ -62,9 +63,7 @@ def test_fast_accumulation_by_rows_goes_to_scaled_mm_for_many_tokens(explain_on)
 def test_float64_is_left_to_the_reference():
     """addmm with factors asks for a float32 product of float64 operands."""
     x, weight = torch.ones(4, 32).double(), Float8Tensor.from_hp(torch.ones(16, 32).double())
-    product = Gemm(
-        recipe_for(x, weight, torch.float32), Operands(x, None, weight.qdata, weight.scale, None), GPUS["H100"]
-    )
+    product = Gemm(recipe_for(x, weight, torch.float32), Operands(x, None, weight.qdata, weight.scale), GPUS["H100"])
     assert [name for name, backend in choose.BACKENDS.items() if not backend.refusal(product)] == ["reference"]
 
 
@@ -143,7 +142,7 @@ def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch, good
 
     x, weight = uneven(3, 48), quantized(uneven(16, 48), PerBlock([128, 128]))
     expected = F.linear(x, weight)
-    choose.forget_plans()
+    plans.forget()
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setitem(choose.BACKENDS, "gluon", fickle := Fickle())
     monkeypatch.setitem(choose.BACKENDS, "triton", reference)
@@ -156,9 +155,21 @@ def test_a_plan_that_is_refused_when_run_gives_way_to_the_next(monkeypatch, good
 
 
 def test_plans_do_not_pile_up(monkeypatch, without_plans):
-    monkeypatch.setattr(choose, "MOST_PLANS", 4)
+    monkeypatch.setattr(plans, "MOST_PLANS", 4)
     weight = quantized(uneven(16, 32), PerRow())
     for tokens in range(1, 12):
         x = uneven(tokens, 32)
         assert relative_error(F.linear(x, weight), x @ weight.dequantize().T) < 0.06
-    assert len(choose._plans) <= 4
+    assert len(plans._entries) <= 4
+
+
+@pytest.mark.skipif(
+    torch.__version__ >= "2.14.1", reason="this torch's row kernel writes the dtype that it is asked for"
+)
+@pytest.mark.parametrize("gpu", [GPUS["L40S"], GPUS["B200"], dataclasses.replace(GPUS["H100"], runtime=(12, 8))])
+def test_scaled_mm_gets_no_float16_rows_without_a_bias(gpu, monkeypatch):
+    monkeypatch.setattr(hardware, "describe", lambda device: gpu if device.type == "meta" else None)
+    weight = quantized(torch.ones(256, 512).half(), PerRow(), mm_config=Float8MMConfig(use_fast_accum=True)).to("meta")
+    x, bias = torch.empty(512, 512, dtype=torch.half, device="meta"), torch.empty(256, dtype=torch.half, device="meta")
+    assert "writes bfloat16" in explain(x, weight).passed_over["scaled_mm"]
+    assert explain(x, weight, bias).backend == "scaled_mm"

@@ -10,6 +10,9 @@ from support import GPUS, assert_exact, relative_error, uneven
 
 from f8sub import Float8MMConfig, Float8Tensor, MXFP8Config, explain, ops
 from f8sub.core import hardware, numerics
+from f8sub.kernels.operands import Epilogue
+from f8sub.ops.gemm.choose import run_gemm
+from f8sub.ops.gemm.description import Operands
 from f8sub.tensor.matmul import project, recipe_for
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -130,3 +133,21 @@ def test_adding_in_place(name, kernel_device):
     expected = total + project(x, weight, None, torch.float32)
     ops.add_linear_(total, x, None, weight.qdata, weight.scale, recipe_for(x, weight, torch.float32).to_text())
     assert relative_error(total, expected) < ROUNDING[torch.float32]
+
+
+RESIDUAL_CASES = ["row-folded", "row-ragged-few", "block-ragged-many", "row-weight-only-few", "row-weight-only-many"]
+
+
+@pytest.mark.parametrize("name", [*RESIDUAL_CASES, *(pytest.param(n, marks=pytest.mark.gpu) for n in LARGE_CASES)])
+def test_a_residual_is_added_to_the_rounded_product(name, kernel_device):
+    case = CASES.get(name) or LARGE_CASES[name]
+    x, weight, bias = case.build(
+        kernel_device, "gluon" if name in LARGE_CASES else None if kernel_device.type == "cuda" else "triton"
+    )
+    if isinstance(x, Float8Tensor):
+        x = x.dequantize()
+    product = F.linear(x, weight, bias)
+    residual = torch.randn_like(product) * product.float().std().item()
+    operands = Operands(x, weight.activation_scale, weight.qdata, weight.scale, Epilogue(bias, residual))
+    for _ in range(2):
+        assert_exact(run_gemm(recipe_for(x, weight, x.dtype), operands), residual + product)

@@ -20,6 +20,7 @@ from f8sub import (
     fuse_,
     quantize_,
 )
+from f8sub.ops import plans
 from f8sub.ops.gemm import choose
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -159,11 +160,10 @@ def test_fused_layers_keep_one_product_and_their_scales(order, device, monkeypat
     for source in plain, other:
         for run in model, compiled:
             assert relative_error(run(ids).logits, source(ids).logits) < bound
-        products, key = [], choose._layout_key
-        with monkeypatch.context() as patch:
-            patch.setattr(choose, "_layout_key", lambda *call, p=products, key=key: p.append(1) or key(*call))
+        products = []
+        with plans.watching(lambda operation, *_, seen=products: seen.append(operation)):
             compiled(ids)
-        assert len(products) == 2 * 4
+        assert products == [choose.GEMM] * 2 * 4
         model.load_state_dict(other.state_dict())
 
 

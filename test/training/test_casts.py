@@ -12,7 +12,8 @@ from support import assert_exact, relative_error, uneven
 
 from f8sub.core import hardware, numerics
 from f8sub.kernels.operands import Matrix
-from f8sub.training import casts
+from f8sub.ops import plans
+from f8sub.training import casts, reference
 from f8sub.training.recipe import SCALINGS
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -20,7 +21,7 @@ each_scaling = pytest.mark.parametrize("scaling", SCALINGS)
 
 
 def both(x, scaling, dtype=E4M3, **options):
-    return casts.cast_both(x, casts.survey(x, scaling)[0], scaling, dtype, **options)
+    return casts.cast_both(x, casts.find_amax(x, scaling)[0], scaling, dtype, **options)
 
 
 def assert_same_bits(actual, expected):
@@ -37,15 +38,14 @@ def by_kernels(x, scaling, dtype, seed, device):
     x = x[:1].to(device).expand_as(x) if x.stride(0) == 0 else x.to(device)
     seed = None if seed is None else seed.to(device)
     if x.is_cuda:
-        amax, sums = casts.survey(x, scaling, sums=True)
+        amax, sums = casts.find_amax(x, scaling, sums=True)
         return casts.cast_both(x, amax, scaling, dtype, seed=seed), sums
     from f8sub.kernels.cast import transposed
 
-    (axes, rule, _), (amax, sums) = SCALINGS[scaling], casts.survey(x, scaling, sums=True)
+    (axes, rule, _), (amax, sums) = SCALINGS[scaling], casts.find_amax(x, scaling, sums=True)
     if rule.mx_rule is None:
-        kernel = transposed.Survey(Matrix.of(x), axes[0].is_whole, True, None)
-        kernel.fill(*casts._allocators(kernel.scratch, device), x, amax.fill_(-1), sums.fill_(-1))
-    parts = casts._empty_copies(x, amax, seed, scaling, dtype, True, True)
+        transposed.plan_amax(Matrix.of(x), device, axes[0].is_whole, True, None)(x, amax.fill_(-1), sums.fill_(-1))
+    parts = casts._empty(x, casts._cast_outputs(x, scaling, dtype, True, True))
     for part in parts:
         part.view(torch.uint8).fill_(0x55)
     padded = tuple(map(casts.padded, x.shape))
@@ -70,8 +70,10 @@ def with_bad_numbers():
 
 
 CASES = {
-    "aligned": (lambda: uneven(288, 528, dtype=torch.bfloat16, block=3), E4M3, None),
-    "aligned-float32": (lambda: uneven(288, 528, block=3), E4M3, None),
+    "aligned": pytest.param(
+        lambda: uneven(288, 528, dtype=torch.bfloat16, block=3), E4M3, None, marks=pytest.mark.slow
+    ),
+    "aligned-float32": pytest.param(lambda: uneven(288, 528, block=3), E4M3, None, marks=pytest.mark.slow),
     "ragged-stochastic": (lambda: uneven(301, 131, dtype=torch.float16, block=3).t(), E5M2, -(2**40) - 5),
     "aligned-transposed": (lambda: uneven(256, 96, dtype=torch.bfloat16, block=3).t(), E5M2, None),
     "expanded": (lambda: uneven(1, 256, dtype=torch.bfloat16, block=3).expand(96, 256), E5M2, None),
@@ -93,10 +95,10 @@ def test_the_kernels_give_the_bits_of_the_reference(kernel_device, scaling, make
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scaling", ["tensorwise", "rowwise"])
-def test_a_survey_of_more_tiles_than_are_settled_at_once(scaling):
+def test_the_amax_of_more_tiles_than_are_reduced_at_once(scaling):
     x = torch.randn(16896, 17408, dtype=torch.bfloat16, device="cuda")
     x[-1, -1] = 9
-    amax, sums = casts.survey(x, scaling, sums=True)
+    amax, sums = casts.find_amax(x, scaling, sums=True)
     expected = [x.abs().amax().view(1)] if scaling == "tensorwise" else [x.abs().amax(1), x.abs().amax(0)]
     assert_exact(amax, torch.cat(expected).float())
     assert relative_error(sums, x.sum(0, dtype=torch.float32)) < 1e-5
@@ -106,9 +108,20 @@ def test_a_survey_of_more_tiles_than_are_settled_at_once(scaling):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_one_copy_alone_is_the_same(device, scaling, dtype):
     x = uneven(288, 528, dtype=dtype, device=device, block=3)
-    plain, turned = both(x.cpu(), scaling)
-    assert_same_bits(both(x, scaling, turned=False)[0], plain)
-    assert_same_bits(both(x, scaling, plain=False)[1], turned)
+    plain, transposed = both(x.cpu(), scaling)
+    assert_same_bits(both(x, scaling, transposed=False)[0], plain)
+    assert_same_bits(both(x, scaling, plain=False)[1], transposed)
+
+
+@each_scaling
+def test_the_triton_plans_fill_one_copy_alone(kernel_device, without_plans, monkeypatch, scaling):
+    x, dtype = uneven(37, 70, block=3), hardware.dtype_on(kernel_device, E4M3)
+    plain, transposed = both(x, scaling, dtype)
+    plans.forget()
+    monkeypatch.setattr(plans, "kernel_refusal", lambda *_: None)  # It would refuse the interpreter's CPU tensors.
+    monkeypatch.delattr(reference, "fill_operands")
+    assert_same_bits(both(x.to(kernel_device), scaling, dtype, transposed=False)[0], plain)
+    assert_same_bits(both(x.to(kernel_device), scaling, dtype, plain=False)[1], transposed)
 
 
 @each_scaling
@@ -124,10 +137,11 @@ def test_stochastic_rounding_has_no_bias(scaling):
 def test_the_ops_describe_their_results_to_compilers(scaling):
     x, checks = torch.randn(5, 40), ("test_faketensor",)
     torch.library.opcheck(torch.ops.f8sub.survey.default, (x, scaling, True), test_utils=checks)
-    arguments = x, casts.survey(x, scaling)[0], None, scaling, E4M3, True, True
+    arguments = x, casts.find_amax(x, scaling)[0], None, scaling, E4M3, True, True
     torch.library.opcheck(torch.ops.f8sub.cast_both.default, arguments, test_utils=checks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", ["H100", "MI300"])
 def test_the_kernels_compile_and_move_whole_words(card):
     pytest.importorskip("triton")
@@ -138,7 +152,9 @@ def test_the_kernels_compile_and_move_whole_words(card):
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     compiled = [json.loads(line) for line in run.stdout.splitlines()]
-    assert [kernel["kernel"] for kernel in compiled] == ["survey", "settle", "cast_both"] * 2 + ["cast_both"]
+    assert [kernel["kernel"] for kernel in compiled] == ["amax_of_tiles", "reduce_amax", "cast_both"] * 2 + [
+        "cast_both"
+    ]
     if card == "H100":
         assert not any(kernel["spilled"] for kernel in compiled)
         # Two copies of one byte for each bfloat16 that is read.

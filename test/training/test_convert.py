@@ -140,6 +140,7 @@ def test_a_language_model_is_tuned_then_quantized_saved_and_loaded(tmp_path):
         assert_exact(f8sub.load_pretrained(tmp_path / "tuned")(tokens).logits, model(tokens).logits)
 
 
+@pytest.mark.slow
 def test_inference_never_imports_training(tmp_path):
     run_python(
         "import sys, torch, f8sub\n"
@@ -150,6 +151,7 @@ def test_inference_never_imports_training(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_short_run_on_real_text_ends_within_two_percent_of_bf16():
     bench = runpy.run_path(str(ROOT / "bench/convergence.py"))
     run = bench["Run"](steps=60, width=64, depth=1, batch=4, length=32, rate=1e-2, device="cpu")

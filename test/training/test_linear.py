@@ -13,7 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from f8sub import Float8MMConfig, Float8Tensor
-from f8sub.ops.gemm.choose import watching
+from f8sub.ops.gemm.choose import GEMM
+from f8sub.ops.plans import watching
 from f8sub.training import Float8Linear, TrainingRecipe, convert_, linear_backward, linear_forward
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -67,14 +68,19 @@ def test_any_leading_dimensions(scaling, leading):
 
 def test_strided_operands_and_an_output_that_is_overwritten():
     dense, x, _ = case()
-    layer, turned = converted(dense, "rowwise"), x.transpose(0, 2).contiguous().transpose(0, 2)
-    actual = step(layer, turned, torch.ones(()).expand(3, 11, 37), lambda x: layer(x).mul_(2))
+    layer, transposed = converted(dense, "rowwise"), x.transpose(0, 2).contiguous().transpose(0, 2)
+    actual = step(layer, transposed, torch.ones(()).expand(3, 11, 37), lambda x: layer(x).mul_(2))
     assert_all_exact(actual, step(layer, x, torch.ones(3, 11, 37), lambda x: layer(x) * 2))
 
 
 def products_of(run):
     seen = []
-    with watching(lambda recipe, operands, out: seen.append((recipe, operands.x.dtype, operands.weight.dtype))):
+
+    def see(operation, recipe, operands, out):
+        if operation is GEMM:
+            seen.append((recipe, operands.x.dtype, operands.weight.dtype))
+
+    with watching(see):
         run()
     return seen
 
@@ -225,7 +231,12 @@ def test_checkpointing_changes_no_bit(scaling, use_reentrant):
 
 
 @pytest.mark.parametrize(
-    ("scaling", "backend"), [("tensorwise", "aot_eager"), ("rowwise", "aot_eager"), ("mxfp8", "inductor")]
+    ("scaling", "backend"),
+    [
+        ("tensorwise", "aot_eager"),
+        pytest.param("rowwise", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("mxfp8", "inductor", marks=pytest.mark.slow),
+    ],
 )
 def test_one_compiled_graph_serves_all_token_counts_with_the_eager_bits(device, scaling, backend):
     torch.compiler.reset()
@@ -252,6 +263,7 @@ def test_compiling_with_checkpointing_autocast_and_stochastic_rounding():
     assert_all_exact(*runs)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_fills_main_grad_and_notices_a_new_recipe():
     torch.compiler.reset()
     model, (_, x, grad) = mlp("tensorwise"), case()

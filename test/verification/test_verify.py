@@ -1,6 +1,7 @@
 import copy
 import math
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from f8sub import (
     quantize_,
     verify,
 )
+from f8sub.ops import plans
 from f8sub.ops.gemm import choose
 
 pytestmark = [pytest.mark.usefixtures("without_gradients"), pytest.mark.filterwarnings("error:f8sub.verify")]
@@ -55,16 +57,18 @@ def plant(monkeypatch, without_plans):
     """Has every backend run `fault(run, operands)` in place of its product, for one weight."""
 
     def plant(weight, fault):
-        def faulty(plan, product, x):
+        def faulty(backend, gemm, x):
+            plan = backend.plan(gemm)
+
             def run(operands):
                 is_chosen = operands.weight.data_ptr() == weight.qdata.data_ptr()
                 return fault(plan.run, operands) if is_chosen else plan.run(operands)
 
-            return adapted(plan._replace(run=run), product, x)
+            return adapted(SimpleNamespace(plan=lambda _: plan._replace(run=run)), gemm, x)
 
-        monkeypatch.setattr(choose, "_adapted", faulty)
+        monkeypatch.setattr(choose, "_plan", faulty)
 
-    adapted = choose._adapted
+    adapted = choose._plan
     return plant
 
 
@@ -230,7 +234,7 @@ def test_each_layer_has_its_own_line(mode):
     run = torch.compile(model, backend="aot_eager", fullgraph=True) if "compiled" in mode else model
     ids, products = token_ids(20), []
     run(ids, use_cache=False)
-    counting = choose.watching(lambda *_: products.append(1))
+    counting = plans.watching(lambda *_: products.append(1))
     with verify(run, against="bf16", original=original) as report, verify(tolerance=0) as unnamed, counting:
         run(ids, use_cache=False)
     assert len(products) == (4 if "fused" in mode else 7)
@@ -419,13 +423,13 @@ def test_float8_outputs_pass_and_feed_the_next_product(options, device):
 def test_a_wrong_output_scale_is_caught_and_not_overwritten(plant, options):
     def doubling(run, operands):
         codes = run(operands)
-        operands.out_scale.copy_(operands.out_scale.float() * 2)
+        operands.epilogue.out_scale.copy_(operands.epilogue.out_scale.float() * 2)
         return codes
 
     (model, _), x = mlp(), torch.randn(9, 192)
     right = linear(x, model[0].weight, **options).dequantize()
     plant(model[0].weight, doubling)
-    choose.forget_plans()
+    plans.forget()
     with verify(model) as report:
         out = linear(x, model[0].weight, **options)
     assert errors_of(report) == {"0": pytest.approx(1)} and torch.equal(out.dequantize(), 2 * right)
@@ -476,7 +480,7 @@ def test_nested_blocks_each_see_their_own_span_and_leave_nothing_behind():
         model(x)
     model(x)
     assert (outer.layers[0].tokens, inner.layers[0].tokens) == (3, 1)
-    assert not choose._watchers and torch.cuda.CUDAGraph.replay is replay
+    assert not plans.is_watched() and torch.cuda.CUDAGraph.replay is replay
 
 
 def test_every_thread_is_checked():
@@ -495,7 +499,7 @@ def test_an_exception_comes_through_and_the_report_is_kept():
     with pytest.raises(KeyError), verify(model, against="bf16", tolerance=0) as report:
         model[0](torch.randn(3, 192))
         raise KeyError
-    assert report.layers[0].error > 0 and not choose._watchers
+    assert report.layers[0].error > 0 and not plans.is_watched()
 
 
 def test_a_block_that_checks_nothing_does_not_pass():

@@ -15,7 +15,7 @@ from ...core.formats import MX_BLOCK
 from ...core.hardware import Gpu
 from ...core.specs import Prologue, ScaleRule
 from ..launch import Launch, await_inputs, triton_dtype
-from ..operands import Matrix, ScaleRows
+from ..operands import Matrix, PrologueInputs, ScaleRows
 from ..scaling import Rule, as_stored, in_code_units, kernel_rule, magnitude_bits, scale_for, widened
 from ..tiles import CastTile
 
@@ -37,9 +37,7 @@ class _Runs(NamedTuple):
 
 
 @triton.jit
-def _load_tile(
-    x: tl.tensor, norm_weight: tl.tensor | None, tokens: tl.tensor, runs: _Runs, tile: tl.tensor
-) -> tl.tuple:
+def _load_tile(x: tl.tensor, prologue: PrologueInputs, tokens: tl.tensor, runs: _Runs, tile: tl.tensor) -> tl.tuple:
     """A program's [run, group, column] in float32, after the prologue; with their rows, groups, columns and mask."""
     run = tile * runs.per_program + tl.arange(0, runs.per_program)[:, None, None]
     row = (run // runs.per_row).to(tl.int64)
@@ -53,7 +51,7 @@ def _load_tile(
         up = tl.load(row_start + (column + runs.columns).to(tl.int64) * runs.column_stride, inside, other=0.0)
         values = _rounded(_rounded(values / (1.0 + tl.exp(-values)), x) * up.to(tl.float32), x)
     elif runs.prologue == "rms_norm":  # A run is a whole row.
-        weight = tl.load(norm_weight + column, has_column, other=0.0).to(tl.float32)
+        weight = tl.load(prologue.norm_weight + column, has_column, other=0.0).to(tl.float32)
         mean_square = tl.sum(tl.sum(values * values, 2, keep_dims=True), 1, keep_dims=True) / runs.columns
         values = tl.where(inside, _rounded(_rounded(values * tl.rsqrt(mean_square + runs.eps), x) * weight, x), 0.0)
     return values, row, group, column, inside
@@ -66,18 +64,18 @@ def _rounded(values: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _amax_of_tiles(
-    x: tl.tensor, norm_weight: tl.tensor | None, tokens: tl.tensor, runs: _Runs, first: tl.tensor, step: tl.tensor
+    x: tl.tensor, prologue: PrologueInputs, tokens: tl.tensor, runs: _Runs, first: tl.tensor, step: tl.tensor
 ) -> tl.tensor:
     amax_bits = tl.zeros((runs.per_program, runs.groups, runs.group_width), tl.int32)
     for tile in range(first, tl.cdiv(tokens * runs.per_row, runs.per_program), step):
-        amax_bits = tl.maximum(amax_bits, magnitude_bits(_load_tile(x, norm_weight, tokens, runs, tile)[0]))
+        amax_bits = tl.maximum(amax_bits, magnitude_bits(_load_tile(x, prologue, tokens, runs, tile)[0]))
     return tl.max(amax_bits)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def find_amax(
     x: tl.tensor,
-    norm_weight: tl.tensor | None,
+    prologue: PrologueInputs,
     partial_amax: tl.tensor,
     tokens: tl.tensor,
     runs: _Runs,
@@ -85,14 +83,14 @@ def find_amax(
 ) -> None:
     """Each program's share of a large tensor's amax. `cast` combines them, so no atomics are needed."""
     await_inputs(DEPENDENT_LAUNCH)
-    amax_bits = _amax_of_tiles(x, norm_weight, tokens, runs, tl.program_id(0), tl.num_programs(0))
+    amax_bits = _amax_of_tiles(x, prologue, tokens, runs, tl.program_id(0), tl.num_programs(0))
     tl.store(partial_amax + tl.program_id(0), amax_bits)
 
 
 @triton.jit(do_not_specialize=["tokens", "scale_row_stride", "scale_group_stride"])
 def cast(
     x: tl.tensor,
-    norm_weight: tl.tensor | None,
+    prologue: PrologueInputs,
     static_scales: tl.tensor | None,
     codes: tl.tensor,
     scales: tl.tensor | None,
@@ -113,7 +111,7 @@ def cast(
     Without `scales`, it stores each code times its scale. For MX, bfloat16 holds that exactly.
     """
     await_inputs(DEPENDENT_LAUNCH, FOLLOWS_OURS=PARTIALS > 0)
-    values, row, group, column, inside = _load_tile(x, norm_weight, tokens, runs, tl.program_id(0))
+    values, row, group, column, inside = _load_tile(x, prologue, tokens, runs, tl.program_id(0))
     has_group = (row < tokens) & (group * runs.group_width - runs.offset < runs.columns)
     if static_scales is not None:
         own_scales = static_scales + row * static_row_stride + group
@@ -123,7 +121,7 @@ def cast(
     elif PARTIALS:
         scale = scale_for(tl.max(tl.load(partial_amax + tl.arange(0, PARTIALS))), rule)
     else:
-        scale = scale_for(_amax_of_tiles(x, norm_weight, tokens, runs, 0, 1), rule)
+        scale = scale_for(_amax_of_tiles(x, prologue, tokens, runs, 0, 1), rule)
 
     encoded = in_code_units(values, scale, rule, static_scales is not None).to(CODE)
     if scales is None:
@@ -175,18 +173,19 @@ class Cast:
     def fill(
         self,
         x: torch.Tensor,
-        norm_weight: torch.Tensor | None,
+        prologue: PrologueInputs,
         static_scale: torch.Tensor | None,
         codes: torch.Tensor,
         scales: torch.Tensor | None,
     ) -> None:
         partial_amax = None
-        norm_weight = norm_weight if norm_weight is None else norm_weight.contiguous()
+        if prologue.norm_weight is not None and not prologue.norm_weight.is_contiguous():
+            prologue = PrologueInputs(prologue.norm_weight.contiguous())
         static_scale = static_scale if static_scale is None else static_scale.contiguous()
         if self._partials:
             partial_amax = codes.new_empty(self._partials, dtype=torch.int32)
-            self._find_amax.run(x, norm_weight, partial_amax)
-        self._cast.run(x, norm_weight, static_scale, codes, scales, partial_amax)
+            self._find_amax.run(x, prologue, partial_amax)
+        self._cast.run(x, prologue, static_scale, codes, scales, partial_amax)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -3,10 +3,12 @@
 A product contracts the contiguous axis of both operands, and training contracts each matrix along both of its axes.
 `cast_both` loads a tile once and stores it twice, each copy scaled along its own rows and padded with zeros.
 
-An MX block lies inside a tile. Other scales need an amax first: `survey` reduces each tile to partial results, for rows
-and columns at once, and `settle` combines them. Nothing is atomic, so the column sums have the same bits in every run.
+An MX block lies inside a tile. Other scales need an amax first: `amax_of_tiles` reduces each tile to partial results,
+for rows and columns at once, and `reduce_amax` combines them. Nothing is atomic, so the column sums have the same bits
+in every run.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
+from ..._torch import allocator
 from ...core.formats import MX_BLOCK
 from ...core.grid import WHOLE
 from ...core.hardware import Gpu
@@ -32,18 +35,18 @@ from ..scaling import (
 )
 
 _MX_BLOCK = tl.constexpr(MX_BLOCK)
-_SETTLED_AT_ONCE = tl.constexpr(2048)  # Partial results.
-_SETTLED_WIDTH = tl.constexpr(32)
+_REDUCED_AT_ONCE = tl.constexpr(2048)  # A program of `reduce_amax` loads this many partial results at a time.
+_REDUCED_WIDTH = tl.constexpr(32)
 
 
 class Tile(NamedTuple):
     height: int
     width: int
     warps: int
-    steps: int = 1  # A survey's program takes this many tiles, one below the other.
+    steps: int = 1  # A program of `amax_of_tiles` takes this many tiles, one below the other.
 
 
-def survey_tile(has_one_scale: bool) -> Tile:
+def amax_tile(has_one_scale: bool) -> Tile:
     """Both rules were fitted on an H100. The amax of rows and columns is found sooner by fewer warps."""
     return Tile(32, 256, 8, 4) if has_one_scale else Tile(32, 256, 4, 2)
 
@@ -72,9 +75,9 @@ def _load(x: tl.tensor, row: tl.tensor, column: tl.tensor, rows: tl.tensor, sour
 
 
 @triton.jit(do_not_specialize=["rows"])
-def survey(
+def amax_of_tiles(
     x: tl.tensor,
-    peaks: tl.tensor,
+    partial_amax: tl.tensor,
     sums: tl.tensor | None,
     rows: tl.tensor,
     source: _Source,
@@ -82,32 +85,37 @@ def survey(
     ONE_SCALE: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """`peaks` is one for each program; or [across, rows] followed by [down, columns]. `sums` is [down, columns]."""
+    """`partial_amax` gets one value for each program, or [across, rows] values followed by [down, columns].
+
+    `sums` gets [down, columns] values.
+    """
     await_inputs(DEPENDENT_LAUNCH)
     across = tl.cdiv(source.columns, source.width)
     down, right = tl.program_id(0) // across, tl.program_id(0) % across
     column = right * source.width + tl.arange(0, source.width)
-    peak = tl.zeros((source.height, source.width), tl.int32)
+    amax = tl.zeros((source.height, source.width), tl.int32)
     total = tl.zeros((source.height, source.width), tl.float32)
     for step in tl.static_range(STEPS):
         row = (down * STEPS + step) * source.height + tl.arange(0, source.height)
         values = _load(x, row, column, rows, source)
-        peak = tl.maximum(peak, magnitude_bits(values))
+        amax = tl.maximum(amax, magnitude_bits(values))
         total += values
         if not ONE_SCALE:
-            tl.store(peaks + right * rows + row, tl.max(magnitude_bits(values), 1), row < rows)
+            tl.store(partial_amax + right * rows + row, tl.max(magnitude_bits(values), 1), row < rows)
     if ONE_SCALE:
-        tl.store(peaks + tl.program_id(0), tl.max(peak))
+        tl.store(partial_amax + tl.program_id(0), tl.max(amax))
     else:
-        tl.store(peaks + across * rows + down * source.columns + column, tl.max(peak, 0), column < source.columns)
+        tl.store(
+            partial_amax + across * rows + down * source.columns + column, tl.max(amax, 0), column < source.columns
+        )
     if sums is not None:
         tl.store(sums + down * source.columns + column, tl.sum(total, 0), column < source.columns)
 
 
 @triton.jit
 def _fold(partials: tl.tensor, out: tl.tensor, parts: tl.tensor, length: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """This program's share of reducing [parts, length] to [length]: the maximum of peaks, or the sum of sums."""
-    DEPTH: tl.constexpr = _SETTLED_AT_ONCE // WIDTH
+    """Reduce this program's share of [parts, length] to [length]. Floats are summed, and amax bits give a maximum."""
+    DEPTH: tl.constexpr = _REDUCED_AT_ONCE // WIDTH
     ADDS: tl.constexpr = partials.dtype.element_ty == tl.float32
     if tl.program_id(0) * WIDTH < length:
         index = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
@@ -121,8 +129,8 @@ def _fold(partials: tl.tensor, out: tl.tensor, parts: tl.tensor, length: tl.tens
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "down", "across"])
-def settle(
-    peaks: tl.tensor,
+def reduce_amax(
+    partial_amax: tl.tensor,
     partial_sums: tl.tensor | None,
     amax: tl.tensor,
     sums: tl.tensor | None,
@@ -135,37 +143,37 @@ def settle(
 ) -> None:
     await_inputs(DEPENDENT_LAUNCH)
     if ONE_SCALE:
-        _fold(peaks, amax, down * across, 1, 1)
+        _fold(partial_amax, amax, down * across, 1, 1)
     else:
-        _fold(peaks, amax, across, rows, _SETTLED_WIDTH)
-        _fold(peaks + across * rows, amax + rows, down, columns, _SETTLED_WIDTH)
+        _fold(partial_amax, amax, across, rows, _REDUCED_WIDTH)
+        _fold(partial_amax + across * rows, amax + rows, down, columns, _REDUCED_WIDTH)
     if sums is not None:
-        _fold(partial_sums, sums, down, columns, _SETTLED_WIDTH)
+        _fold(partial_sums, sums, down, columns, _REDUCED_WIDTH)
 
 
-class Survey:
-    """Finds, for matrices laid out like `x`, the one amax, or those of the rows followed by those of the columns."""
+def plan_amax(
+    x: Matrix, device: torch.device, has_one_scale: bool, has_sums: bool, gpu: Gpu | None
+) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None]:
+    """The result takes (x, amax, sums). It writes the one amax, or those of the rows and then those of the columns."""
+    tile = amax_tile(has_one_scale)
+    down, across = triton.cdiv(x.rows, tile.height * tile.steps), triton.cdiv(x.columns, tile.width)
+    count = down * across if has_one_scale else across * x.rows + down * x.columns
+    new_partial_amax = allocator((count,), torch.int32, device)
+    new_partial_sums = allocator((down * x.columns,), torch.float32, device)
+    shared: dict[str, Any] = {"rows": x.rows, "ONE_SCALE": has_one_scale}
+    first = Launch(
+        amax_of_tiles, down * across, gpu, warps=tile.warps, source=_source(x, tile), STEPS=tile.steps, **shared
+    )
+    longest = max(x.rows, x.columns) if not has_one_scale else x.columns if has_sums else 1
+    programs = triton.cdiv(longest, _REDUCED_WIDTH.value)
+    second = Launch(reduce_amax, programs, gpu, warps=4, columns=x.columns, down=down, across=across, **shared)
 
-    def __init__(self, x: Matrix, has_one_scale: bool, has_sums: bool, gpu: Gpu | None) -> None:
-        tile = survey_tile(has_one_scale)
-        down, across = triton.cdiv(x.rows, tile.height * tile.steps), triton.cdiv(x.columns, tile.width)
-        peaks = down * across if has_one_scale else across * x.rows + down * x.columns
-        self.scratch: list[Any] = [((peaks,), torch.int32), ((down * x.columns,), torch.float32)]
-        shared: dict[str, Any] = {"rows": x.rows, "ONE_SCALE": has_one_scale}
-        self._survey = Launch(
-            survey, down * across, gpu, warps=tile.warps, source=_source(x, tile), STEPS=tile.steps, **shared
-        )
-        longest = max(x.rows, x.columns) if not has_one_scale else x.columns if has_sums else 1
-        programs = triton.cdiv(longest, _SETTLED_WIDTH.value)
-        self._settle = Launch(settle, programs, gpu, warps=4, columns=x.columns, down=down, across=across, **shared)
+    def fill(x: torch.Tensor, amax: torch.Tensor, sums: torch.Tensor) -> None:
+        partial_amax, partial_sums = new_partial_amax(), new_partial_sums() if has_sums else None
+        first.run(x, partial_amax, partial_sums)
+        second.run(partial_amax, partial_sums, amax, sums if has_sums else None)
 
-    def fill(
-        self, new_peaks: Any, new_sums: Any, x: torch.Tensor, amax: torch.Tensor, sums: torch.Tensor | None
-    ) -> None:
-        """The first two arguments allocate the tensors that `scratch` describes."""
-        peaks, partial_sums = new_peaks(), None if sums is None else new_sums()
-        self._survey.run(x, peaks, partial_sums)
-        self._settle.run(peaks, partial_sums, amax, sums)
+    return fill
 
 
 @triton.jit
@@ -190,7 +198,7 @@ def _by_lines(
     CODE: tl.constexpr,
     ONE_SCALE: tl.constexpr,
 ) -> tl.tensor:
-    """The codes of `values` [line, first + i], scaled along each line. Stores their scales."""
+    """Return the codes of `values` [line, first + i], scaled along each line, and store their scales."""
     if ONE_SCALE:
         scale = scale_for(magnitude_bits(tl.load(amax)), rule)
         tl.store(scales, scale, tl.program_id(0) == 0)
@@ -224,8 +232,8 @@ def cast_both(
     seed: tl.tensor | None,
     codes: tl.tensor | None,
     scales: tl.tensor | None,
-    turned_codes: tl.tensor | None,
-    turned_scales: tl.tensor | None,
+    transposed_codes: tl.tensor | None,
+    transposed_scales: tl.tensor | None,
     rows: tl.tensor,
     padded_rows: tl.tensor,
     padded_columns: tl.tensor,
@@ -235,7 +243,7 @@ def cast_both(
     ONE_SCALE: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """It starts with the last tile, which the survey has left in the cache."""
+    """It starts with the last tile, which `amax_of_tiles` has left in the cache."""
     if DEPENDENT_LAUNCH:
         gdc_wait()  # It releases no kernel early, since a product would read these codes, as its weight, at once.
     tile, across = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(source.columns, source.width)
@@ -247,13 +255,13 @@ def cast_both(
     if codes is not None:
         encoded = _by_lines(values, uniform, amax, scales, row, rows, left, padded_columns, rule, CODE, ONE_SCALE)
         _store(codes, encoded, row, rows, column, padded_columns)
-    if turned_codes is not None:
+    if transposed_codes is not None:
         values, uniform = values.T, None if seed is None else uniform.T  # type: ignore[union-attr]
         amax, columns = amax if ONE_SCALE else amax + rows, source.columns
-        turned = _by_lines(
-            values, uniform, amax, turned_scales, column, columns, top, padded_rows, rule, CODE, ONE_SCALE
+        encoded = _by_lines(
+            values, uniform, amax, transposed_scales, column, columns, top, padded_rows, rule, CODE, ONE_SCALE
         )
-        _store(turned_codes, turned, column, columns, row, padded_rows)
+        _store(transposed_codes, encoded, column, columns, row, padded_rows)
 
 
 def plan_cast_both(
@@ -265,7 +273,7 @@ def plan_cast_both(
     gpu: Gpu | None,
     is_stochastic: bool = False,
 ) -> Launch:
-    """A launch that takes (x, amax, seed, codes, scales, turned codes, turned scales). Either pair may be None."""
+    """The launch takes (x, amax, seed, codes, scales, transposed codes, transposed scales). Either pair may be None."""
     tile = cast_tile(rule.mx_rule is not None, is_stochastic)
     return Launch(
         cast_both,

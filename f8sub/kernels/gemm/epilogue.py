@@ -1,4 +1,4 @@
-"""Quantizing a tile of a product while it is still in registers, for Triton and Gluon kernels alike."""
+"""Finishing a tile of a GEMM while it is still in registers, for Triton and Gluon kernels alike."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...core.specs import ScaleRule
-from ..operands import Matrix
+from ..operands import Epilogue, Matrix
 from ..scaling import (
     Rule,
     as_stored,
@@ -33,35 +33,58 @@ def encoding_of(out: Matrix, rule: ScaleRule) -> Encoding | tuple[()]:
 
 
 @triton.jit
-def float8_output(scales: tl.tensor | None, given: tl.tensor | None, seed: tl.tensor | None) -> tl.tuple:
-    """What `encoded` takes, or nothing for a dense output. None cannot be passed to another warp group."""
-    if scales is None:
-        return ()
+def load_residual(
+    epilogue: Epilogue, token: tl.tensor, tokens: tl.tensor, feature: tl.tensor, features: tl.tensor
+) -> tl.tensor:
+    if epilogue.residual is None:
+        return 0.0
     else:
-        return scales, () if given is None else (given,), () if seed is None else (seed,)
+        inside = (token < tokens) & (feature < features)
+        return tl.load(epilogue.residual + token.to(tl.int64) * features + feature, inside)
 
 
 @triton.jit
-def encoded(
+def finished(
+    values: tl.tensor,
+    residual: tl.tensor,
+    token: tl.tensor,
+    tokens: tl.tensor,
+    first_feature: tl.tensor,
+    column: tl.tensor,
+    features: tl.tensor,
+    epilogue: Epilogue,
+    encoding: Encoding,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """The epilogue from after the bias, which each kernel loads early in its own way, up to the store."""
+    if epilogue.residual is not None:
+        values = values.to(DTYPE).to(tl.float32) + residual.to(tl.float32)
+    if epilogue.out_scale is not None:
+        values = _encoded(values, token, tokens, first_feature, column, features, epilogue, encoding, DTYPE)
+    return values.to(DTYPE)
+
+
+@triton.jit
+def _encoded(
     values: tl.tensor,
     token: tl.tensor,
     tokens: tl.tensor,
     first_feature: tl.tensor,
     column: tl.tensor,
     features: tl.tensor,
-    output: tl.tuple,
+    epilogue: Epilogue,
     encoding: Encoding,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """The codes of `values` [token, column], which has whole groups. Stores their scales."""
-    scales, given, seed = output
+    IS_GIVEN: tl.constexpr = epilogue.given_scale is not None
     HEIGHT: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[1]
-    if len(seed):  # Here a row's and a column's share of the work is done once.
-        uniform = noise(tl.load(seed[0]), token, first_feature + column)
-    if len(given):
-        scale = tl.load(given[0])
-        tl.store(scales + 0 * token, scale, (token == 0) & (first_feature == 0))
+    if epilogue.seed is not None:  # Here a row's and a column's share of the work is done once.
+        uniform = noise(tl.load(epilogue.seed), token, first_feature + column)
+    if IS_GIVEN:
+        scale = tl.load(epilogue.given_scale)
+        tl.store(epilogue.out_scale + 0 * token, scale, (token == 0) & (first_feature == 0))
         scaled = in_code_units(values, scale, encoding.rule, True)
     else:
         GROUP: tl.constexpr = encoding.group
@@ -72,10 +95,10 @@ def encoded(
         scale = scale_for(tl.max(magnitude_bits(values), 2, keep_dims=True), encoding.rule)
         place = token.to(tl.int64) * tl.cdiv(features, GROUP) + first_feature // GROUP + column // GROUP
         leads_group = (column % GROUP == 0) & (token < tokens) & (first_feature + column < features)
-        tl.store(scales + place, as_stored(scale, encoding.rule), leads_group)
+        tl.store(epilogue.out_scale + place, as_stored(scale, encoding.rule), leads_group)
         scaled = in_code_units(values, scale, encoding.rule, False)
-    if len(seed):
-        scaled = rounded_stochastically(scaled, uniform if len(given) else _in_groups(uniform, uniform, GROUP), DTYPE)
+    if epilogue.seed is not None:
+        scaled = rounded_stochastically(scaled, uniform if IS_GIVEN else _in_groups(uniform, uniform, GROUP), DTYPE)
     return scaled.to(DTYPE).reshape(HEIGHT, WIDTH)
 
 

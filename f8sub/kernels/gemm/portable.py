@@ -14,9 +14,9 @@ from ...core.formats import MX_BLOCK, dtype_name
 from ...core.hardware import Gpu
 from .. import tiles
 from ..launch import Launch, await_inputs, triton_dtype
-from ..operands import Experts, GemmDesc, Kernel, Matrix, ScaleRows
+from ..operands import Epilogue, Experts, GemmDesc, Kernel, Matrix, ScaleRows
 from ..scaling import widened
-from .epilogue import Encoding, encoded, encoding_of, float8_output
+from .epilogue import Encoding, encoding_of, finished, load_residual
 from .routing import most_routes, read_route, route_count
 
 # When an operand's scales are applied.
@@ -176,12 +176,9 @@ def portable_gemm(
     x_scales: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
-    bias: tl.tensor | None,
     out: tl.tensor,
     routes: tl.tensor | None,
-    out_scales: tl.tensor | None,
-    given_scale: tl.tensor | None,
-    seed: tl.tensor | None,
+    epilogue: Epilogue,
     tokens: tl.tensor,
     features: tl.tensor,
     experts: Experts,
@@ -193,7 +190,6 @@ def portable_gemm(
     FEATURES: tl.constexpr,
     WEIGHT_IS_TALL: tl.constexpr,
     DECODE_TO: tl.constexpr,
-    ADDS_TO_OUT: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """One [TOKENS, FEATURES] tile of the output.
@@ -222,15 +218,12 @@ def portable_gemm(
 
     token, column = first_token + tl.arange(0, TOKENS)[:, None], tl.arange(0, FEATURES)[None, :]
     feature = first_feature + column
-    if bias is not None:
-        total += tl.load(bias + feature, feature < features).to(tl.float32)
-    if out_scales is not None:
-        output = float8_output(out_scales, given_scale, seed)
-        total = encoded(total, token, tokens, first_feature, column, features, output, encoding, out.dtype.element_ty)
-    places, inside = out + token * features + feature, (token < tokens) & (feature < features)
-    if ADDS_TO_OUT:
-        total += tl.load(places, inside)
-    tl.store(places, total.to(out.dtype.element_ty), inside)
+    if epilogue.bias is not None:
+        total += tl.load(epilogue.bias + feature, feature < features).to(tl.float32)
+    residual = load_residual(epilogue, token, tokens, feature, features)
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    result = finished(total, residual, token, tokens, first_feature, column, features, epilogue, encoding, DTYPE)
+    tl.store(out + token * features + feature, result, (token < tokens) & (feature < features))
 
 
 @triton.jit
@@ -276,13 +269,12 @@ def plan_portable(desc: GemmDesc, dense_dtype: torch.dtype, gpu: Gpu | None) -> 
         FEATURES=tile.features,
         WEIGHT_IS_TALL=tile.weight_is_tall,
         DECODE_TO=decode_to and triton_dtype(decode_to),
-        ADDS_TO_OUT=desc.adds_to_out,
     )
     as_bytes = gpu is not None and not gpu.has_float8 and weight.dtype == torch.float8_e4m3fn
 
-    def run(x: torch.Tensor, x_scales: torch.Tensor | None, weight: torch.Tensor, *others: torch.Tensor | None) -> None:
+    def run(x: torch.Tensor, x_scales: torch.Tensor | None, weight: torch.Tensor, *others: object) -> None:
         weight = weight.view(torch.uint8) if as_bytes else weight
-        launch(x, x if x_scales is None else x_scales, weight, *others)
+        launch.run(x, x if x_scales is None else x_scales, weight, *others)
 
     kind = "few-token" if tile.tokens <= tiles.FEW_TOKENS and x.rows <= tiles.FEW_TOKENS else "general"
     arithmetic = f"codes decoded to {dtype_name(decode_to)} in registers" if decode_to else "float8 tensor cores"

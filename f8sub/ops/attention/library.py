@@ -1,123 +1,108 @@
-"""The torch.library ops of a float8 cache, which choose between a kernel and plain torch.
+"""The registered ops of a float8 cache, which choose between a kernel and plain torch.
 
 A *cache* is four tensors of [batch, heads, keys, ...]: the keys' codes and scales, then the values'.
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
-from ... import kernels
 from ...core import hardware
+from ...core.library import define
 from ...kernels.attention import tiles
+from .. import plans
+from ..plans import Candidate, Plan, Tensors
 from . import reference
 
-_MOST_PLANS = 512  # A growing cache needs a new one for every token, which all layers then share.
-_plans: dict[Hashable, Callable[..., Any]] = {}
 
-_library = torch.library.Library("f8sub", "FRAGMENT")
-_library.define(
-    "decode(Tensor query, Tensor key_codes, Tensor key_scales, Tensor value_codes, Tensor value_scales, Tensor? mask, "
-    "float scale) -> Tensor"
-)
-_library.define(
-    "append(Tensor keys, Tensor values, Tensor? static_key_scales, Tensor? static_value_scales, Tensor slots, "
-    "Tensor(a!) key_codes, Tensor(b!) key_scales, Tensor(c!) value_codes, Tensor(d!) value_scales) -> ()"
-)
-_library.define("resized(Tensor part, SymInt capacity, SymInt first, SymInt end) -> Tensor")
-
-
-def _run(plan: Callable[..., Callable[..., Any]], tensors: Sequence[Any], *settings: Hashable) -> Any:
-    """`plan(tensors, *settings)(*tensors)`, with the plan remembered for all tensors of the same layout."""
-    first = tensors[0]
-    if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():
-        with torch.cuda.device(first.device):
-            return _run(plan, tensors, *settings)
-    layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
-    key = plan, *settings, *layouts
-    if (run := _plans.get(key)) is None:
-        _check_devices(tensors)
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        run = _plans[key] = plan(tensors, *settings)
-    return run(*tensors)
-
-
-def _check_devices(tensors: Sequence[Any]) -> None:
-    if len(devices := {str(t.device) for t in tensors if t is not None}) > 1:
-        raise RuntimeError(f"Attention needs all its tensors on one device; got {', '.join(sorted(devices))}")
-
-
-def _has_kernels(dense: torch.Tensor, *code_dtypes: torch.dtype, only_decodes: bool = False) -> bool:
-    if not dense.is_cuda or dense.dtype == torch.float64:
-        return False
-    return kernels.refusal(hardware.describe(dense.device), *code_dtypes, only_decodes=only_decodes) is None
-
-
-def _kernel_reads(keys: torch.Tensor, values: torch.Tensor) -> bool:
-    """Whether heads are of one size, and lie in whole 16-byte vectors."""
+def _layout_refusal(keys: Tensor, values: Tensor) -> str | None:
     size = keys.shape[3]
-    is_aligned = all(
-        codes.stride(3) == 1 and not any(n % 16 for n in (size, codes.data_ptr(), *codes.stride()[:3]))
-        for codes in (keys, values)
-    )
-    return is_aligned and values.shape[3] == size <= tiles.LARGEST_HEAD
+    if not values.shape[3] == size <= tiles.LARGEST_HEAD:
+        return f"it needs keys and values of one head size, up to {tiles.LARGEST_HEAD}"
+    if any(t.stride(3) != 1 or any(n % 16 for n in (size, t.data_ptr(), *t.stride()[:3])) for t in (keys, values)):
+        return "it needs heads that lie in whole 16-byte vectors"
+    return None
 
 
-def _decode_in_torch(scale: float, query: torch.Tensor, *others: Any) -> torch.Tensor:
-    with torch._C._DisableAutocast():
-        return reference.decode(query, others[:4], others[4], scale)
-
-
-def _plan_decode(tensors: Sequence[Any], scale: float) -> Callable[..., torch.Tensor]:
-    query, *cache, mask = tensors
-    if not (_has_kernels(query, cache[0].dtype, cache[2].dtype, only_decodes=True) and _kernel_reads(*cache[::2])):
-        return functools.partial(_decode_in_torch, scale)
+def _plan_decode(scale: float, query: Tensor, cache: Tensors, mask: Tensor | None) -> Plan:
     from ...kernels.attention.decode import plan_decode
 
     gpu = hardware.describe(query.device)
-    launch = plan_decode(query, tuple(cache), mask, scale, gpu)
-    lacks_type = gpu is not None and not gpu.has_float8
+    launch, lacks_type = plan_decode(query, cache, mask, scale, gpu), gpu is not None and not gpu.has_float8
 
-    def run(query: torch.Tensor, *others: Any) -> torch.Tensor:
+    def run_decode(tensors: Tensors) -> Tensor:
+        query, cache, mask = tensors
         if lacks_type:
-            others = tuple(
-                t.view(torch.uint8) if t is not None and t.dtype == torch.float8_e4m3fn else t for t in others
-            )
-        out = query.new_empty(query.shape)
-        launch(query, *others, out)
+            cache = [t.view(torch.uint8) if t.dtype == torch.float8_e4m3fn else t for t in cache]
+        launch(query, *cache, mask, out := query.new_empty(query.shape))
         return out
 
-    return run
+    return Plan("decode attention that reads the codes in place", run_decode, has_our_kernels=True)
 
 
-def _plan_append(tensors: Sequence[Any]) -> Callable[..., None]:
+def _decode_in_torch(scale: float, tensors: Tensors) -> Tensor:
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return reference.decode(*tensors, scale)  # type: ignore[call-arg]
+
+
+def _decode_candidates(scale: float, tensors: Tensors) -> Iterator[Candidate]:
+    query, (keys, _, values, _), _ = tensors
+    refusal = plans.kernel_refusal(query, keys.dtype, values.dtype, only_decodes=True) or _layout_refusal(keys, values)
+    yield Candidate("triton", refusal, lambda: _plan_decode(scale, *tensors))
+    in_torch = functools.partial(_decode_in_torch, scale)
+    yield Candidate("reference", None, lambda: Plan("attention in plain torch, on slices of the cache", in_torch))
+
+
+def _append_candidates(_: None, tensors: Tensors) -> Iterator[Candidate]:
     keys, codes = tensors[0], tensors[5]
-    if not _has_kernels(keys, codes.dtype):
-        return reference.append
-    from ...kernels.attention.append import plan_append
 
-    return plan_append(tuple(tensors[:2]), tuple(tensors[2:4]), codes, hardware.describe(keys.device))
+    def plan() -> Plan:
+        from ...kernels.attention.append import plan_append
 
+        launch = plan_append(tensors[:2], tensors[2:4], codes, hardware.describe(keys.device))
+        return Plan("Triton append", lambda tensors: launch.run(*tensors), has_our_kernels=True)
 
-def _decode(*arguments: Any) -> torch.Tensor:
-    """Attention of [batch, heads, 1, size] queries. Scales and mask have four dimensions, which may broadcast."""
-    return _run(_plan_decode, arguments[:-1], arguments[-1])
-
-
-def _empty_output(query: torch.Tensor, *others: Any) -> torch.Tensor:
-    _check_devices((query, *others[:-1]))  # Else a meta mask would give a real query uninitialized memory.
-    return query.new_empty(*query.shape[:3], others[2].shape[3])
+    yield Candidate("triton", plans.kernel_refusal(keys, codes.dtype), plan)
+    yield Candidate("reference", None, lambda: Plan("append in plain torch", lambda given: reference.append(*given)))
 
 
-def _append(*tensors: Any) -> None:
+DECODE = plans.Operation(_decode_candidates, lambda tensors: "attend to this cache")
+APPEND = plans.Operation(_append_candidates, lambda tensors: "append to this cache")
+
+
+def _decode(
+    query: Tensor,
+    key_codes: Tensor,
+    key_scales: Tensor,
+    value_codes: Tensor,
+    value_scales: Tensor,
+    mask: Tensor | None,
+    scale: float,
+) -> Tensor:
+    """Attend with [batch, heads, 1, size] queries. Scales and mask have four dimensions, which may broadcast."""
+    return plans.run(DECODE, scale, (query, (key_codes, key_scales, value_codes, value_scales), mask))
+
+
+def _empty_output(query: Tensor, key_codes: Tensor, key_scales: Tensor, values: Tensor, *others: object) -> Tensor:
+    plans.check_devices((query, key_codes, key_scales, values, *others))  # Else a meta mask would leave it unwritten.
+    return query.new_empty(*query.shape[:3], values.shape[3])
+
+
+def _append(
+    keys: Tensor,
+    values: Tensor,
+    static_key_scales: Tensor | None,
+    static_value_scales: Tensor | None,
+    slots: Tensor,
+    *cache: Tensor,
+) -> None:
     """Encode each token into its slot of a contiguous cache. Static scales are one, or one for each head."""
-    _run(_plan_append, tensors)
+    plans.run(APPEND, None, (keys, values, static_key_scales, static_value_scales, slots, *cache))
 
 
-def _resized(part: torch.Tensor, capacity: int, first: int, end: int) -> torch.Tensor:
+def _resized(part: Tensor, capacity: int, first: int, end: int) -> Tensor:
     """A ring of another size with the tokens from `first` to `end`. Inductor cannot write to a slice of float8."""
     resized = _empty_ring(part, capacity)
     if first == 0:
@@ -128,18 +113,19 @@ def _resized(part: torch.Tensor, capacity: int, first: int, end: int) -> torch.T
     return resized
 
 
-def _empty_ring(part: torch.Tensor, capacity: int, *_: int) -> torch.Tensor:
+def _empty_ring(part: Tensor, capacity: int, *_: int) -> Tensor:
     return part.new_empty(*part.shape[:2], capacity, part.shape[3])
 
 
-for _name, _real, _fake in (
-    ("decode", _decode, _empty_output),
-    ("append", _append, lambda *_: None),
-    ("resized", _resized, _empty_ring),
-):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"f8sub::{_name}", _fake, lib=_library)
-
-decode = torch.ops.f8sub.decode.default
-append = torch.ops.f8sub.append.default
-resized = torch.ops.f8sub.resized.default
+decode = define(
+    "decode(Tensor query, Tensor key_codes, Tensor key_scales, Tensor value_codes, Tensor value_scales, Tensor? mask, "
+    "float scale) -> Tensor",
+    _decode,
+    _empty_output,
+)
+append = define(
+    "append(Tensor keys, Tensor values, Tensor? static_key_scales, Tensor? static_value_scales, Tensor slots, "
+    "Tensor(a!) key_codes, Tensor(b!) key_scales, Tensor(c!) value_codes, Tensor(d!) value_scales) -> ()",
+    _append,
+)
+resized = define("resized(Tensor part, SymInt capacity, SymInt first, SymInt end) -> Tensor", _resized, _empty_ring)

@@ -1,11 +1,10 @@
-"""What a backend is asked, and what it answers."""
+"""The description of a GEMM that backends are given."""
 
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -13,7 +12,7 @@ from ...core.formats import E8M0, dtype_name, dtype_named
 from ...core.grid import WHOLE, Axis, Grid
 from ...core.hardware import Gpu, native_dtype
 from ...core.specs import ActivationSpec, Float8MMConfig, Prologue
-from ...kernels.operands import Experts, Matrix
+from ...kernels.operands import NO_EPILOGUE, NO_PROLOGUE, Epilogue, Experts, Matrix, PrologueInputs
 from ...kernels.tiles import MMA_DEPTH, longest_step
 
 MatrixAxes = tuple[Axis, Axis]
@@ -104,18 +103,13 @@ def make_recipe(
 
 class Operands(NamedTuple):
     x: torch.Tensor
-    x_scale: torch.Tensor | None  # Of x's codes; or, with a static cast, the vector that it casts by.
+    x_scale: torch.Tensor | None  # The scales of x's codes; or, with a static cast, the vector that it casts by.
     weight: torch.Tensor
     weight_scale: torch.Tensor
-    bias: torch.Tensor | None
-    norm_weight: torch.Tensor | None = None  # For an rms_norm prologue: K elements of x's dtype.
-    offsets: torch.Tensor | None = (
-        None  # Where each expert's rows end. Its weight, scales and static scale are stacked.
-    )
-    out_scale: torch.Tensor | None = None  # Contiguous. A product with a float8 output fills it.
-    given_scale: torch.Tensor | None = None  # For a static output.
-    seed: torch.Tensor | None = None  # One int64, for an output that is rounded stochastically.
-    total: torch.Tensor | None = None  # Contiguous float32. The product is added to it, and it is the result.
+    epilogue: Epilogue = NO_EPILOGUE
+    prologue: PrologueInputs = NO_PROLOGUE
+    offsets: torch.Tensor | None = None  # Where each expert's rows end. The weight and all scales are then stacked.
+    out: torch.Tensor | None = None  # A contiguous tensor to write to, which may be the residual.
 
 
 def as_rows(x: torch.Tensor) -> torch.Tensor:
@@ -134,14 +128,8 @@ def rows_by_expert(offsets: torch.Tensor, rows: int) -> list[tuple[int, slice]]:
     return [(expert, slice(start, end)) for expert, (start, end) in enumerate(spans) if start < end]
 
 
-def check_devices(operands: Iterable[torch.Tensor | None]) -> None:
-    devices = {str(tensor.device) for tensor in operands if tensor is not None}
-    if len(devices) > 1:
-        raise RuntimeError(f"A product's operands are on {' and '.join(sorted(devices))}; move them to one device")
-
-
 class Gemm(NamedTuple):
-    """One product on one device. A plan made for it serves all operands of the same layout (see `choose`)."""
+    """One GEMM on one device, with x as a matrix."""
 
     recipe: GemmRecipe
     operands: Operands
@@ -215,17 +203,3 @@ class Gemm(NamedTuple):
     def has_one_scale_along_k(self) -> bool:
         x_axes, k = self.recipe.x_axes, self.mnk[2]
         return self.recipe.weight_axes[1].cells(k) == 1 and (x_axes is None or x_axes[1].cells(k) == 1)
-
-
-class Plan(NamedTuple):
-    kernel: str  # In words, for `explain`.
-    run: Callable[[Operands], torch.Tensor]  # Returns a contiguous [M, N] tensor.
-    keeps_token_shape: bool = False  # It also takes a contiguous x unflattened, and returns the product's `out_shape`.
-
-
-class Backend(Protocol):
-    def refusal(self, gemm: Gemm) -> str | None:
-        """Why this backend cannot compute `gemm` correctly, or None."""
-
-    def plan(self, gemm: Gemm) -> Plan:
-        """How to compute it. A plan keeps none of the product's tensors."""

@@ -4,9 +4,10 @@ import torch
 
 from ... import kernels
 from ...kernels import Refused, tiles
-from ..casts import CastPlan, plan_cast_of, plan_decoding_of, plan_transposing_of
-from .description import Gemm, Plan
-from .triton import cast_then, desc_after
+from ..casts import CastPlan
+from ..plans import Plan
+from .description import Gemm
+from .launches import cast_then, desc_after, plan_cast_of, plan_decoding_of, plan_transposing_of
 
 
 def refusal(gemm: Gemm) -> str | None:
@@ -30,7 +31,7 @@ def refusal(gemm: Gemm) -> str | None:
         return "it counts rows and scales in 32 bits"
     if _streams(gemm):
         return None
-    if n * gemm.out_matrix.dtype.itemsize % 16 or (operands.total is not None and operands.total.data_ptr() % 16):
+    if n * gemm.out_matrix.dtype.itemsize % 16 or (operands.out is not None and operands.out.data_ptr() % 16):
         return "TMA needs output rows that are 16-byte aligned"
     if recipe.output and recipe.output.k_block > 64 and (recipe.x_axes is None or gemm.has_byte_scales):
         return "where it decodes the weight, a warp group has only 64 features of an output group"
@@ -38,7 +39,7 @@ def refusal(gemm: Gemm) -> str | None:
 
 
 def _is_mx(gemm: Gemm) -> bool:
-    """Whether the weight is, with its scales in rows, and x is too unless it stays dense."""
+    """Whether the weight is MX with its scales in rows, and x is MX or stays dense."""
     weight, recipe = gemm.weight_matrix, gemm.recipe
     is_x_mx = recipe.cast.mx_rule is not None and recipe.x_axes == weight.axes if recipe.cast else gemm.x_matrix.is_mx
     return weight.is_mx and weight.scale_strides[1] == 1 and (recipe.x_axes is None or is_x_mx)

@@ -9,7 +9,9 @@ from ...core import numerics
 from ...core.formats import E8M0, Decoder
 from ...core.grid import Axis
 from ...core.specs import ActivationSpec
-from .description import Gemm, GemmRecipe, MatrixAxes, Operands, Plan, rows_by_expert
+from ...kernels.operands import Epilogue
+from ..plans import Plan
+from .description import Gemm, GemmRecipe, MatrixAxes, Operands, rows_by_expert
 
 # The weight is decoded this many elements at a time. On a CPU, a slice then stays in the cache.
 _CPU_SLICE = 1 << 19
@@ -25,23 +27,24 @@ def plan(gemm: Gemm) -> Plan:
     in_float32 = functools.partial(_by_expert if gemm.experts else _multiply, recipe, gemm.x_dtype)
 
     def run(operands: Operands) -> torch.Tensor:
-        out = in_float32(operands)
-        if operands.total is not None:
-            return operands.total.add_(out)
-        if recipe.output is None or out_axes is None:
-            return out.to(recipe.out_dtype)
-        return _encoded(out, recipe.output, out_axes, operands)
+        result, epilogue = in_float32(operands), operands.epilogue
+        if recipe.output is not None and out_axes is not None:
+            return _encoded(result, recipe.output, out_axes, epilogue)
+        result = result.to(recipe.out_dtype)
+        if epilogue.residual is not None:
+            result += epilogue.residual.view(result.shape)
+        return result if operands.out is None else operands.out.view(result.shape).copy_(result)
 
     return Plan("float32 product on slices of the weight", run)
 
 
-def _encoded(out: torch.Tensor, spec: ActivationSpec, axes: MatrixAxes, operands: Any) -> torch.Tensor:
-    given = operands.given_scale
+def _encoded(out: torch.Tensor, spec: ActivationSpec, axes: MatrixAxes, epilogue: Epilogue) -> torch.Tensor:
+    given = epilogue.given_scale
     codes, scale = numerics.quantize(out, axes, spec.dtype, spec.rule, given)
-    operands.out_scale.copy_(scale)
-    if operands.seed is None:
+    epilogue.out_scale.copy_(scale)  # type: ignore[union-attr]
+    if epilogue.seed is None:
         return codes
-    each, uniform = numerics.spread(scale.float(), out.shape, axes), numerics.noise(operands.seed, *out.shape)
+    each, uniform = numerics.spread(scale.float(), out.shape, axes), numerics.noise(epilogue.seed, *out.shape)
     rounded = numerics.rounded_stochastically(out * each.reciprocal(), uniform, spec.dtype) * each
     if given is None:
         return numerics.encode(rounded, scale, axes, spec.dtype, spec.rule)
@@ -51,21 +54,20 @@ def _encoded(out: torch.Tensor, spec: ActivationSpec, axes: MatrixAxes, operands
 def _by_expert(recipe: GemmRecipe, x_dtype: torch.dtype, operands: Any) -> torch.Tensor:
     """Each expert's rows are a product of their own. Rows that follow the last expert's give zeros."""
     x, x_scale, weight, weight_scale = operands[:4]
+    x, recipe = numerics.apply_prologue(x, recipe.prologue, *operands.prologue), recipe._replace(prologue=None)
     out = x.new_zeros(len(x), weight.shape[1], dtype=torch.float32)
     for expert, rows in rows_by_expert(operands.offsets, len(x)):
         own_recipe, own_scale = recipe, x_scale[expert] if recipe.is_static else None
         if recipe.cast is None and recipe.x_axes is not None:
             row_axis, cells = recipe.x_axes[0].cut(len(x), rows.start, rows.stop - rows.start, 1)
             own_recipe, own_scale = recipe._replace(x_axes=(row_axis, recipe.x_axes[1])), x_scale[cells]
-        out[rows] = _multiply(
-            own_recipe, x_dtype, Operands(x[rows], own_scale, weight[expert], weight_scale[expert], None)
-        )
+        out[rows] = _multiply(own_recipe, x_dtype, Operands(x[rows], own_scale, weight[expert], weight_scale[expert]))
     return out
 
 
 def _multiply(recipe: GemmRecipe, x_dtype: torch.dtype, operands: Operands) -> torch.Tensor:
-    x, x_scale, weight, weight_scale, bias, norm_weight = operands[:6]
-    x = numerics.apply_prologue(x, recipe.prologue, norm_weight)
+    (x, x_scale, weight, weight_scale), bias = operands[:4], operands.epilogue.bias
+    x = numerics.apply_prologue(x, recipe.prologue, *operands.prologue)
     if recipe.x_axes is not None:
         if recipe.cast is not None:
             x, x_scale = numerics.quantize(x, recipe.x_axes, x_dtype, recipe.cast.rule, x_scale)

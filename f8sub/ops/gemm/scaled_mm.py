@@ -6,11 +6,13 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 
+from ... import _torch
 from ...core import numerics
-from ...core.hardware import float8_refusal
+from ...core.hardware import Gpu, float8_refusal
 from ...kernels import Refused, tiles
-from ..casts import plan_cast_of
-from .description import Gemm, MatrixAxes, Operands, Plan
+from ..plans import Plan
+from .description import Gemm, MatrixAxes, Operands
+from .launches import plan_cast_of
 
 Scaling = Literal["tensor", "row", "block"]
 
@@ -42,6 +44,13 @@ def _k_padding(k: int, scaling: Scaling) -> int:
     return -k % 16
 
 
+def _writes_bfloat16_bits(gemm: Gemm, gpu: Gpu) -> bool:
+    """torch hands row scales to cuBLAS only on Hopper with CUDA 12.9. A bias is never fused into a float32 output."""
+    dtype, is_cublas = gemm.recipe.out_dtype, gpu.capability == 90 and gpu.runtime >= (12, 9)
+    has_fused_bias = gemm.operands.epilogue.bias is not None and dtype != torch.float32
+    return dtype != torch.bfloat16 and not has_fused_bias and not is_cublas and torch.__version__ < "2.14.1"
+
+
 def refusal(gemm: Gemm) -> str | None:
     recipe, (x, _, weight, *_), gpu, _ = gemm
     m, n, k = gemm.mnk
@@ -49,7 +58,7 @@ def refusal(gemm: Gemm) -> str | None:
         return "it needs a CUDA or ROCm GPU"
     if reason := float8_refusal(gpu, *gemm.code_dtypes):
         return reason
-    if gemm.experts or recipe.output or gemm.has_byte_scales or gemm.operands.total is not None:
+    if gemm.experts or recipe.output or gemm.has_byte_scales or gemm.operands.out is not None:
         return "it is not used for grouped products, float8 outputs, MX scales or adding in place"
     if (scaling := _scaling(gemm)) is None:
         return "it needs float8 activations" if recipe.x_axes is None else "it has no mode for this scale grid"
@@ -59,6 +68,8 @@ def refusal(gemm: Gemm) -> str | None:
         return "it has no float64 output"
     if scaling == "row" and gpu.is_amd and recipe.out_dtype != torch.bfloat16:
         return "on ROCm its row mode writes only bfloat16"
+    if scaling == "row" and not gpu.is_amd and _writes_bfloat16_bits(gemm, gpu):
+        return "before torch 2.14.1 its CUTLASS row kernel writes bfloat16 into any output that has no bias"
     if not gpu.is_amd and set(gemm.code_dtypes) == {torch.float8_e5m2}:
         return "it cannot multiply e5m2 by e5m2"
     if n % 16:
@@ -77,10 +88,12 @@ def refusal(gemm: Gemm) -> str | None:
 
 
 def is_fastest(gemm: Gemm) -> bool:
-    """As measured on an H100, against the Gluon kernels."""
+    """Whether it beats the Gluon kernels, as measured on an H100."""
     m, scaling = gemm.mnk[0], _scaling(gemm)
     is_fast_by_rows = scaling == "row" and gemm.recipe.mm_config.use_fast_accum
     is_like_training = gemm.recipe.cast is None and m >= 4096
+    if gemm.operands.epilogue.residual is not None:  # Adding it would take a pass of its own.
+        return False
     return (scaling == "tensor" and m > tiles.FEW_TOKENS and not is_like_training) or (is_fast_by_rows and m >= 512)
 
 
@@ -96,14 +109,14 @@ def plan(gemm: Gemm) -> Plan:
 
     def run(operands: Operands) -> torch.Tensor:
         x_scale: Any  # None only until the cast.
-        x, x_scale, weight, weight_scale, bias, norm_weight = operands[:6]
+        x, x_scale, weight, weight_scale, (bias, residual, *_), prologue = operands[:6]
         if device not in _started.devices:
             if torch.cuda.is_current_stream_capturing():
                 raise Refused("cuBLAS cannot start during graph capture; make one call before capturing")
             _started.devices.add(device)
         fuses_bias = bias is not None and recipe.out_dtype != torch.float32
         if cast is not None:
-            x, x_scale = cast.run(x, norm_weight, x_scale)
+            x, x_scale = cast.run(x, prologue, x_scale)
         if scaling == "row":
             x_scale, weight_scale = _per_row(x_scale, x, x_axes), _per_row(weight_scale, weight, recipe.weight_axes)
         if padding:
@@ -112,7 +125,7 @@ def plan(gemm: Gemm) -> Plan:
             more = (0, -x_scale.shape[1] % 4)
             x_scale, weight_scale = F.pad(x_scale, more, value=1.0), F.pad(weight_scale, more, value=1.0)
         try:
-            out = torch._scaled_mm(
+            out = _torch.scaled_mm(
                 x,
                 weight.t(),
                 _packed(x_scale.t()).t() if scaling == "block" else _packed(x_scale),
@@ -126,7 +139,8 @@ def plan(gemm: Gemm) -> Plan:
                 raise
             raise Refused(f"torch._scaled_mm refused it: {str(error).partition(chr(10))[0]}") from error
         out = out if len(out) == m else out[:m]
-        return out if bias is None or fuses_bias else out.add_(bias)
+        out = out if bias is None or fuses_bias else out.add_(bias)
+        return out if residual is None else out.add_(residual.view(m, n))
 
     kernel = f"torch._scaled_mm with {scaling} scales" + (f", K padded to {k + padding}" if padding else "")
     return Plan(cast.then(kernel) if cast else kernel, run)

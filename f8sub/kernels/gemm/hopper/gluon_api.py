@@ -23,17 +23,23 @@ __all__ = [
     "mbarrier",
     "rows_of",
     "tma",
+    "tma_load",
+    "tma_store",
     "warpgroup_mma",
     "warpgroup_mma_wait",
 ]
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Renamed after Triton 3.6.
+# Each of these has a second name, which older releases use.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 @gluon.jit
 def rows_of(table: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     """An unswizzled matrix in shared memory, as rows that `index` can pick at run time."""
-    return table._reinterpret(table.dtype, table.shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return _reinterpret(table, table.dtype, table.shape, gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 class TmaView:

@@ -11,9 +11,9 @@ import torch
 
 from ....core.hardware import Gpu
 from ...launch import Launch, View
-from ...operands import Experts, GemmDesc, Kernel, ScaleRows
+from ...operands import Epilogue, Experts, GemmDesc, Kernel, ScaleRows
 from ...tiles import STEP, PipelineTile
-from ..epilogue import Encoding, float8_output
+from ..epilogue import Encoding
 from .common import first_scales, mma_layout
 from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
@@ -44,14 +44,11 @@ from .schedule import (
 from .store import store_piece
 
 
-class _Epilogue(NamedTuple):
-    x_scales: gl.tensor
+class _Scales(NamedTuple):
+    x: gl.tensor
     x_grid: ScaleRows
-    weight_scales: gl.tensor
+    weight: gl.tensor
     weight_grid: ScaleRows
-    bias: gl.tuple  # Empty, or one pointer: None cannot be passed to another warp group.
-    out: tma.tensor_descriptor
-    output: gl.tuple
 
 
 @gluon.jit
@@ -138,7 +135,9 @@ def _compute(
     encoding: Encoding,
     ring: Ring,
     block_scales: gl.tuple,
-    epilogue: _Epilogue,
+    operand_scales: _Scales,
+    out: tma.tensor_descriptor,
+    epilogue: Epilogue,
     out_buffers: gl.shared_memory_descriptor,
     extent: Extent,
     tiling: Tiling,
@@ -149,7 +148,7 @@ def _compute(
     ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     BUFFERS: gl.constexpr = out_buffers.shape[0]
     tokens, features = extent.tokens, extent.features
-    x_scales, x_grid, weight_scales, weight_grid, bias, out, output = epilogue
+    x_scales, x_grid, weight_scales, weight_grid = operand_scales
     begin_computing(GROUP)
     turn = 0
     counts = count_tiles(extent, tiling)
@@ -164,8 +163,8 @@ def _compute(
             feature = first_feature + piece * tiling.piece + gl.arange(0, tiling.piece, ONE_EACH)
             if not len(block_scales):
                 scales += (gl.load(first_scales(weight_scales + tile.scale_offset, weight_grid, feature, features)),)
-            if len(bias):
-                biases += (gl.load(bias[0] + feature, feature < features),)
+            if epilogue.bias is not None:
+                biases += (gl.load(epilogue.bias + feature, feature < features),)
         if len(scales):
             token = first_token + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, MMA))
             x_scale = gl.load(first_scales(x_scales, x_grid, token, tokens))[:, None]
@@ -185,21 +184,11 @@ def _compute(
             result = totals[piece]
             if len(scales):
                 result = result * gl.convert_layout(scales[piece], gl.SliceLayout(0, MMA))[None, :] * x_scale
-            if len(bias):
+            if epilogue.bias is not None:
                 result += gl.convert_layout(biases[piece], gl.SliceLayout(0, MMA))[None, :]
             buffer, start = out_buffers.index(piece % BUFFERS), first_feature + piece * tiling.piece
             store_piece(
-                out,
-                buffer,
-                result,
-                first_token,
-                start,
-                tile,
-                extent,
-                output,
-                encoding,
-                tiling,
-                BUFFERS - 1 if piece else 0,
+                out, buffer, result, first_token, start, tile, extent, epilogue, encoding, BUFFERS - 1 if piece else 0
             )
     end_computing(GROUP)
 
@@ -210,12 +199,9 @@ def large_m_gemm(
     x_scales: gl.tensor,
     weight: tma.tensor_descriptor,
     weight_scales: gl.tensor,
-    bias: gl.tensor | None,
     out: tma.tensor_descriptor,
     routes: gl.tensor | None,
-    out_scales: gl.tensor | None,
-    given_scale: gl.tensor | None,
-    seed: gl.tensor | None,
+    epilogue: Epilogue,
     out_address: gl.tensor,
     tokens: gl.tensor,
     features: gl.tensor,
@@ -244,12 +230,11 @@ def large_m_gemm(
     first_buffers = gl.allocate_shared_memory(out.dtype, [OUT_BUFFERS, GROUP_ROWS, tiling.piece], out.layout)
     second_buffers = gl.allocate_shared_memory(out.dtype, [OUT_BUFFERS, GROUP_ROWS, tiling.piece], out.layout)
     extent = extent_of(tokens, features, routes, experts, out_address)
-    biases, output = () if bias is None else (bias,), float8_output(out_scales, given_scale, seed)
-    epilogue = _Epilogue(x_scales, x_grid, weight_scales, weight_grid, biases, out, output)
+    scales = _Scales(x_scales, x_grid, weight_scales, weight_grid)
     gl.warp_specialize(
         [
-            (_compute, (encoding, ring, blocks, epilogue, first_buffers, extent, tiling, IS_PRECISE, 0)),
-            (_compute, (encoding, ring, blocks, epilogue, second_buffers, extent, tiling, IS_PRECISE, 1)),
+            (_compute, (encoding, ring, blocks, scales, out, epilogue, first_buffers, extent, tiling, IS_PRECISE, 0)),
+            (_compute, (encoding, ring, blocks, scales, out, epilogue, second_buffers, extent, tiling, IS_PRECISE, 1)),
             (load, (x, weight, blocks, ring, extent, tiling, FOLLOWS_CAST)),
         ],
         [4, 1],
@@ -290,4 +275,4 @@ def plan_large_m(desc: GemmDesc, tile: PipelineTile, gpu: Gpu) -> Kernel:
         FOLLOWS_CAST=desc.follows_cast and desc.experts is None,
     )
     description = f"warp-specialized kernel, 128×{tile.width} tiles"
-    return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[5]), 128, alignment)
+    return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[4]), 128, alignment)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...operands import ScaleRows
 from .common import allocate_barriers, await_previous_kernel, first_scales
-from .gluon_api import gl, gluon, mbarrier, tma
+from .gluon_api import gl, gluon, mbarrier, tma, tma_load
 from .schedule import GROUP_ROWS, GROUPS, Extent, Tile, Tiling, count_tiles, locate
 
 
@@ -53,7 +53,7 @@ def _fetch_wide(
 ) -> None:
     for piece in gl.static_range(tiling.pieces):
         corner, slot = [row + piece * tiling.piece, step * tiling.step], stage * tiling.pieces + piece
-        tma.async_copy_global_to_shared(wide, corner, ring.arrived.index(stage), ring.wide.index(slot))
+        tma_load(wide, corner, ring.arrived.index(stage), ring.wide.index(slot))
 
 
 @gluon.jit
@@ -103,12 +103,12 @@ def load(
                 scales = block_scales[0]
                 wide_scales = _wide_scales(scales, tile, step, extent, tiling)
             mbarrier.wait(ring.freed.index(stage), (turn // tiling.stages & 1) ^ 1)
-            tma.async_copy_global_to_shared(tall, [tall_row, step * tiling.step], arrived, ring.tall.index(stage))
+            tma_load(tall, [tall_row, step * tiling.step], arrived, ring.tall.index(stage))
             if turn >= started:
                 _fetch_wide(wide, ring, stage, wide_row, step, tiling)
             if len(block_scales):
                 first = step * scales.tall_step_stride + tall_row
-                tma.async_copy_global_to_shared(scales.tall, [first], arrived, scales.tall_ring.index(stage))
+                tma_load(scales.tall, [first], arrived, scales.tall_ring.index(stage))
                 for piece in gl.static_range(tiling.pieces):
                     scales.wide_ring.index(stage * tiling.pieces + piece).store(wide_scales[piece])
             mbarrier.expect(arrived, BYTES)  # Last, since it is also the arrival that publishes the stores above.

@@ -25,7 +25,6 @@ class Tiling(NamedTuple):
     unroll: gl.constexpr  # Steps that a warp group starts before it waits; `steps` is a multiple of it.
     band: gl.constexpr  # Tall tiles that run side by side, and so share the wide operand in L2.
     tokens_are_tall: gl.constexpr
-    adds_to_out: gl.constexpr
 
 
 class Routing(NamedTuple):
@@ -50,7 +49,7 @@ class Tile(NamedTuple):
 
 
 def tiling_for(tile: PipelineTile, desc: GemmDesc, stages: int, tokens_are_tall: bool) -> Tiling:
-    constants = tile.step, tile.piece, tile.pieces, stages, tile.unroll, tile.band, tokens_are_tall, desc.adds_to_out
+    constants = tile.step, tile.piece, tile.pieces, stages, tile.unroll, tile.band, tokens_are_tall
     return Tiling(-(-desc.weight.columns // (tile.step * tile.unroll)) * tile.unroll, *map(gl.constexpr, constants))
 
 

@@ -16,9 +16,9 @@ import triton
 
 from ....core.hardware import Gpu
 from ...launch import Launch
-from ...operands import GemmDesc, Kernel, Matrix, ScaleRows
+from ...operands import Epilogue, GemmDesc, Kernel, Matrix, ScaleRows
 from ...tiles import STEP, SmallMTile
-from ..epilogue import Encoding, encoded, encoding_of, float8_output
+from ..epilogue import Encoding, encoding_of, finished, load_residual
 from .common import (
     MxRows,
     allocate_barriers,
@@ -31,7 +31,7 @@ from .common import (
     mx_rows,
     scaled_by_mx,
 )
-from .gluon_api import TmaView, barrier, gl, gluon, mbarrier, rows_of, tma, warpgroup_mma, warpgroup_mma_wait
+from .gluon_api import TmaView, barrier, gl, gluon, mbarrier, rows_of, tma, tma_load, warpgroup_mma, warpgroup_mma_wait
 
 _STEP = gl.constexpr(STEP)
 
@@ -54,9 +54,7 @@ def _fetch(
     stage = turn % shape.stages
     for substep in gl.static_range(shape.unroll):
         corner = [row, (turn * shape.unroll + substep) * _STEP]
-        tma.async_copy_global_to_shared(
-            source, corner, arrived.index(stage), ring.index(stage * shape.unroll + substep)
-        )
+        tma_load(source, corner, arrived.index(stage), ring.index(stage * shape.unroll + substep))
 
 
 class _Warming(NamedTuple):
@@ -118,12 +116,9 @@ def small_m_gemm(
     x_scales: gl.tensor | None,
     weight: tma.tensor_descriptor,
     weight_scales: gl.tensor,
-    bias: gl.tensor | None,
     out: gl.tensor,
     no_routes: None,
-    out_scales: gl.tensor | None,
-    given_scale: gl.tensor | None,
-    seed: gl.tensor | None,
+    epilogue: Epilogue,
     weight_address: gl.tensor,
     tokens: gl.tensor,
     features: gl.tensor,
@@ -134,7 +129,6 @@ def small_m_gemm(
     warming: _Warming,
     shape: _Shape,
     FOLLOWS_CAST: gl.constexpr,
-    ADDS_TO_OUT: gl.constexpr,
 ) -> None:
     """Without `x_scales`, x is dense and the weight is decoded in registers."""
     TOKENS: gl.constexpr = shape.columns // shape.fold
@@ -182,8 +176,9 @@ def small_m_gemm(
     column = gl.arange(0, FEATURES, gl.SliceLayout(0, OUTPUT))[None, :]
     feature = first_feature + column
     feature_scale, token_scale, feature_bias = 1.0, 1.0, 0.0
-    if bias is not None:
-        feature_bias = gl.load(bias + feature, feature < features)
+    if epilogue.bias is not None:
+        feature_bias = gl.load(epilogue.bias + feature, feature < features)
+    residual = load_residual(epilogue, token, tokens, feature, features)
     if shape.scale_steps:  # Loading scales one step at a time would stall the ring.
         if x_scales is not None:
             table *= gl.load(
@@ -225,14 +220,10 @@ def small_m_gemm(
 
     result = gl.convert_layout(_unfolded(total, shape.fold).permute((1, 0)), OUTPUT)
     result = result * feature_scale * token_scale + feature_bias
-    if out_scales is not None:
-        output = float8_output(out_scales, given_scale, seed)
-        codes = encoded(result, token, tokens, first_feature, column, features, output, encoding, out.dtype.element_ty)
-        result = gl.convert_layout(codes, OUTPUT)
-    places, inside = out + token.to(gl.int64) * features + feature, (token < tokens) & (feature < features)
-    if ADDS_TO_OUT:
-        result += gl.load(places, inside)
-    gl.store(places, result.to(out.dtype.element_ty), inside)
+    DTYPE: gl.constexpr = out.dtype.element_ty
+    result = finished(result, residual, token, tokens, first_feature, column, features, epilogue, encoding, DTYPE)
+    inside = (token < tokens) & (feature < features)
+    gl.store(out + token.to(gl.int64) * features + feature, gl.convert_layout(result, OUTPUT), inside)
 
 
 def plan_small_m(desc: GemmDesc, tile: SmallMTile, gpu: Gpu) -> Kernel:
@@ -267,6 +258,5 @@ def plan_small_m(desc: GemmDesc, tile: SmallMTile, gpu: Gpu) -> Kernel:
         warming=_Warming(2 * gpu.processors if warmed_half else 0, row_stride(weight), in_ring, warmed_half),
         shape=_Shape(steps, *map(gl.constexpr, constants)),
         FOLLOWS_CAST=follows_cast,
-        ADDS_TO_OUT=desc.adds_to_out,
     )
     return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[2]), tile.tokens)

@@ -1,8 +1,9 @@
 """How a finished piece of the pipeline's output leaves its registers."""
 
-from ..epilogue import Encoding, encoded
-from .gluon_api import fence_async_shared, gl, gluon, tma
-from .schedule import Extent, Tile, Tiling
+from ...operands import Epilogue
+from ..epilogue import Encoding, finished, load_residual
+from .gluon_api import fence_async_shared, gl, gluon, tma, tma_store
+from .schedule import Extent, Tile
 
 
 @gluon.jit
@@ -14,28 +15,21 @@ def store_piece(
     feature: gl.tensor,
     tile: Tile,
     extent: Extent,
-    output: gl.tuple,
+    epilogue: Epilogue,
     encoding: Encoding,
-    tiling: Tiling,
     IN_FLIGHT: gl.constexpr,
 ) -> None:
     """Write [tokens, features] through `buffer`, which the last IN_FLIGHT stores did not use."""
     row = gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
     column = gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
-    if tiling.adds_to_out:
-        own_token, own_feature = token + row, gl.multiple_of(feature, 64) + column
-        inside = (own_token < extent.tokens) & (own_feature < extent.features)
-        values += gl.load(extent.out + own_token.to(gl.int64) * extent.features + own_feature, inside)
-    if len(output):
-        values = encoded(
-            values, token + row, extent.tokens, feature, column, extent.features, output, encoding, out.dtype
-        )
-    values = values.to(out.dtype)
+    tokens, features = extent.tokens, extent.features
+    residual = load_residual(epilogue, token + row, tokens, gl.multiple_of(feature, 64) + column, features)
+    values = finished(values, residual, token + row, tokens, feature, column, features, epilogue, encoding, out.dtype)
     tma.store_wait(0 if len(extent.routing) else IN_FLIGHT)
     buffer.store(values)
     fence_async_shared()
     if len(extent.routing) == 0 or (token >= tile.start) & (token + values.shape[0] <= tile.end):
-        tma.async_copy_shared_to_global(out, [token, feature], buffer)
+        tma_store(out, [token, feature], buffer)
     elif token < tile.end:
         _store_own_rows(buffer, token, feature, tile, extent)
 

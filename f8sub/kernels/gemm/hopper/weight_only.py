@@ -6,9 +6,9 @@ the other has the tensor core. MX takes this way too: its scales change too ofte
 
 from ....core.hardware import Gpu
 from ...launch import Launch
-from ...operands import Experts, GemmDesc, Kernel, ScaleRows
+from ...operands import Epilogue, Experts, GemmDesc, Kernel, ScaleRows
 from ...tiles import STEP, PipelineTile
-from ..epilogue import Encoding, float8_output
+from ..epilogue import Encoding
 from .common import as_dtype, decoded_codes, first_scales, load_mx_word, mma_layout, mx_rows, scaled_by_mx
 from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
@@ -43,9 +43,8 @@ _BLOCK = gl.constexpr(STEP)
 def _compute(
     scaling: gl.tuple,
     mx: gl.tuple,
-    bias: gl.tuple,
     out: tma.tensor_descriptor,
-    output: gl.tuple,
+    epilogue: Epilogue,
     out_buffer: gl.shared_memory_descriptor,
     encoding: Encoding,
     ring: Ring,
@@ -71,8 +70,8 @@ def _compute(
             row = first_feature if HAS_BLOCKS else feature
         scales = first_scales(weight_scales + tile.scale_offset, weight_grid, row, features)
         scale = load_mx_word(scales, 0, mx[0]) if len(mx) else gl.load(scales)
-        if len(bias):
-            feature_bias = gl.load(bias[0] + feature, feature < features)
+        if epilogue.bias is not None:
+            feature_bias = gl.load(epilogue.bias + feature, feature < features)
         totals = ()
         for _ in gl.static_range(tiling.pieces):
             totals += (gl.zeros((GROUP_ROWS, tiling.piece), gl.float32, MMA),)
@@ -104,11 +103,11 @@ def _compute(
 
         for piece in gl.static_range(tiling.pieces):
             result = totals[piece] if HAS_BLOCKS or len(mx) else totals[piece] * scale
-            if len(bias):
+            if epilogue.bias is not None:
                 result += feature_bias
             token = tile.token + piece * tiling.piece
             store_piece(
-                out, out_buffer, result.permute((1, 0)), token, first_feature, tile, extent, output, encoding, tiling, 0
+                out, out_buffer, result.permute((1, 0)), token, first_feature, tile, extent, epilogue, encoding, 0
             )
     end_computing(GROUP)
 
@@ -119,12 +118,9 @@ def weight_only_gemm(
     no_x_scales: None,
     weight: tma.tensor_descriptor,
     weight_scales: gl.tensor,
-    bias: gl.tensor | None,
     out: tma.tensor_descriptor,
     routes: gl.tensor | None,
-    out_scales: gl.tensor | None,
-    given_scale: gl.tensor | None,
-    seed: gl.tensor | None,
+    epilogue: Epilogue,
     out_address: gl.tensor,
     tokens: gl.tensor,
     features: gl.tensor,
@@ -141,12 +137,11 @@ def weight_only_gemm(
     first_buffer = gl.allocate_shared_memory(out.dtype, [tiling.piece, GROUP_ROWS], out.layout)
     second_buffer = gl.allocate_shared_memory(out.dtype, [tiling.piece, GROUP_ROWS], out.layout)
     extent = extent_of(tokens, features, routes, experts, out_address)
-    output = float8_output(out_scales, given_scale, seed)
-    scales, biases = (weight_scales, weight_grid, last_block), () if bias is None else (bias,)
+    scales = weight_scales, weight_grid, last_block
     gl.warp_specialize(
         [
-            (_compute, (scales, mx, biases, out, output, first_buffer, encoding, ring, extent, tiling, HAS_BLOCKS, 0)),
-            (_compute, (scales, mx, biases, out, output, second_buffer, encoding, ring, extent, tiling, HAS_BLOCKS, 1)),
+            (_compute, (scales, mx, out, epilogue, first_buffer, encoding, ring, extent, tiling, HAS_BLOCKS, 0)),
+            (_compute, (scales, mx, out, epilogue, second_buffer, encoding, ring, extent, tiling, HAS_BLOCKS, 1)),
             (load, (weight, x, (), ring, extent, tiling, False)),
         ],
         [4, 1],
@@ -176,4 +171,4 @@ def plan_weight_only(desc: GemmDesc, tile: PipelineTile, gpu: Gpu) -> Kernel:
         REGISTERS=tile.registers,
     )
     description = f"warp-specialized kernel, {tile.width}×128 tiles"
-    return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[5]), tile.width)
+    return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[4]), tile.width)
