@@ -81,6 +81,7 @@ RELEASED = {
     "simulated": ["CodedEmbedding", "CodedLinear", "SimulatedEmbedding", "SimulatedLinear"],
     "specs": ["ActivationSpec", "Float8MMConfig"],
     "tensor.pickling": ["rebuild"],
+    "training.convert": ["ConvertReport"],
     "training.linear": ["Float8Linear"],
     "training.parallel": ["ColumnParallelLinear", "RowParallelLinear"],
     "training.recipe": ["TrainingRecipe"],
