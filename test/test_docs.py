@@ -67,6 +67,12 @@ def test_relative_links_resolve(page):
             assert anchor in anchors_of(target), f"{page.name} links to {link}"
 
 
+def test_the_files_that_contributing_names_exist():
+    paths = re.findall(r"`(?:python )?([\w.]+/[\w./]*)", prose_of(ROOT / "CONTRIBUTING.md"))
+    places = [ROOT, ROOT / "f8sub", ROOT / "f8sub/kernels", ROOT / "f8sub/checkpoint"]
+    assert paths and [path for path in paths if not any((place / path).exists() for place in places)] == []
+
+
 def test_the_readme_links_to_every_page():
     readme = prose_of(ROOT / "README.md")
     assert [name for name in map(name_of, PAGES) if f"]({name})" not in readme] == ["README.md"]
