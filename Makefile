@@ -2,20 +2,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-NEWEST := .venv/newest-triton
 UNFINISHED := .venv/.unfinished
 
 # The versions that CI runs. The package's own requirements are ranges, in setup.cfg.
 TORCH := torch==2.13.0
 TRITON := triton==3.6.0
-NEWEST_TRITON := triton==3.8.0
 PINS := $(TORCH) torchao==0.18.0 transformers==5.17.0 ruff==0.17.8 mypy==2.5.0 \
 	compressed-tensors==0.21.0 peft==0.22.0 accelerate==1.16.0
 
-.PHONY: test demo lint
+# Newer releases lie in folders of their own, which go before .venv's packages on Python's path.
+NEWER_TRITONS := .venv/triton-3.8.0 .venv/triton-3.9.0
+NEWEST_TRANSFORMERS := .venv/transformers-5.27.1
+ITS_REQUIREMENTS := huggingface_hub==2.8.0 kernels==0.19.3 httpx2==2.18.2 httpcore2==2.18.2 tomlkit==0.15.3 \
+	truststore==0.10.5
 
-test: $(READY) $(NEWEST)/.ready
-	F8SUB_NEWEST_TRITON=$(NEWEST) $(BIN)/python -m pytest -n 2 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+USE_TRANSFORMERS = $(sort $(shell grep -rlE --include='test_*.py' 'transformers|from models import' test))
+
+.PHONY: test test-slow demo lint
+
+test: $(READY)
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(READY) $(NEWER_TRITONS:=/.ready) $(NEWEST_TRANSFORMERS)/.ready
+	F8SUB_NEWEST_TRITON=$$(echo $(NEWER_TRITONS) | tr ' ' :) $(PYTEST) -m slow
+	PYTHONPATH="$(CURDIR)/$(NEWEST_TRANSFORMERS)" $(PYTEST) $(USE_TRANSFORMERS)
 
 demo: $(READY)
 	$(BIN)/f8sub compare HuggingFaceTB/SmolLM2-135M-Instruct
@@ -36,8 +47,13 @@ $(READY): setup.cfg Makefile
 	$(BIN)/python -m pip install $(PINS) --editable '.[hf,dev]'
 	@rm $(UNFINISHED) && touch $(READY)
 
-# Kernels are also compiled, though not run, with the newest Triton that f8sub supports.
-$(NEWEST)/.ready: $(READY)
-	rm -rf $(NEWEST) && mkdir $(NEWEST)
-	if [ "$$(uname)" = Linux ]; then $(BIN)/python -m pip install --no-deps --target $(NEWEST) $(NEWEST_TRITON); fi
+# Kernels are compiled with these, though not run.
+.venv/triton-%/.ready: $(READY)
+	rm -rf $(@D) && mkdir $(@D)
+	if [ "$$(uname)" = Linux ]; then $(BIN)/python -m pip install --no-deps --target $(@D) triton==$*; fi
+	@touch $@
+
+.venv/transformers-%/.ready: $(READY)
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-deps --target $(@D) transformers==$* $(ITS_REQUIREMENTS)
 	@touch $@

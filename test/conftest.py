@@ -1,5 +1,9 @@
 import os
 import re
+import zlib
+from collections import defaultdict
+from importlib.util import find_spec
+from pathlib import Path
 
 import interpreter
 import pytest
@@ -26,6 +30,19 @@ def no_graphs_from_other_versions():
     """torch 2.11 keys its cache of traced graphs without f8sub's source, and would replay what older code did."""
     with torch._functorch.config.patch(enable_autograd_cache=torch.__version__ >= "2.13"):
         yield
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A hash of their names picks a grid's quick cases, since a stride could meet only one value of a parameter."""
+    grids = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("mostly_slow") and not item.get_closest_marker("slow"):
+            grids[item.path, item.originalname, item.get_closest_marker("gpu") is None].append(item)
+    for cases in grids.values():
+        cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        for item in cases[cases[0].get_closest_marker("mostly_slow").kwargs["quick"] :]:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):
@@ -73,6 +90,27 @@ def kernel_device(request, monkeypatch):
         pytest.skip("Triton's interpreter is used only without a GPU")
     interpreter.mend(monkeypatch)
     return torch.device("cpu")
+
+
+def _triton_releases():
+    yield pytest.param(None, id="installed")
+    folders = [Path(name).absolute() for name in os.environ.get("F8SUB_NEWEST_TRITON", "").split(os.pathsep) if name]
+    for folder in folders:
+        yield pytest.param(folder, id=folder.name, marks=pytest.mark.slow)
+    if not folders:
+        yield pytest.param(
+            None, id="newer", marks=[pytest.mark.slow, pytest.mark.skip("F8SUB_NEWEST_TRITON is not set")]
+        )
+
+
+@pytest.fixture(params=list(_triton_releases()))
+def each_triton(request, monkeypatch):
+    """The Pythons that a test starts import the installed Triton, and then each one in F8SUB_NEWEST_TRITON."""
+    if not find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    if folder := request.param:
+        assert (folder / "triton").is_dir(), f"F8SUB_NEWEST_TRITON names {folder}, which holds no Triton"
+        monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture

@@ -55,6 +55,7 @@ def test_importing_has_no_side_effects(tmp_path):
     assert (result.stdout, result.stderr) == ("", "")
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_cpu_without_triton_or_transformers(tmp_path):
     block = "import sys; sys.modules.update(triton=None, transformers=None)"
     command_line = """
@@ -67,6 +68,7 @@ def test_it_runs_on_a_cpu_without_triton_or_transformers(tmp_path):
     assert result.stderr.startswith("f8sub: compare needs transformers") and result.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_torch_without_the_private_names_that_only_save_time(tmp_path):
     remove = """
         import torch, torch._dynamo
@@ -77,6 +79,7 @@ def test_it_runs_on_a_torch_without_the_private_names_that_only_save_time(tmp_pa
     run_python(remove, MAIN_JOB, "assert torch.equal(model(x), model(x))", cwd=tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(Version(metadata.version("setuptools")) < Version("70.1"), reason="needs setuptools 70.1")
 def test_the_wheel_holds_every_file_and_runs(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"

@@ -55,6 +55,7 @@ TENSORS = {
 }
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize(("changes", "cause"), TENSORS.values(), ids=TENSORS)
 def test_a_bad_tensor(changes, cause, tmp_path):
     fixture = static()
@@ -63,6 +64,7 @@ def test_a_bad_tensor(changes, cause, tmp_path):
         load_pretrained(fixture.write(tmp_path))
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize("name", ["model.norm.weight", "lm_head.weight", f"{ATTENTION}.q_proj.bias", f"{UP}.weight"])
 def test_no_parameter_is_left_random(name, tmp_path):
     fixture = static()
@@ -109,6 +111,7 @@ SCHEMES = {
 }
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize(("scheme", "cause"), SCHEMES.values(), ids=SCHEMES)
 @pytest.mark.parametrize("read", [load_pretrained, open_checkpoint])
 def test_an_unsupported_scheme(scheme, cause, read, tmp_path):
@@ -169,6 +172,7 @@ FILES = {
 }
 
 
+@pytest.mark.mostly_slow(quick=4)
 @pytest.mark.parametrize(("damage", "cause"), FILES.values(), ids=FILES)
 def test_a_bad_file(damage, cause, tmp_path):
     damage(static().write(tmp_path, shards=2))
@@ -236,6 +240,7 @@ def places_in(node):
         yield from places_in(child)
 
 
+@pytest.mark.slow
 def test_any_wrong_field_is_an_error_of_ours(tmp_path):
     folder = static().write(tmp_path)
     weights = (folder / "model.safetensors").read_bytes()

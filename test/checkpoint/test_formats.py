@@ -223,6 +223,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.mostly_slow(quick=5)
 @pytest.mark.parametrize(("build", "input_spec"), FORMATS.values(), ids=FORMATS)
 def test_a_format_loads_exactly_and_saves_the_same_twice(build, input_spec, tmp_path):
     fixture, ids = build(), token_ids(6)
@@ -308,6 +309,7 @@ def test_modelopt_mixed_precision(tmp_path):
     }
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize(
     ("names", "expected"),
     [
@@ -380,6 +382,7 @@ def test_static_groups_for_inputs(tmp_path):
     )
 
 
+@pytest.mark.mostly_slow(quick=3)
 @pytest.mark.parametrize("name", ["deepseek", "ct static", "fbgemm", "ct uncompressed"])
 @pytest.mark.parametrize("dim", [0, 1, -1])
 def test_a_ranks_slice_is_the_shard_of_the_whole(name, dim, tmp_path, device):

@@ -68,6 +68,7 @@ def test_info_on_a_gpu(run):
     assert " runs " in answers and "no backend" not in answers and "reference runs" not in answers
 
 
+@pytest.mark.slow
 def test_python_m_returns_the_status():
     command = [sys.executable, "-m", "f8sub", "compare", "./nowhere"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
@@ -95,11 +96,13 @@ def test_compare(run, folder, device):
     assert "block: scoring part 2 of 2" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags, label", [([], "row"), (["--weight-only"], "row weight-only")])
 def test_compare_defaults_to_rows(run, folder, flags, label):
     assert run("compare", folder, *flags)[1].splitlines()[2].split(maxsplit=1) == ["bf16", label]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags, label", [([], "mxfp8"), (["--weight-only"], "mxfp8 weight-only")])
 def test_compare_mxfp8(run, folder, flags, label):
     status, out, _ = run("compare", folder, "--granularity", "mxfp8", "--device", "cpu", *flags)
@@ -116,6 +119,7 @@ def advice(out):
     return shlex.split(re.search(r"^  (--ignore .*)", out, re.MULTILINE)[1])
 
 
+@pytest.mark.slow
 def test_layers_shows_the_layer_that_quantizes_badly_and_how_to_skip_it(run, folder, device):
     model, bad = decoder(num_hidden_layers=1), "model.layers.0.self_attn.v_proj"
     model.get_submodule(bad).weight.data[:, 0] = 1e4  # It takes up each row's range, and meets only zeros.
@@ -135,6 +139,7 @@ def test_layers_shows_the_layer_that_quantizes_badly_and_how_to_skip_it(run, fol
     assert "Quantized 4 of" in run("quantize", folder, folder / "float8", *advice(out))[1]
 
 
+@pytest.mark.slow
 def test_the_advice_for_experts_names_their_module(run, folder):
     model = decoder("mixtral", num_hidden_layers=1, num_local_experts=2)
     model.model.layers[0].mlp.experts.gate_up_proj.data[..., 0] = 1e4
@@ -146,6 +151,7 @@ def test_the_advice_for_experts_names_their_module(run, folder):
     assert "Quantized 2 of" in run("quantize", folder, folder / "float8", *advice(out))[1]
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("weight_only", [False, True])
 def test_quantize_and_inspect_mxfp8(run, folder, weight_only):
     assert run("quantize", folder, folder / "mx", "--granularity", "mxfp8", *["--weight-only"] * weight_only)[0] == 0
@@ -163,6 +169,7 @@ def test_compare_refuses_a_pattern_that_leaves_nothing_out(refusal, folder, patt
     assert message in refusal("compare", folder, "--ignore", pattern, "--device", "cpu")
 
 
+@pytest.mark.slow
 def test_perplexity_is_the_models_own_loss(folder):
     (measured,) = comparison.compare(str(folder), {}, torch.device("cpu"), lambda _: None)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
@@ -252,12 +259,14 @@ FAULTS = {
 }
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize("spoil, message", FAULTS.values(), ids=FAULTS)
 def test_a_folder_that_cannot_be_compared(refusal, folder, spoil, message):
     spoil(folder)
     assert re.search(message, refusal("compare", folder, "--device", "cpu"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error, status, message", [(KeyboardInterrupt, 130, "interrupted"), (torch.OutOfMemoryError, 1, "--device cpu")]
 )
@@ -282,6 +291,7 @@ def test_asking_for_an_old_gpu(cards, refusal):
     assert re.search("A100.*--device cpu", refusal("compare", "model", "--device", "cuda"))
 
 
+@pytest.mark.slow
 def test_a_calibration_text_adds_a_static_column(run, folder):
     (folder / "text.txt").write_text("Some other words, to set the scales from.")
     status, out, _ = run("compare", folder, "--calibration", folder / "text.txt", "--device", "cpu")

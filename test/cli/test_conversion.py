@@ -45,6 +45,7 @@ def assert_streams_as_in_memory(run, source, config, *flags):
     return streamed
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("name", GRANULARITIES)
 @pytest.mark.parametrize("kind", [Float8DynamicConfig, Float8WeightOnlyConfig])
 def test_streaming_writes_what_quantizing_in_memory_does(run, source, name, kind, monkeypatch):
@@ -61,6 +62,7 @@ def test_streaming_writes_what_quantizing_in_memory_does(run, source, name, kind
     assert {"tokenizer.json", "generation_config.json"} <= {file.name for file in streamed.iterdir()}
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("name", ["tied", "mixtral", "neox", "gpt2", "t5", "llava"])
 def test_streaming_other_architectures(run, name, tmp_path, monkeypatch):
     monkeypatch.setattr(values, "_ELEMENTS_AT_ONCE", 10_000)
@@ -68,6 +70,7 @@ def test_streaming_other_architectures(run, name, tmp_path, monkeypatch):
     assert_streams_as_in_memory(run, tmp_path / "dense", Float8DynamicConfig(GRANULARITIES["row"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_streaming_mx(run, name, tmp_path, monkeypatch):
     monkeypatch.setattr(values, "_ELEMENTS_AT_ONCE", 10_000)

@@ -48,6 +48,7 @@ def test_a_tensor_is_converted_exactly_on_mi300(granularity, monkeypatch):
     assert_exact(arrived, weight)
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_format
 def test_codes_and_scales_follow_the_rule(dtype):
     """Worked out in NumPy, and by searching all codes for the nearest, with ties to the even one."""

@@ -38,6 +38,7 @@ def first_two(mesh):
     return DeviceMesh.from_group(group, mesh.device_type) if mesh.get_local_rank() < 2 else None
 
 
+@pytest.mark.slow
 @on_three_ranks
 @each_granularity
 @pytest.mark.parametrize("hidden", [601, 4], ids=["uneven", "empty shard"])
@@ -56,6 +57,7 @@ def test_three_ranks_to_two_and_back(mesh, granularity, hidden, tmp_path):
     assert_same_weights(loaded(mesh, tmp_path / "two"), whole)
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_granularity
 def test_all_ranks_to_one_process_and_back(mesh, granularity, tmp_path):
     device = mesh.device_type
@@ -68,6 +70,7 @@ def test_all_ranks_to_one_process_and_back(mesh, granularity, tmp_path):
     assert_same_weights(load(quantized_mlp(device, granularity, mesh, factor=3), own_folder, mesh), whole)
 
 
+@pytest.mark.slow
 @on_three_ranks
 @pytest.mark.parametrize("granularity", [PerTensor(), PerRow(), BLOCKS], ids=["tensor", "row", "block"])
 def test_loading_over_other_weights(mesh, granularity, tmp_path):
@@ -83,6 +86,7 @@ def test_loading_over_other_weights(mesh, granularity, tmp_path):
         assert_same_weights(load(model.to_empty(device="cpu"), tmp_path, pair), whole)
 
 
+@pytest.mark.slow
 @on_three_ranks
 def test_a_meta_model_that_is_quantized_first_needs_no_source_rank(mesh, tmp_path):
     """torch skips the scatter of a meta tensor, and leaves every rank with the grid of the first."""
@@ -108,6 +112,7 @@ def test_async_save_is_refused(mesh, tmp_path):
         dcp.async_save(quantized_mlp("cpu", BLOCKS, mesh).state_dict(), checkpoint_id=tmp_path).result()
 
 
+@pytest.mark.slow
 @on_three_ranks
 @each_granularity
 def test_full_state_dicts(mesh, granularity):

@@ -21,6 +21,7 @@ def weight_on(mesh, granularity, *shape):
     return quantized(uneven(*shape, device=mesh.device_type), granularity)
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_granularity
 @pytest.mark.parametrize("source", [0, None])
 def test_distribute_and_gather(mesh, granularity, source):
@@ -29,6 +30,7 @@ def test_distribute_and_gather(mesh, granularity, source):
         assert_is_shard_of(distribute_tensor(whole.clone(), mesh, [placement], src_data_rank=source), whole)
 
 
+@pytest.mark.mostly_slow(quick=3)
 @each_granularity
 def test_only_the_source_needs_the_values(mesh, granularity):
     for placement in PLACEMENTS:
@@ -37,6 +39,7 @@ def test_only_the_source_needs_the_values(mesh, granularity):
         assert_is_shard_of(distribute_tensor(held, mesh, [placement], src_data_rank=mesh.size() - 1), whole)
 
 
+@pytest.mark.mostly_slow(quick=2)
 @each_granularity
 def test_single_rows_and_columns(mesh, granularity):
     for shape, dim in itertools.product([(1, 300), (300, 1), (2, 300)], (0, 1)):
@@ -44,6 +47,7 @@ def test_single_rows_and_columns(mesh, granularity):
         assert_exact(distribute_tensor(whole, mesh, [Shard(dim)]).full_tensor(), whole)
 
 
+@pytest.mark.mostly_slow(quick=3)
 @each_granularity
 def test_expert_weights(mesh, granularity):
     whole = weight_on(mesh, granularity, 4, 150, 260)
@@ -51,6 +55,7 @@ def test_expert_weights(mesh, granularity):
         assert_is_shard_of(distribute_tensor(whole, mesh, [Shard(dim)]), whole)
 
 
+@pytest.mark.slow
 @each_granularity
 def test_redistribute(mesh, granularity):
     for shape, (old, new) in itertools.product(SHAPES.values(), itertools.permutations(PLACEMENTS, 2)):
@@ -66,6 +71,7 @@ def test_the_op_that_changes_the_sharded_dimension_on_a_gpu(mesh, granularity):
         assert_identical(moved, mine(whole, new, mesh))
 
 
+@pytest.mark.slow
 @each_granularity
 def test_two_dimensional_meshes(square_mesh, granularity):
     for placements in itertools.product(PLACEMENTS, repeat=2):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from parallel_cases import QUANTIZATION_NOISE, loopback_only
 
 ROOT = Path(__file__).parents[2]
@@ -25,6 +26,7 @@ def python(*arguments):
     return out
 
 
+@pytest.mark.slow
 def test_torchrun_starts_the_example():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -52,5 +54,6 @@ except RuntimeError as error:
 """
 
 
+@pytest.mark.slow
 def test_without_torch_distributed():
     assert python("-c", WITHOUT_DISTRIBUTED).startswith("Float8Tensor\nThere is no process group")

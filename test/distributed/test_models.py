@@ -51,6 +51,7 @@ def sharded_linear(layer, mesh, placements):
     return layer
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_granularity
 @each_order
 @pytest.mark.parametrize("hidden", [600, 601, 4], ids=["cut", "uneven", "empty shard"])
@@ -63,6 +64,7 @@ def test_mlp(mesh, granularity, order, hidden):
             assert_near(model(x), whole(x), QUANTIZATION_NOISE)
 
 
+@pytest.mark.mostly_slow(quick=3)
 @each_granularity
 @each_order
 def test_weight_only_output_and_input_gradient_differ_by_rounding_alone(mesh, granularity, order):
@@ -73,6 +75,7 @@ def test_weight_only_output_and_input_gradient_differ_by_rounding_alone(mesh, gr
     assert_near(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (model, whole)), bound)
 
 
+@pytest.mark.mostly_slow(quick=3)
 @each_granularity
 def test_parallelize_module_after_quantize_with_a_bias_and_full_tensor(mesh, granularity):
     """With the styles' defaults, and a source rank that alone has the weights."""
@@ -91,6 +94,7 @@ def test_parallelize_module_after_quantize_with_a_bias_and_full_tensor(mesh, gra
     assert_near(model[0](x), mine(whole[0](x), 1, mesh), 1e-5 if device == "cpu" else 2e-3)
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_granularity
 @each_order
 def test_llama(mesh, granularity, order):
@@ -116,6 +120,7 @@ def test_llama(mesh, granularity, order):
 on_compiling_worlds = on_worlds(("gloo", "cpu", 2), ("nccl", "cuda", 1), ("gloo", "cuda", 2))
 
 
+@pytest.mark.slow
 @on_compiling_worlds
 @torch.no_grad()
 def test_compile(mesh):
@@ -127,6 +132,7 @@ def test_compile(mesh):
         assert_near(compiled(x), model(x), 1e-5)
 
 
+@pytest.mark.slow
 @on_compiling_worlds
 @torch.no_grad()
 def test_no_rank_or_model_gets_anothers_compiled_graph(mesh):
@@ -166,6 +172,7 @@ def test_copying_and_changing_the_dtype(mesh):
     assert_same_weights(model.half(), whole.half())
 
 
+@pytest.mark.mostly_slow(quick=3)
 @each_granularity
 @pytest.mark.parametrize("dim", [0, 1])
 def test_conv1d(mesh, granularity, dim):
@@ -187,6 +194,7 @@ def test_conv1d(mesh, granularity, dim):
         assert_near(out.to_local(), mine(whole(x), 1, mesh), QUANTIZATION_NOISE)
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_granularity
 def test_two_dimensional_meshes(square_mesh, granularity):
     dense, config = linear(301, 421, "cpu"), Float8DynamicConfig(granularity)
@@ -198,6 +206,7 @@ def test_two_dimensional_meshes(square_mesh, granularity):
         assert_is_shard_of(layer.weight, whole.weight)
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_order
 def test_built_under_inference_mode(mesh, order):
     with torch.inference_mode():

@@ -33,6 +33,7 @@ def mx(values, activation=None):
     return Float8Tensor.from_hp(values, PerBlock([1, 32]), activation=activation, mx_rule="floor")
 
 
+@pytest.mark.mostly_slow(quick=1)
 @on_several_ranks
 def test_redistribute(mesh):
     for shape, (old, new) in itertools.product([(31, 257), (4, 4)], itertools.permutations(PLACEMENTS, 2)):

@@ -94,6 +94,7 @@ def test_bad_arguments_without_a_group():
         all_gather_matmul(torch.ones(2, 8), weight)
 
 
+@pytest.mark.mostly_slow(quick=7)
 @each_granularity
 @each_leading
 def test_all_gather_matmul_is_the_product_of_one_process(mesh, granularity, leading):
@@ -107,6 +108,7 @@ def test_all_gather_matmul_is_the_product_of_one_process(mesh, granularity, lead
     assert_near(F.linear(gathered, weight), F.linear(x, weight), rounding(mesh))
 
 
+@pytest.mark.mostly_slow(quick=5)
 @each_granularity
 @each_leading
 def test_matmul_reduce_scatter_sums_the_partial_products(mesh, granularity, leading):
@@ -134,6 +136,7 @@ def test_weight_only_activations_stay_dense(mesh, rows):
     assert_near(matmul_scatter(x, weight, bias, mesh), mine(F.linear(x, weight, bias), 0, mesh), rounding(mesh))
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize("granularity", [PerTensor(), PerRow(), PerBlock([1, 128])], ids=["tensor", "row", "block"])
 def test_activations_that_are_already_float8(mesh, granularity):
     x, weight, bias = operands(mesh, PerRow(), (6, 515))
@@ -187,6 +190,7 @@ def test_modes(mesh):
             assert_near(matmul_scatter(x, weight, bias, mesh), mine(expected, 0, mesh), QUANTIZATION_NOISE)
 
 
+@pytest.mark.slow
 def test_under_compile(mesh):
     x, weight, _ = operands(mesh, PerRow(), (12,))
     x, columns, rows = (
@@ -230,6 +234,7 @@ def test_transfers_are_under_way_during_products(mesh):
     assert traffic.events == ["multiply", "exchange", "start"] + ["multiply", "start"] * 3, traffic.events
 
 
+@pytest.mark.mostly_slow(quick=1)
 @on_several_ranks
 def test_one_ranks_mistake_is_an_error_on_all(mesh):
     x, weight, bias = operands(mesh, BLOCKS, (6,), n=8, k=256)
@@ -285,6 +290,7 @@ def test_cuda_graph(mesh):
     assert_exact(out, block())
 
 
+@pytest.mark.mostly_slow(quick=4)
 @pytest.mark.parametrize("group_size", [None, 64])
 @pytest.mark.parametrize("tokens", [12, 3078])
 def test_static_scales(mesh, group_size, tokens):

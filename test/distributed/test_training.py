@@ -149,6 +149,7 @@ def test_a_fresh_row_layer_has_one_bias_and_its_copy_shares_the_group(mesh):
     assert_exact(twin(x), layer(x))
 
 
+@pytest.mark.slow
 @on_two_ranks
 @pytest.mark.parametrize("wrapper", ["ddp", "compiled ddp", "fsdp"])
 def test_data_parallel_gradients_are_the_mean_of_each_ranks(mesh, wrapper):

@@ -1,5 +1,6 @@
 """Running a script as a user would: in a new process, and without the tests' setting for Triton."""
 
+import json
 import os
 import subprocess
 import sys
@@ -18,3 +19,13 @@ def run_python(*parts, cwd, path=ROOT, **variables):
     result = subprocess.run([sys.executable, script], cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result
+
+
+def compiled_kernels(script, *arguments):
+    """Runs a script of test/kernels that compiles for a described card, and returns what it says of each kernel."""
+    path = os.pathsep.join(filter(None, [str(ROOT / "test/helpers"), str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
+    command = [sys.executable, ROOT / "test/kernels" / script, *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return [json.loads(line) for line in result.stdout.splitlines()]

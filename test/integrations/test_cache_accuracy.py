@@ -10,6 +10,7 @@ from f8sub import Float8KVCache
 from f8sub.cli import comparison
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2(monkeypatch, device, without_gradients):
     monkeypatch.setattr(torch.nn.Linear, "forward", linear_through_float32)

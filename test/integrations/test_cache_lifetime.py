@@ -63,6 +63,7 @@ def test_a_call_that_failed_half_way_must_be_undone(longest, held):
     assert_continues(model, cache, ids)
 
 
+@pytest.mark.slow
 def test_a_compiled_chunked_prefill_keeps_nothing_that_a_graph_allocated(device):
     """A CUDA graph's outputs are overwritten by the next graph."""
     torch.compiler.reset()
@@ -89,6 +90,7 @@ def test_a_compiled_chunked_prefill_keeps_nothing_that_a_graph_allocated(device)
     assert not kept & {tensor.data_ptr() for tensor in made_in_graphs}
 
 
+@pytest.mark.slow
 def test_inductor_compiles_a_cache_that_grows(device):
     torch.compiler.reset()
     model, ids = mixed().float().to(device), token_ids(36, device)
@@ -125,6 +127,7 @@ def test_a_layer_that_reads_another_layers_keys_is_not_given_its_q_scale():
     assert (outputs[0] - outputs[1]).norm() < 0.2 * outputs[1].norm()
 
 
+@pytest.mark.slow
 def test_only_making_one_needs_transformers():
     script = (
         "import sys; sys.modules['transformers'] = None\nfrom f8sub import *\nprint('imported')\nFloat8KVCache(None)"

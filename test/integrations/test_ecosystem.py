@@ -53,6 +53,7 @@ def check_lora(model, tmp_path, **merging):
         assert_exact(load_pretrained(tmp_path / "model")(ids).logits, after.logits)
 
 
+@pytest.mark.mostly_slow(quick=2)
 @each_granularity
 @pytest.mark.filterwarnings("ignore:.*ragged K")
 def test_lora_attaches_trains_and_merges(granularity, tmp_path):

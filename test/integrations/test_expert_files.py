@@ -72,6 +72,7 @@ def theirs(model_type, scheme, folder, **options):
     return fixture
 
 
+@pytest.mark.mostly_slow(quick=3)
 @pytest.mark.parametrize(
     ("model_type", "scheme", "rows"),
     [
@@ -113,6 +114,7 @@ def test_experts_load_and_save_exactly(model_type, scheme, rows, tmp_path):
     assert tensors_in(tmp_path / "plain").keys() == tensors_in(tmp_path / "dense").keys()
 
 
+@pytest.mark.mostly_slow(quick=4)
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [
@@ -137,6 +139,7 @@ def test_a_quantized_mixture_reloads_and_saves_the_same(model_type, name, tmp_pa
         assert len({str(scheme) for scheme in open_checkpoint(tmp_path / "first").schemes.values()}) == 1
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize(
     ("model_type", "name"),
     [

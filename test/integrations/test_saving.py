@@ -50,6 +50,7 @@ def quantized(model, *configs):
     return model
 
 
+@pytest.mark.mostly_slow(quick=2)
 @quietly
 @pytest.mark.parametrize("build", ARCHITECTURES.values(), ids=ARCHITECTURES)
 def test_architectures_save_load_and_quantize_while_loading(build, tmp_path):
@@ -70,6 +71,7 @@ def test_architectures_save_load_and_quantize_while_loading(build, tmp_path):
         assert len(list(loaded.parameters())) == len(list(model.parameters()))
 
 
+@pytest.mark.mostly_slow(quick=3)
 @quietly
 @pytest.mark.parametrize(
     "config",
@@ -115,6 +117,7 @@ def test_a_fused_and_compiled_model_saves_its_values(granularity, tmp_path):
     assert_exact(load_pretrained(tmp_path)(ids).logits, expected)
 
 
+@pytest.mark.slow
 def test_compressed_tensors_reads_what_we_write(tmp_path):
     pytest.importorskip("compressed_tensors")
     schemes = {name: [Float8DynamicConfig(granularity)] for name, granularity in GRANULARITIES.items()} | {
@@ -168,6 +171,7 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
     assert max(errors.values()) < 0.02, errors  # It divides where we multiply, which tips a rare rounding.
 
 
+@pytest.mark.mostly_slow(quick=3)
 @pytest.mark.parametrize(
     ("options", "trouble"),
     [
@@ -307,6 +311,7 @@ def test_a_full_disk_leaves_the_earlier_model(earlier, monkeypatch):
     assert contents(earlier) == before and os.listdir(earlier.parent) == ["model"]
 
 
+@pytest.mark.slow
 def test_a_killed_write_leaves_the_earlier_model_and_the_next_one_cleans_up(earlier):
     script = """if True:
         import os, sys
@@ -327,6 +332,7 @@ def test_a_killed_write_leaves_the_earlier_model_and_the_next_one_cleans_up(earl
     assert os.listdir(earlier.parent) == ["model"] and not list(earlier.glob("model-*"))
 
 
+@pytest.mark.slow
 def test_the_reader_needs_no_transformers(tmp_path):
     save_pretrained(quantized(decoder(), Float8StaticConfig(attention="attn_head")), tmp_path / "model")
     script = f"""

@@ -39,6 +39,7 @@ def assert_casts_like_reference(x, axes, dtype=torch.float8_e4m3fn, rule=PLAIN_R
         assert torch.equal(codes[: len(x)].view(torch.uint8), expected_codes.view(torch.uint8))
 
 
+@pytest.mark.mostly_slow(quick=4)
 @each_grid
 @pytest.mark.parametrize("prologue", [Prologue("rms_norm", 0.5), Prologue("silu_mul")], ids=lambda p: p.kind)
 @pytest.mark.parametrize("tokens", [1, 70])
@@ -55,6 +56,7 @@ def test_a_prologue_gives_the_codes_of_its_separate_result(kernel_device, axes, 
     assert relative_error(numerics.dequantize(codes, scales, axes), numerics.dequantize(*expected, axes)) < 3e-3
 
 
+@pytest.mark.mostly_slow(quick=4)
 @each_grid
 @pytest.mark.parametrize(
     ("shape", "dtype"),
@@ -71,6 +73,7 @@ def test_e5m2_with_bounds_on_a_transposed_input(kernel_device, axes):
     assert_casts_like_reference(x, axes, torch.float8_e5m2, rule=ScaleRule(8.0, 20.0))
 
 
+@pytest.mark.slow
 @each_grid
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_every_finite_bfloat16(kernel_device, axes, dtype):
@@ -79,6 +82,7 @@ def test_every_finite_bfloat16(kernel_device, axes, dtype):
     assert_casts_like_reference(x.to(kernel_device), axes, dtype)
 
 
+@pytest.mark.mostly_slow(quick=2)
 @each_grid
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("tokens", [4, 130])
@@ -89,6 +93,7 @@ def test_bad_numbers_survive_an_upper_bound(kernel_device, axes, bad, tokens):
     assert_casts_like_reference(x, axes, rule=ScaleRule(0.0, 3.0))
 
 
+@pytest.mark.mostly_slow(quick=2)
 @each_grid
 def test_scales_rounded_up_to_a_power_of_two(kernel_device, axes):
     x = uneven(70, 300, device=kernel_device, block=2)
@@ -96,6 +101,7 @@ def test_scales_rounded_up_to_a_power_of_two(kernel_device, axes):
     assert_casts_like_reference(x, axes, rule=ScaleRule(rounds_up=True))
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("axes", [GRIDS[name] for name in GRIDS if name != "row"], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 @pytest.mark.parametrize("tokens", [1, 70])
@@ -128,6 +134,7 @@ def test_from_hp_is_the_same_on_a_gpu(shape, granularity):
     assert torch.equal(on_gpu.qdata.cpu().view(torch.uint8), on_cpu.qdata.view(torch.uint8))
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("mx_rule", ["ceil", "floor"])
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_mx_at_every_exponent(kernel_device, mx_rule, dtype):

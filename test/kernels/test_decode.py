@@ -71,12 +71,14 @@ CASES = {
 }
 
 
+@pytest.mark.mostly_slow(quick=6)
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_decode_matches_float64(place, case):
     given = operands(place, **case)
     assert_matches(sdpa(*given, scale=0.1), exact(*given, scale=0.1))
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("kind", ["padded", "window", "holes", "additive", "lowest"])
 def test_hidden_slots_do_not_leak(place, kind):
     query, keys, values = operands(place, key_heads=1, length=1100)
@@ -95,6 +97,7 @@ def test_hidden_slots_do_not_leak(place, kind):
     assert_matches(sdpa(query, keys, values, mask), expected)
 
 
+@pytest.mark.slow
 def test_a_window_far_into_a_long_split(place, monkeypatch):
     monkeypatch.setattr(tiles, "_splits", lambda *_: 2)
     given, key = operands(place, batch=1, key_heads=1, length=8500, size=128), torch.arange(8500, device=place)
@@ -106,6 +109,7 @@ def test_a_window_far_into_a_long_split(place, monkeypatch):
     assert_matches(sdpa(*given, mask), exact(*given, mask))
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize(("heads", "size"), [(1, 64), (16, 128)])
 def test_eight_warps(place, heads, size, monkeypatch):
     monkeypatch.setattr(tiles, "_splits", lambda *_: 1)
@@ -115,6 +119,7 @@ def test_eight_warps(place, heads, size, monkeypatch):
     assert_matches(sdpa(*given, mask), exact(*given, mask))
 
 
+@pytest.mark.mostly_slow(quick=3)
 @pytest.mark.parametrize(("fill", "size"), [(-3e8, 1), (-1e8, 0.02), (-1e9, 1e-14), (-1e9, 1e-22), (-1e4, 1)])
 def test_keys_hidden_by_a_large_finite_bias(place, fill, size):
     query, keys, values = operands(place, batch=1, length=300)
@@ -143,6 +148,7 @@ def test_a_row_without_keys_gives_zeros(place):
     assert_matches(out[1], exact(*given)[1])
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize(("query_size", "value_size"), [(2.0**60, 2.0**-70), (2.0**-60, 2.0**100)])
 def test_magnitudes_far_outside_float16(place, query_size, value_size):
     query, keys, values = operands(place, key_heads=1)
@@ -151,6 +157,7 @@ def test_magnitudes_far_outside_float16(place, query_size, value_size):
     assert_matches(sdpa(query * query_size, keys, values), exact(query * query_size, keys, values))
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_a_huge_value_that_is_not_attended_to_and_zeros_that_are(place):
     query, keys, values = operands(place, key_heads=1)
     bias = torch.zeros(600, device=place)
@@ -159,6 +166,7 @@ def test_a_huge_value_that_is_not_attended_to_and_zeros_that_are(place):
     assert_matches(sdpa(query, keys, values, bias), exact(query, keys, values, bias))
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize("part", ["query", "key codes", "key scales", "value codes", "value scales"])
 def test_nan_stays_visible_and_local(place, part):
     query, keys, values = operands(place, key_heads=1)

@@ -34,6 +34,7 @@ def test_reference(name):
     assert_conforms(GROUPED_CASES[name], "cpu", "reference")
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("name", GROUPED_CASES)
 def test_triton(name, kernel_device):
     assert_conforms(GROUPED_CASES[name], kernel_device, "triton")

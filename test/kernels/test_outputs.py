@@ -29,6 +29,7 @@ def assert_conforms(case, device, backend):
     assert_exact(case.call(*operands), actual)
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize("name", OUTPUT_CASES)
 def test_triton(name, kernel_device):
     assert_conforms(OUTPUT_CASES[name], kernel_device, "triton")
@@ -64,6 +65,7 @@ def passing(request, kernel_device):
     return run
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_stochastic_rounding_is_unbiased_subnormals_included(passing, dtype):
     codes = torch.arange(0x7F if dtype == E4M3 else 0x7C, dtype=torch.uint8).view(dtype).float()
@@ -80,6 +82,7 @@ def test_stochastic_rounding_is_unbiased_subnormals_included(passing, dtype):
     assert abs(z.sum()) < 4 * math.sqrt(256) and abs(z[subnormal].sum()) < 4 * subnormal.sum().sqrt()
 
 
+@pytest.mark.mostly_slow(quick=1)
 def test_a_seed_gives_the_same_codes_on_every_backend(passing):
     values, seed = torch.randn(256), 2**63 + 12345
     result = passing(values, out_group_size=32, seed=seed)
@@ -138,6 +141,7 @@ def test_the_next_product_takes_it(device, options, tokens):
         assert relative_error(linear(hidden, weight), expected) < 2**-8 + 4e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_compiled(device, options):
     first, second = (quantized(uneven(128, 128, device=device), PerRow()) for _ in range(2))

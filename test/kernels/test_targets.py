@@ -1,19 +1,8 @@
-"""Every kernel compiles for each card that it claims, fits its shared memory, and uses its tensor cores.
-
-The installed Triton is tested, and also the one in the folder that F8SUB_NEWEST_TRITON names. `make test` sets that.
-"""
-
-import json
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
+"""Every kernel compiles for each card that it claims, fits its shared memory, and uses its tensor cores."""
 
 import pytest
+from fresh_python import compiled_kernels
 from support import GPUS
-
-HERE = Path(__file__).parent
 
 WEIGHT_ONLY = ["row-weight-only-few", "block-weight-only-many", "e5m2-weight-only", "mx-weight-only-few"]
 PORTABLE = [
@@ -77,24 +66,14 @@ TARGETS = {
         {"cast", "decode_mx", "route", "small_m_gemm", "large_m_gemm", "weight_only_gemm"},
     ),
 }
+SAMPLE = pytest.param("H100", "gluon", ["row-one-token"], {"cast", "small_m_gemm"}, id="sample")
+EVERY_TARGET = [pytest.param(*target, id=name, marks=pytest.mark.slow) for name, target in TARGETS.items()]
 
 
-@pytest.mark.parametrize("release", ["installed", "newest"])
-@pytest.mark.parametrize(("card", "backend", "cases", "kernels"), TARGETS.values(), ids=TARGETS)
-def test_kernels_compile(release, card, backend, cases, kernels):
-    path = [HERE.parent / "helpers", HERE.parents[1], os.environ.get("PYTHONPATH", ".")]
-    if not find_spec("triton"):
-        pytest.skip("Triton is not installed")
-    if release == "newest":
-        folder = Path(os.environ.get("F8SUB_NEWEST_TRITON") or pytest.skip("F8SUB_NEWEST_TRITON is not set"))
-        assert (folder / "triton").is_dir()
-        path.insert(0, folder)
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, path))}
-    command = [sys.executable, HERE / "compile_for_target.py", card, backend, *cases]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-
-    compiled = [json.loads(line) for line in run.stdout.splitlines()]
+@pytest.mark.usefixtures("each_triton")
+@pytest.mark.parametrize(("card", "backend", "cases", "kernels"), [SAMPLE, *EVERY_TARGET])
+def test_kernels_compile(card, backend, cases, kernels):
+    compiled = compiled_kernels("compile_for_target.py", card, backend, *cases)
     assert {kernel["kernel"] for kernel in compiled} == kernels
     assert {kernel["case"] for kernel in compiled if kernel["uses_mma"]} == set(cases)
     assert [kernel for kernel in compiled if kernel["shared"] > GPUS[card].shared_memory] == []

@@ -75,6 +75,7 @@ def test_a_step_reads_each_head_of_the_cache_once(model_type, options, cache, de
     assert key_heads[-1] == GROUPED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_compiled_step_is_grouped(dynamic, device, either_kernel):
     keys = []

@@ -58,6 +58,7 @@ def test_reference_on_a_gpu(case):
     assert_conforms(case, torch.device("cuda"), "reference")
 
 
+@pytest.mark.mostly_slow(quick=8)
 @each_case
 def test_triton(case, kernel_device):
     if kernel_device.type == "cpu" and case.granularity == "mx" and case.k >= 2048:
@@ -83,6 +84,7 @@ def test_hoppers_large_tiles(case, hopper):
     assert_conforms(case, torch.device("cuda"), "gluon")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["row-weight-only-few", "block-weight-only-many", "e5m2-weight-only"])
 def test_decoding_without_a_float8_type(name, kernel_device, monkeypatch, without_plans):
     """What Ampere runs."""
@@ -107,6 +109,7 @@ def test_the_layout_of_blackwells_mx_scales(name, kernel_device, monkeypatch, wi
     assert relative_error(F.linear(*operands), expected) < ROUNDING[expected.dtype]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [3, 2200])
 @pytest.mark.parametrize("activation", [None, MXFP8Config().activation], ids=["weight-only", "cast"])
 def test_kernels_read_every_mx_scale_byte(kernel_device, tokens, activation):
@@ -124,6 +127,7 @@ def test_kernels_read_every_mx_scale_byte(kernel_device, tokens, activation):
     assert_exact(out.cpu(), expected.expand_as(out))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["row-folded", "tensor-ragged-many", "row-several-tiles-each", "mx-tiles-of-128"])
 def test_adding_in_place(name, kernel_device):
     is_gpu = kernel_device.type == "cuda"
@@ -138,6 +142,7 @@ def test_adding_in_place(name, kernel_device):
 RESIDUAL_CASES = ["row-folded", "row-ragged-few", "block-ragged-many", "row-weight-only-few", "row-weight-only-many"]
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("name", [*RESIDUAL_CASES, *(pytest.param(n, marks=pytest.mark.gpu) for n in LARGE_CASES)])
 def test_a_residual_is_added_to_the_rounded_product(name, kernel_device):
     case = CASES.get(name) or LARGE_CASES[name]

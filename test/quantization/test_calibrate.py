@@ -145,6 +145,7 @@ def test_a_state_dict_brings_its_scales(assign):
     assert other.model.layers[0].self_attn.k_quantizer.is_set
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["calibrate first", "fuse first"])
 def test_fused_layers_keep_one_product_and_their_scales(order, device, monkeypatch):
     model, ids = static(decoder().to(device)), token_ids(8, device)

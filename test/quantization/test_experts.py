@@ -84,6 +84,7 @@ def experts_and_loop(name, implementation, dtype=torch.float32, device="cpu"):
     return experts, loop
 
 
+@pytest.mark.mostly_slow(quick=2)
 @each_implementation
 @pytest.mark.parametrize("name", CONFIGS)
 def test_experts_are_the_linear_layers_that_they_stand_for(name, implementation):
@@ -106,6 +107,7 @@ def test_experts_on_a_gpu(name, implementation):
     assert relative_error(experts(*inputs), loop(*inputs)) < 0.02  # A bf16 rounding can tip a float8 one.
 
 
+@pytest.mark.slow
 @each_implementation
 @pytest.mark.parametrize(("model_type", "config"), [("mixtral", ROWS), ("qwen3_moe", BLOCKS)], ids=["mixtral", "qwen3"])
 def test_a_whole_model_matches_the_reference_eager_and_compiled(model_type, config, implementation):
@@ -126,6 +128,7 @@ def test_a_whole_model_matches_the_reference_eager_and_compiled(model_type, conf
     assert relative_error(compiled(ids, use_cache=False).logits, expected) < 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
 def test_static_experts_compile(implementation):
     (experts, loop), inputs = experts_and_loop("static", implementation), routed(9)
@@ -133,6 +136,7 @@ def test_static_experts_compile(implementation):
     assert relative_error(torch.compile(experts, backend="aot_eager", fullgraph=True)(*inputs), loop(*inputs)) < 1e-3
 
 
+@pytest.mark.slow
 def test_inductor_runs_grouped_experts(device):
     experts, loop = experts_and_loop("block", "grouped_mm", torch.bfloat16, device)
     torch.compiler.reset()
@@ -140,6 +144,7 @@ def test_inductor_runs_grouped_experts(device):
     assert relative_error(torch.compile(experts, fullgraph=True)(*inputs), loop(*inputs)) < 0.03
 
 
+@pytest.mark.mostly_slow(quick=2)
 @each_implementation
 def test_transposed_experts_with_biases_quantize_their_inputs(implementation):
     experts = mixture("gpt_oss", experts_implementation=implementation).get_submodule(EXPERTS)
@@ -156,6 +161,7 @@ def test_transposed_experts_with_biases_quantize_their_inputs(implementation):
     assert relative_error(experts(x, chosen, shares), expected) < 1e-3
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize("model_type", ["llama4_text", "jetmoe", "gpt_oss"])
 @pytest.mark.parametrize("name", ["block", "mx", "static"])
 def test_other_layouts_stay_close(model_type, name):
@@ -254,6 +260,7 @@ def test_a_bad_expert_is_named_and_nothing_changes():
     assert not float8_names(model)
 
 
+@pytest.mark.mostly_slow(quick=2)
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "llama4_text"])
 @pytest.mark.parametrize("name", ["tensor", "block", "mx", "static"])
 def test_a_state_dict_fills_a_meta_model_and_dequantizes(model_type, name, tmp_path):

@@ -27,6 +27,7 @@ def logits(model, ids):
     return model(ids, use_cache=False).logits
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_granularity
 def test_gpt2_is_quantized_and_shrinks(granularity, device):
     model, ids = gpt2().to(device, torch.bfloat16), token_ids(33, device, batch=2)
@@ -58,6 +59,7 @@ def test_torchs_encoder_layer_with_its_attention(granularity, device):
     assert relative_error(layer(x), expected) < 0.05  # Most of the output is the residual.
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_granularity
 def test_t5_in_fp16_with_its_fp32_wo(granularity, device, tmp_path):
     model = t5()
@@ -73,6 +75,7 @@ def test_t5_in_fp16_with_its_fp32_wo(granularity, device, tmp_path):
     assert relative_error(model(**inputs).logits, expected) < CLOSE
 
 
+@pytest.mark.mostly_slow(quick=1)
 @each_granularity
 def test_generate_follows_the_dense_model(granularity, device):
     dense, prompts = decoder().to(device, torch.bfloat16), token_ids(5, device, batch=2)
@@ -102,6 +105,7 @@ def assert_as_close_as_eager(actual, model, dense, ids):
     assert eager_error / 1.5 < relative_error(actual, expected) < eager_error * 1.5
 
 
+@pytest.mark.slow
 def test_inductor_with_dynamic_token_counts(device):
     dense, model = dense_and_mixed(device, torch.bfloat16)
     compiled = torch.compile(model, fullgraph=True)
@@ -129,6 +133,7 @@ def test_reduce_overhead_replays_a_cuda_graph(count):
         assert_as_close_as_eager(actual, model, dense, ids)
 
 
+@pytest.mark.slow
 def test_export_gives_the_eager_numbers_for_any_token_count():
     _, model = dense_and_mixed("cpu", torch.float32)
     model.set_attn_implementation("eager")  # With SDPA, transformers picks another kernel when it is traced.

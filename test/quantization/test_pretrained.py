@@ -15,7 +15,7 @@ from torch import nn
 from f8sub import Float8DynamicConfig, cli, load_pretrained, quantize_
 from f8sub.cli import comparison
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 CONFIGS = {name: Float8DynamicConfig(granularity) for name, granularity in GRANULARITIES.items()}
 PARAGRAPHS = comparison.evaluation_text().split("\n\n")

@@ -72,6 +72,7 @@ ACTIVATIONS = {
 }
 
 
+@pytest.mark.mostly_slow(quick=25)
 @pytest.mark.parametrize("weight", [None, *WEIGHTS])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_weights_and_inputs_compute_as_their_scheme_says(weight, activation, device):
@@ -135,6 +136,7 @@ def test_quantizers_survive_dtypes_copies_files_and_compiling():
             write(layer.weight)
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_notices_new_quantizers():
     torch.compiler.reset()
     layer, x = nn.Sequential(linear()), uneven(4, 200)

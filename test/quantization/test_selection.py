@@ -137,6 +137,7 @@ ROUTERS = {
 }
 
 
+@pytest.mark.mostly_slow(quick=4)
 @pytest.mark.parametrize(("model_type", "routers"), ROUTERS.items(), ids=ROUTERS)
 def test_real_routers_are_left_alone_and_experts_are_not(model_type, routers):
     model, ids = mixture(model_type), token_ids(64)

@@ -9,6 +9,7 @@ from support import GRANULARITIES, quantized, relative_error, uneven
 from f8sub import Float8Tensor
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("first_seed", range(0, 400, 100))
 def test_chains_of_views_and_writes_are_exact(first_seed):
     for seed in range(first_seed, first_seed + 100):
@@ -16,6 +17,7 @@ def test_chains_of_views_and_writes_are_exact(first_seed):
             small_chain(seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mx_rule", ["ceil", "floor"])
 def test_chains_with_mx_scales_are_exact(mx_rule):
     for seed in range(150):
@@ -23,6 +25,7 @@ def test_chains_with_mx_scales_are_exact(mx_rule):
             small_chain(seed, mx_rule=mx_rule)
 
 
+@pytest.mark.mostly_slow(quick=12)
 @pytest.mark.parametrize("seed", range(48))
 def test_the_weight_that_a_chain_leaves_feeds_linear(seed, device):
     torch.manual_seed(seed)

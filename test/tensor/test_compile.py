@@ -24,6 +24,7 @@ def quantized_mlp(granularity, device="cpu"):
     return model
 
 
+@pytest.mark.slow
 @each_granularity
 @torch.no_grad()
 def test_two_graphs_serve_all_token_counts(device, granularity):
@@ -35,6 +36,7 @@ def test_two_graphs_serve_all_token_counts(device, granularity):
     assert counter.frame_count == 2
 
 
+@pytest.mark.slow
 def test_dynamic_shapes_in_inference_mode():
     model = quantized_mlp(PerBlock([128, 128]))
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -43,6 +45,7 @@ def test_dynamic_shapes_in_inference_mode():
             assert_exact(compiled(x), model(x))
 
 
+@pytest.mark.slow
 def test_gradients_and_autocast(device):
     model, x = quantized_mlp(PerRow(), device), torch.randn(7, 200, device=device, requires_grad=True)
     compiled = torch.compile(model, fullgraph=True)
@@ -51,6 +54,7 @@ def test_gradients_and_autocast(device):
         assert_exact(compiled(x), model(x))
 
 
+@pytest.mark.slow
 def test_shards_of_one_shape_do_not_share_a_graph():
     weight, x = quantized(uneven(512, 512), PerBlock([128, 128])), uneven(4, 200)
     compiled = torch.compile(lambda x, shard: F.linear(x, shard), fullgraph=True)
@@ -69,6 +73,7 @@ def test_a_graph_asks_for_the_cards_format(card, monkeypatch):
     assert torch.compile(quantize, fullgraph=True, backend="eager")(x)[0] == quantize(x)[0]
 
 
+@pytest.mark.slow
 def test_quantizing_inside_a_graph_is_bit_exact(device):
     def quantize(x):
         return Float8Tensor.from_hp(x, PerBlock([1, 128]))
@@ -89,6 +94,7 @@ def test_reduce_overhead_replays_cuda_graphs(granularity):
     assert torch._inductor.cudagraph_trees.get_container(0).tree_manager.current_node is not None
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The given buffer")  # torch's own.
 def test_export_save_and_load(device, strict):
@@ -103,6 +109,7 @@ def test_export_save_and_load(device, strict):
         assert relative_error(*(torch.autograd.grad(f(x).square().sum(), x)[0] for f in (loaded, model))) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm_first", [False, True])
 @pytest.mark.parametrize("masks", [(), ("padding",), ("causal",), ("causal", "padding")], ids=str)
 @torch.no_grad()

@@ -55,6 +55,7 @@ def test_a_model_converts_while_views_of_its_weight_are_alive(mode, device):
     assert_exact(views[0], before[70:])
 
 
+@pytest.mark.slow
 def test_a_model_converts_after_it_was_compiled():
     torch.compiler.reset()
     layer, x = float8_layer(), uneven(3, 200)

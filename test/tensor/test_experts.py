@@ -138,6 +138,7 @@ def one_by_one(x, ids, weight, transposed):
     return F.linear(x[:1], weight[ids[0]]), x[:1] @ transposed[ids[0]]
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_every_way_to_pick_experts_casts_as_one_linear_does(device, kind, backend):

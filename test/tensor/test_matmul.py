@@ -163,6 +163,7 @@ def test_empty_operands(device, granularity):
     assert_exact(F.linear(bias.new_empty(3, 0), weight[:, :0], bias), bias.expand(3, -1))
 
 
+@pytest.mark.mostly_slow(quick=14)
 @each_granularity
 @few_and_many_tokens
 @pytest.mark.parametrize(
@@ -263,6 +264,7 @@ def test_amax_bounds_set_the_activation_scale():
     torch.testing.assert_close(floored, torch.tensor([[1024.0, 0.0, 0.0, -4.0]]))
 
 
+@pytest.mark.slow
 def test_a_cpu_product_holds_only_a_slice_of_the_weight():
     weight, x = quantized(torch.randn(4096, 2048), PerBlock([128, 128])), torch.randn(1, 2048)
     with torch.profiler.profile(profile_memory=True) as profile:

@@ -223,6 +223,7 @@ def test_byte_0_is_set_while_any_code_under_it_is_not_zero(device):
     assert_exact(weight, before)
 
 
+@pytest.mark.slow
 def test_simulated_inputs_and_outputs_round_as_from_hp():
     spec = Float8Spec("group", group_size=32, dynamic=True, mx_rule="floor")
     model, x = nn.Sequential(nn.Linear(70, 40)), uneven(3, 70, block=8)
@@ -252,6 +253,7 @@ def write(values, weight):
     weight[13, 32:].add_(values[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compiled_ops_give_eager_bits(device, backend):
     torch.compiler.reset()
@@ -268,6 +270,7 @@ def test_compiled_ops_give_eager_bits(device, backend):
     assert_same_bits(written, weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["ceil", None])
 def test_inductor_reaches_the_short_block_of_a_single_row(rule):
     def read(row, column):

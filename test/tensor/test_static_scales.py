@@ -149,6 +149,7 @@ def test_the_constructor_checks_it(options):
         Float8Tensor(weight.qdata, weight.scale, weight.block_size, **options)
 
 
+@pytest.mark.slow
 @each_grouping
 def test_a_compiled_graph_reads_the_present_scale(device, group_size):
     torch.compiler.reset()

@@ -32,6 +32,7 @@ def gathers(w, i):
     return w[i], w[:, i], w[i, i], w.index_select(1, i), torch.cat([w[70:], w[:9]]), torch.stack([w, w]), w[70:].clone()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("granularity", "backend", "dynamic"),
     [(BLOCKS, "inductor", False), (BLOCKS, "aot_eager", True), (PerRow(), "aot_eager", True)],
@@ -44,6 +45,7 @@ def test_returned_views_are_exact_and_alias(granularity, backend, dynamic):
         assert view.numel() == 0 or view._grid.shares == expected._grid.shares
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize(("granularity", "dynamic"), [(BLOCKS, True), (PerTensor(), False)])
 def test_gathers(dynamic, granularity):
     weight, index = quantized(uneven(384, 320), granularity), torch.tensor([300, 0, 128])
@@ -70,6 +72,7 @@ def test_a_shard_as_the_input():
         view(weight[128:328])
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("granularity", [PerRow(), PerTensor(), PerBlock([1, 128])])
 def test_the_token_count_stays_symbolic(granularity):
     def function(x):
@@ -84,6 +87,7 @@ def test_the_token_count_stays_symbolic(granularity):
     assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 def test_no_symbol_outlives_its_trace():
     config = Float8DynamicConfig(BLOCKS, activation_value_ub=30.0)
     activation, block_size = config.activation, [64, 32]
@@ -106,6 +110,7 @@ def writes(w, codes, dense):
     return w[70:].clone()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("granularity", "backend", "dynamic"),
     [(PerRow(), "aot_eager", True), (BLOCKS, "inductor", False)],

@@ -221,6 +221,7 @@ def test_a_stored_scale_of_nan_fails_against_the_original():
     assert errors_of(report) == {"0": math.inf, "2": 0}
 
 
+@pytest.mark.mostly_slow(quick=1)
 @pytest.mark.parametrize("mode", ["eager", "fused", "compiled", "fused and compiled"])
 def test_each_layer_has_its_own_line(mode):
     model, original = prepared(decoder("qwen2", num_hidden_layers=1))
@@ -267,6 +268,7 @@ def test_a_module_that_raised_is_no_longer_running():
     assert set(errors_of(report)) == {"Linear"} and not nn.modules.module._has_any_global_hook()
 
 
+@pytest.mark.slow
 def test_inductor(device):
     (model, original), x = mlp(device=device), torch.randn(20, 192, device=device)
     compiled = torch.compile(model, fullgraph=True)
@@ -452,6 +454,7 @@ def test_an_output_scale_that_clips_is_caught_against_bf16():
     assert errors_of(report)["0"] > 0.5
 
 
+@pytest.mark.mostly_slow(quick=3)
 @pytest.mark.parametrize(
     "config", [CONFIGS["block"], CONFIGS["mx"], Float8StaticConfig()], ids=["block", "mx", "static"]
 )
