@@ -8,6 +8,7 @@ from .core.granularity import PerBlock, PerRow, PerTensor
 from .core.scheme import Float8Spec
 from .core.specs import Float8MMConfig
 from .functional import explain, linear
+from .generation import explain_generate
 from .integrations import torchao as _torchao  # noqa: F401  # It registers our configs with torchao.
 from .integrations.transformers.loading import load_pretrained
 from .integrations.transformers.saving import save_pretrained
@@ -42,6 +43,7 @@ __all__ = [
     "calibrate_",
     "dequantize_",
     "explain",
+    "explain_generate",
     "fuse_",
     "linear",
     "load_pretrained",

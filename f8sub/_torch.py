@@ -14,7 +14,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass_type
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_map, tree_map_only
 
 __all__ = ["OpOverload", "is_traceable_wrapper_subclass_type", "tree_map", "tree_map_only"]
@@ -31,6 +31,8 @@ def _optional(name: str, stand_in: Found) -> Found:
 
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 assert_async = torch._assert_async
+disable_current_modes = _disable_current_modes
+fused_sdp_choice = torch._fused_sdp_choice
 functionalize_unsafe_set = torch._functionalize_unsafe_set
 global_hooks = torch.nn.modules.module._global_forward_hooks
 global_hooks_always_called = torch.nn.modules.module._global_forward_hooks_always_called

@@ -143,15 +143,24 @@ def dequantize(codes: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis]) -
 
 
 def apply_prologue(x: torch.Tensor, prologue: Prologue | None, norm_weight: torch.Tensor | None) -> torch.Tensor:
-    """RMSNorm of x, or SiLU of its left half times its right half, rounded where transformers' Llama rounds."""
+    """A norm of x, or an activation of its left half times its right half, rounded where transformers rounds.
+
+    "rms_norm" is Llama's, which rounds before it applies the weight. "rms_norm_float32" is OLMo's, which rounds once,
+    as does Gemma's "rms_norm_plus_one". The GELU is the tanh form.
+    """
     if prologue is None:
         return x
-    if prologue.kind == "silu_mul":
+    if prologue.is_gate:
         gate, up = x.chunk(2, -1)
-        return F.silu(gate) * up
+        return (F.silu(gate) if prologue.kind == "silu_mul" else F.gelu(gate, approximate="tanh")) * up
     values = x.float()
-    normalized = (values * torch.rsqrt(values.square().mean(-1, keepdim=True) + prologue.eps)).to(x.dtype)
-    return normalized if norm_weight is None else normalized * norm_weight
+    normalized = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + prologue.eps)
+    if norm_weight is None:
+        return normalized.to(x.dtype)
+    if prologue.kind == "rms_norm":
+        return normalized.to(x.dtype) * norm_weight
+    gain = norm_weight.float() + 1.0 if prologue.kind == "rms_norm_plus_one" else norm_weight
+    return (normalized * gain).to(x.dtype)
 
 
 def _mixed(word: torch.Tensor) -> torch.Tensor:

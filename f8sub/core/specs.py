@@ -10,6 +10,7 @@ from .formats import E8M0, dtype_name, dtype_named
 
 BACKEND_NAMES = ("reference", "scaled_mm", "triton", "gluon")
 MxRule = Literal["ceil", "floor"]
+PrologueKind = Literal["rms_norm", "rms_norm_float32", "rms_norm_plus_one", "silu_mul", "gelu_mul"]
 
 
 Self = TypeVar("Self")
@@ -91,8 +92,13 @@ class ActivationSpec(_Immutable):
 class Prologue:
     """Work that a cast does on its input first, to save a pass through memory. See `numerics.apply_prologue`."""
 
-    kind: Literal["rms_norm", "silu_mul"]
+    kind: PrologueKind
     eps: float = 0.0
+
+    @property
+    def is_gate(self) -> bool:
+        """Whether it is a gated activation, which halves the width. The others are norms."""
+        return self.kind in ("silu_mul", "gelu_mul")
 
 
 def check_mx_rule(rule: object, *, is_optional: bool = True) -> None:

@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import os
 from collections.abc import Hashable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -14,6 +16,7 @@ from ..core.hardware import Gpu, float8_refusal
 # Why a kernel does not compile, by its name and its tensors' dtypes. The sizes are left out, so that it is tried once.
 FAILURES: dict[tuple[str, Hashable], str] = {}
 only_compiles: ContextVar[bool] = ContextVar("only_compiles", default=False)
+compilers: ContextVar[Executor | None] = ContextVar("compilers", default=None)
 
 
 class Refused(RuntimeError):
@@ -28,6 +31,20 @@ def compiling_only() -> Iterator[None]:
         yield
     finally:
         only_compiles.reset(token)
+
+
+@contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """As `compiling_only`, but the kernels compile side by side, and the block waits for them at its end.
+
+    Most of Triton's compiler releases the GIL. An error is left for the kernel's first launch to meet.
+    """
+    with ThreadPoolExecutor(os.cpu_count()) as pool, compiling_only():
+        token = compilers.set(pool)
+        try:
+            yield
+        finally:
+            compilers.reset(token)
 
 
 def has_failed(*names: str) -> bool:

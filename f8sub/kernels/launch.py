@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from .._torch import current_raw_stream
 from ..core.formats import E8M0, dtype_name
 from ..core.hardware import Gpu
-from . import FAILURES, Refused, only_compiles, slow_launch_reason, triton_release
+from . import FAILURES, Refused, compilers, only_compiles, slow_launch_reason, triton_release
 
 _RELEASE = triton_release()
 _MOST_DESCRIPTORS = 256  # A launch serves all layers of one shape.
@@ -42,6 +42,16 @@ def await_inputs(DEPENDENT_LAUNCH: tl.constexpr, FOLLOWS_OURS: tl.constexpr = Fa
     elif DEPENDENT_LAUNCH:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, size: tl.tensor) -> None:
+    """Ask for about `size` bytes to be brought into L2, from a 16-byte boundary. It needs Hopper, and four warps."""
+    share = (size // (128 * 16) * 16).to(tl.int32)
+    if share > 0:
+        addresses = start.to(tl.int64) + tl.arange(0, 128).to(tl.int64) * share
+        ASK: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; // $0"
+        tl.inline_asm_elementwise(ASK, "=r,l,r", [addresses, share], tl.int32, is_pure=False, pack=1)
 
 
 def _known_to_triton(given: Any) -> Any:
@@ -91,7 +101,9 @@ class Launch:
         self.run(*tensors)
 
     def _compile_and_run(self, *tensors: Any) -> None:
-        if only_compiles.get():
+        if (pool := compilers.get()) is not None:
+            pool.submit(self._compile_and_load, *tensors)
+        elif only_compiles.get():
             self.compile(*tensors)
         elif not tensors[0].is_cuda:
             self._kernel[self._grid](*self._all_arguments(tensors))  # In the interpreter.
@@ -102,6 +114,11 @@ class Launch:
             )
             self.run = (self._past_the_wrappers if is_direct else self._past_the_jit)(compiled, tensors)
             self.run(*tensors)
+
+    def _compile_and_load(self, *tensors: Any) -> None:
+        """Loading a kernel runs the C compiler for its launcher, which takes about as long as the kernel did."""
+        with torch.cuda.device_of(tensors[0]):
+            self.compile(*tensors)[self._grid]
 
     def compile(self, *tensors: Any) -> CompiledKernel:
         name = self._kernel.__name__

@@ -84,13 +84,14 @@ class PrologueInputs(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What happens to a tile of x · weightᵀ before it is stored, in this order. Kernels take it as one argument."""
+    """What happens to a tile of x · weightᵀ before it is stored. Kernels take it as one argument."""
 
     bias: torch.Tensor | None = None
     residual: torch.Tensor | None = None  # It is added to the rounded result, and is laid out like the output.
     out_scale: torch.Tensor | None = None  # A float8 output's scales, contiguous, which the kernel fills.
     given_scale: torch.Tensor | None = None  # The scale of a static float8 output.
     seed: torch.Tensor | None = None  # One int64, for an output that is rounded stochastically.
+    factor: torch.Tensor | None = None  # One float32, by which the result is multiplied before it meets the residual.
 
 
 NO_PROLOGUE, NO_EPILOGUE = PrologueInputs(), Epilogue()

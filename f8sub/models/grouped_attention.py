@@ -5,62 +5,21 @@ each query head of a group. At batch 32 that takes longer than the layer's four 
 """
 
 import functools
-from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes
 
-_NAME = "f8sub_grouped_sdpa"
-# In some releases these compare their implementation's name with "sdpa", so they must see the real one.
-READS_IMPLEMENTATION = ("MiniMaxM3VLAttention",)
-
-
-class GroupingConfig:
-    """Stands for the model's config in one attention module. Saved models name it, so it cannot move.
-
-    While the config asks for transformers' own SDPA, this asks for `_attend`. All else passes through.
-    """
-
-    _config: Any
-
-    def __init__(self, config: Any) -> None:
-        from transformers import AttentionInterface
-
-        AttentionInterface.register(_NAME, _attend)
-        vars(self)["_config"] = config
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # Else pickle and copy would treat this as the config.
-            raise AttributeError(name)
-        value = getattr(self._config, name)
-        return _NAME if name == "_attn_implementation" and value == "sdpa" else value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._config, name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GroupingConfig, (self._config,)
-
-
-def group_heads_(attention: Any) -> bool:
-    """Whether the module has groups of query heads. Only transformers' own classes are known to take a stand-in."""
-    is_stock = type(attention).__module__.startswith("transformers.models.") and hasattr(attention, "config")
-    has_groups = getattr(attention, "num_key_value_groups", 1) != 1
-    if not (is_stock and has_groups) or type(attention).__name__ in READS_IMPLEMENTATION:
-        return False
-    if type(attention.config) is not GroupingConfig:
-        attention.config = GroupingConfig(attention.config)
-    return True
+from .. import _torch
 
 
 @functools.cache
 def _masked_grouped_backend(device: torch.device, dtype: torch.dtype, width: int, *switches: bool) -> int:
     """`switches` are the settings that torch's choice depends on, and so part of the cache's key."""
-    with _disable_current_modes():  # Tensors that are being traced have no backend.
+    with _torch.disable_current_modes():  # Tensors that are being traced have no backend.
         query, key = (torch.empty(1, heads, 64, width, device=device, dtype=dtype) for heads in (4, 2))
-        return torch._fused_sdp_choice(query, key, key, query.new_empty(1, 1, 64, 64), enable_gqa=True)
+        return _torch.fused_sdp_choice(query, key, key, query.new_empty(1, 1, 64, 64), enable_gqa=True)
 
 
 @torch.compiler.assume_constant_result
@@ -74,22 +33,24 @@ def _kernel_takes_groups(device: torch.device, dtype: torch.dtype, width: int) -
     return backend != SDPBackend.MATH.value
 
 
-def _attend(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
-) -> tuple[torch.Tensor, Any]:
+def uses_stock_sdpa(attention: nn.Module) -> bool:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    sdpa, scale = ALL_ATTENTION_FUNCTIONS["sdpa"], options.get("scaling")
-    batch, _, tokens, width = query.shape
-    is_plain = options.get("position_bias") is None and not options.get("dropout") and value.shape[-1] == width
-    is_copied = isinstance(attention_mask, torch.Tensor) and isinstance(key, torch.Tensor)
-    if is_copied and is_plain and sdpa is sdpa_attention_forward:
+    is_chosen = attention.config._attn_implementation == "sdpa"  # type: ignore[union-attr]
+    return is_chosen and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+
+
+def attend(attention: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """What transformers' SDPA gives, as [batch, tokens, heads × size]."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    (batch, _, tokens, width), scale = query.shape, attention.__dict__["scaling"]
+    if mask is not None and isinstance(key, Tensor):
         if _kernel_takes_groups(query.device, query.dtype, width):
-            out = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scale, enable_gqa=True)
-            return out.transpose(1, 2).contiguous(), None
-        if tokens == 1 and attention_mask.shape[1:3] == (1, 1):  # A group's heads can pass for one head's tokens.
+            out = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+            return out.transpose(1, 2).reshape(batch, tokens, -1)
+        if tokens == 1 and mask.shape[1:3] == (1, 1):  # A group's heads can pass for one head's tokens.
             groups = query.reshape(batch, key.shape[1], -1, width)
-            out = F.scaled_dot_product_attention(groups, key, value, attention_mask, scale=scale)
-            return out.reshape(batch, 1, -1, width), None
-    return sdpa(module, query, key, value, attention_mask, **options)
+            return F.scaled_dot_product_attention(groups, key, value, mask, scale=scale).reshape(batch, 1, -1)
+    return sdpa_attention_forward(attention, query, key, value, mask, scaling=scale)[0].reshape(batch, tokens, -1)

@@ -12,6 +12,7 @@ from ..core import numerics
 from ..core.formats import FORMATS, SMALLEST_SCALE
 from ..core.grid import Grid
 from ..core.scheme import ATTENTION_PARTS, LAYER_PARTS, Float8Spec, QuantParams, axes_of, rule_of, stored_shape
+from ..ops.static_scale import for_format
 
 
 class Float8Quantizer(nn.Module):
@@ -122,8 +123,25 @@ def quantizers_of(module: nn.Module, parts: Sequence[str] = (*LAYER_PARTS, *ATTE
     return {part: child for part, child in children.items() if isinstance(child, Float8Quantizer)}
 
 
-def _static_qkv_quantizers(attention: nn.Module) -> Quantizers:
+def static_qkv_quantizers(attention: nn.Module) -> Quantizers:
     return {part: q for part, q in quantizers_of(attention, ATTENTION_PARTS).items() if not q.spec.dynamic}
+
+
+def fits_cache(quantizer: Float8Quantizer) -> bool:
+    """Whether its scales suit a cache's codes, which have no zero point and e4m3's range."""
+    return quantizer.spec.symmetric and quantizer.spec.dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+
+
+def cache_scale(quantizer: Float8Quantizer | None, heads: int, code_dtype: torch.dtype) -> torch.Tensor | None:
+    """None means dynamic scales, which also stand in for those that do not fit."""
+    if quantizer is None or not fits_cache(quantizer):
+        return None
+    if quantizer.scale.numel() not in (1, heads):
+        raise ValueError(
+            f"This layer has {quantizer.scale.numel()} stored {quantizer.part} scales, and caches {heads} heads. For a "
+            'model whose heads are sharded, calibrate with attention="tensor".'
+        )
+    return for_format(quantizer.scale.contiguous(), quantizer.spec.dtype, code_dtype)
 
 
 class TakesScales:
@@ -141,7 +159,7 @@ def bind_cache_scales(
 
     transformers tells a cache only a layer's index. Saved models name this hook, so it cannot move.
     """
-    scales = getattr(attention, "layer_idx", None), _static_qkv_quantizers(attention)
+    scales = getattr(attention, "layer_idx", None), static_qkv_quantizers(attention)
 
     def bound(argument: object) -> object:
         return argument.with_scales(*scales) if isinstance(argument, TakesScales) else argument
@@ -153,7 +171,7 @@ def update_hook_(attention: nn.Module) -> None:
     """Leave the module with `bind_cache_scales` if it has static q, k or v scales, and else without it."""
     for key in [key for key, hook in attention._forward_pre_hooks.items() if hook is bind_cache_scales]:
         del attention._forward_pre_hooks[key], attention._forward_pre_hooks_with_kwargs[key]
-    if quantizers := _static_qkv_quantizers(attention):
+    if quantizers := static_qkv_quantizers(attention):
         attention.register_forward_pre_hook(bind_cache_scales, with_kwargs=True)
     for quantizer in quantizers.values():
         quantizer.is_bound = True
@@ -180,7 +198,7 @@ def upgrade_old_pickles(model: nn.Module, args: tuple[object, ...]) -> None:
     if isinstance(model, Hashable) and model not in _searched:  # Other models must not pay for a search on each call.
         _searched.add(model)
         for module in model.modules():
-            if any(quantizer in _unbound for quantizer in _static_qkv_quantizers(module).values()):
+            if any(quantizer in _unbound for quantizer in static_qkv_quantizers(module).values()):
                 update_hook_(module)
     while _upgrade_handles and not _unbound:
         _upgrade_handles.pop().remove()

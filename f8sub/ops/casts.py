@@ -47,7 +47,7 @@ def plan_cast(
     `is_for_blocks` gives what block products read best: column-major scales, and undefined rows up to a multiple of
     four, which align each column of scales. `decodes` gives the codes times their MX scales, in bfloat16, and None.
     """
-    tokens, columns = len(x), x.shape[1] // (2 if prologue and prologue.kind == "silu_mul" else 1)
+    tokens, columns = len(x), x.shape[1] // (2 if prologue and prologue.is_gate else 1)
     shape = (tokens + -tokens % 4 if is_for_blocks else tokens, columns)
     scale_shape = Grid(axes).scale_shape(shape)
     scale_strides = (1, scale_shape[0]) if is_for_blocks else (scale_shape[1], 1)
@@ -62,7 +62,7 @@ def plan_cast(
             output[: len(part)] = part
 
     fill: Callable[..., None] = fill_in_torch
-    tile = tiles.for_cast(tokens, columns, axes, prologue is not None and prologue.kind == "rms_norm", is_static)
+    tile = tiles.for_cast(tokens, columns, axes, prologue is not None and not prologue.is_gate, is_static)
     is_refused = kernels.refusal(gpu, dtype) or kernels.has_failed("cast", "find_amax")
     if tile is not None and not is_refused and x.dtype != torch.float64:
         from ..kernels.cast.activations import Cast

@@ -39,6 +39,32 @@ class Operation:
     candidates: Callable[[Any, Any], Iterable[Candidate]]  # For a call's settings and tensors, fastest first.
     describe: Callable[[Any], str]  # What a call with these tensors does, for an error.
     snapshot: Callable[[Any], Any] = lambda tensors: tensors  # The tensors as watchers need them after the call.
+    reference: Callable[..., object] | None = None
+
+    def __call__(self, settings: Hashable, *tensors: object) -> Any:
+        """A tracer gets the reference, if there is one. Such an operation needs no registered op."""
+        if self.reference is not None and _torch.is_traced(tensors[0]):  # type: ignore[arg-type]
+            return self.reference(settings, *tensors)
+        return run_entry(self, settings, tensors)[0]
+
+
+def kernel_or_torch(
+    work: str,
+    plan_kernel: Callable[..., Callable[..., object]],
+    reference: Callable[..., object],
+    refusal: Callable[..., str | None] = lambda settings, first, *others: kernel_refusal(first),
+) -> Operation:
+    """An operation with one Triton backend. Each function takes the settings and then the tensors, unpacked."""
+
+    def candidates(settings: Hashable, tensors: Tensors) -> Iterator[Candidate]:
+        def plan() -> Plan:
+            launch = plan_kernel(settings, *tensors)
+            return Plan(f"a kernel to {work}", lambda given: launch(*given), has_our_kernels=True)
+
+        yield Candidate("triton", refusal(settings, *tensors), plan)
+        yield Candidate("reference", None, lambda: Plan("plain torch", lambda given: reference(settings, *given)))
+
+    return Operation(candidates, lambda tensors: work, reference=reference)
 
 
 @dataclass(frozen=True)
@@ -80,8 +106,8 @@ def run_entry(operation: Operation, settings: Hashable, tensors: Tensors) -> tup
     if first.is_cuda and first.get_device() != _torch.current_device():
         with torch.cuda.device(first.device):  # Plans allocate and launch on the current device.
             return run_entry(operation, settings, tensors)
-    key = operation, settings, _layouts(tensors)
-    entry = _entries.get(key)
+    key, is_dry = (operation, settings, _layouts(tensors)), kernels.only_compiles.get()
+    entry = None if is_dry else _entries.get(key)  # A plan that has run would launch its kernels.
     if entry is not None and (planned := entry.run) is not None:
         entry.last_use = next(_clock)
         try:
@@ -104,7 +130,8 @@ def run_entry(operation: Operation, settings: Hashable, tensors: Tensors) -> tup
         for stale, dropped in sorted(_entries.copy().items(), key=lambda item: item[1].last_use)[: MOST_PLANS // 8 + 1]:
             _entries.pop(stale, None)
             dropped.run = None
-    _entries[key] = entry
+    if not is_dry:
+        _entries[key] = entry
     return result, entry
 
 

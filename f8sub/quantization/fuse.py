@@ -1,30 +1,24 @@
-"""Finding the decoder layers of a quantized model, and fusing what is safe to fuse."""
+"""Finding the decoder layers of a quantized model, and giving them f8sub's forward."""
 
-import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from torch import nn
 
-from ..models import grouped_attention
+from ..core.specs import Prologue
+from ..generation import add_fast_loop_
+from ..models import families, reading
+from ..models.fused import FusedExperts, FusedLayer, FusedMLP
+from ..models.reading import Unfusable
 from ..models.slots import check_model, local_part
-from ..nn import packing
-from ..nn.fused import (
-    ATTENTION,
-    MLP,
-    DirectLinear,
-    FusedLinear,
-    FusedMLP,
-    FusedRMSNorm,
-    Site,
-    WeakModule,
-    is_hooked,
-    parameters_of,
-)
+from ..models.subclasses import mix_in_
+from ..nn import decoder, packing
+from ..nn.fused import FusedLinear, Site
+from ..nn.parent import WeakModule
 from ..ops.gemm.description import why_x_stays_dense
 from ..tensor import Float8Tensor
-from . import probes
 from .report import grouped_notes
 
 
@@ -33,119 +27,158 @@ class FuseReport:
     """Print it for a summary.
 
     Attributes:
-        fused: What was done, by the name of the attention block, MLP, norm or activation.
+        fused: What was done, by the name of the attention block, MLP, experts, norm or activation.
         skipped: The reason for each one that was left, by name.
+        generate: Which loop `generate` takes, and why. It is None for a model without `generate`.
     """
 
     fused: dict[str, str]
     skipped: dict[str, str]
+    generate: str | None = None
 
     def __repr__(self) -> str:
         lines = [f"Fused {len(self.fused)} of {len(self.fused) + len(self.skipped)} modules"]
-        return "\n".join(lines + grouped_notes("fused", self.fused) + grouped_notes("skipped", self.skipped))
+        lines += grouped_notes("fused", self.fused) + grouped_notes("skipped", self.skipped)
+        return "\n".join(lines + ([f"generate takes {self.generate}"] if self.generate else []))
 
 
 def fuse_(model: nn.Module) -> FuseReport:
-    """Fuse, in place, the decoder layers of a quantized Llama, Qwen, Mistral or other model that is built like them.
+    """Fuse, in place, the decoder layers of a quantized transformers model, and make its `generate` fast.
 
-    q, k and v share one cast and one product, as do gate and up. RMSNorm and SiLU·mul become part of the cast that
-    follows them. Outputs and state_dict keys are kept, and no weight is stored twice.
+    q, k and v share one cast and one product, as do gate and up. Norms, activations and residual adds become part of
+    the casts and products. Outputs and state_dict keys are kept, and no weight is stored twice.
     """
     check_model(model)
     if not any(isinstance(local_part(parameter), Float8Tensor) for parameter in model.parameters()):
         raise ValueError("This model has no float8 weights to fuse; call quantize_(model, config) first")
-    report = FuseReport({}, {})
-    owners = Counter(id(part) for m in model.modules() for part in (*m._modules.values(), *m._parameters.values()))
-    layers = {name: m for name, m in model.named_modules() if {ATTENTION.block, MLP.block} <= m._modules.keys()}
-    if not layers:
-        report.skipped[type(model).__name__] = "it has no decoder layer with a self_attn and an mlp"
-    for name, layer in layers.items():
-        _fuse_layer(layer, f"{name}." if name else "", owners, report)
-    return report
+    fuser = _Fuser(model)
+    with torch.no_grad():
+        for name, module in model.named_modules():
+            fuser.visit(module, name)
+        if not fuser.fused and not fuser.skipped:
+            fuser.skipped[type(model).__name__] = "it has no decoder layer, MLP or experts that f8sub's table knows"
+        return FuseReport(fuser.fused, fuser.skipped, add_fast_loop_(model))
 
 
-def _fuse_layer(layer: Any, prefix: str, owners: Counter[int], report: FuseReport) -> None:
-    def note(name: str, done: str, reason: str | None) -> bool:
-        (report.skipped if reason else report.fused)[prefix + name] = reason or done
-        return reason is None
+class _Fuser:
+    def __init__(self, model: nn.Module) -> None:
+        self.fused: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}
+        parts = (
+            part for module in model.modules() for part in (*module._modules.values(), *module._parameters.values())
+        )
+        self._owners = Counter(map(id, parts))
 
-    for site in ATTENTION, MLP:
-        if not note(site.block, f"one product for {', '.join(site.projections)}", _why_left(layer, site, owners)):
-            continue
-        projections = _join_projections(layer, site)
-        note(site.norm, "part of the next cast", _why_no_cast(projections[0].weight))
-        if site is ATTENTION and grouped_attention.group_heads_(layer.self_attn):
-            report.fused[prefix + site.block] += "; query heads share their keys and values"
-        if site is ATTENTION and not _why_not_float8_linear("o_proj", getattr(layer.self_attn, "o_proj", None)):
-            layer.self_attn.o_proj.__class__ = DirectLinear
-        if site is MLP and note("mlp.act_fn", "part of the next cast", _why_activation_is_left(layer)):
-            layer.mlp.__class__ = FusedMLP
-            layer.mlp.silu_type = type(layer.mlp.act_fn)
-            layer.post_attention_layernorm.probed_types = type(layer), FusedMLP
+    def visit(self, module: nn.Module, name: str) -> None:
+        """Parents come before their children."""
+        prefix = f"{name}." if name else ""
+        if (layer := reading.row_of(families.LAYERS, module)) is not None:
+            mix_in_(module, FusedLayer)
+            self._attention(module, layer, prefix)
+            self._mlp_norms(module, layer, prefix)
+        elif "mlp" in module._modules and (mixers := [key for key in module._modules if key.endswith("attn")]):
+            for key in mixers:
+                self.skipped[prefix + key] = f"its layer is a {type(module).__name__}, {reading.UNKNOWN}"
+        elif (mlp := reading.row_of(families.MLPS, module)) is not None:
+            self._mlp(module, mlp, name)
+        elif (has_usual_gate := reading.row_of(families.EXPERTS, module)) is not None:
+            self._experts(module, has_usual_gate, name)
+        elif name.rpartition(".")[2] in ("mlp", "experts") and not self._is_around_known_experts(module):
+            self.skipped.setdefault(name, f"it is a {type(module).__name__}, {reading.UNKNOWN}")
+
+    def _is_around_known_experts(self, module: nn.Module) -> bool:
+        return reading.row_of(families.EXPERTS, module._modules.get("experts")) is not None
+
+    def _attention(self, layer: nn.Module, layer_row: families.Layer, prefix: str) -> None:
+        attention, dtype, name = layer.get_submodule("self_attn"), _dtype_of(layer), f"{prefix}self_attn"
+        try:
+            row = reading.known(families.ATTENTIONS, attention, "it")
+            reading.read_stream(layer, layer_row, layer_row.attention_norms, dtype)
+            qkv = reading.read_linears(attention, row.projections, dtype)
+            self._pack(attention, row.projections, qkv)
+        except Unfusable as reason:
+            self.skipped[name] = str(reason)
+            return
+        try:
+            reading.read_usual_attention(attention, row, qkv, dtype)
+            rest = "query heads share their keys and values"
+        except Unfusable as reason:
+            rest = f"the rest runs its own forward, because {reason}"
+        self.fused[name] = f"one product for {', '.join(row.projections)}; {rest}"
+        self._note_norms(prefix, layer_row.attention_norms, qkv.weights[0])
+
+    def _mlp_norms(self, layer: nn.Module, row: families.Layer, prefix: str) -> None:
+        """The `mlp` itself is visited later, since it is fused in any layer."""
+        try:
+            block = reading.read_feed_forward(layer.get_submodule("mlp"), dtype := _dtype_of(layer))
+        except Unfusable:
+            return
+        try:
+            reading.read_stream(layer, row, row.mlp_norms, dtype)
+        except Unfusable as reason:
+            self.skipped[prefix + (row.mlp_norms[0] or row.mlp_norms[1] or "")] = str(reason)
+            return
+        if isinstance(block, decoder.Mixture):
+            self.fused[f"{prefix}mlp"] = "one kernel chooses the experts"
+            self._note_norms(prefix, row.mlp_norms, None)
+        elif self._why_apart(block.gate_up) is None:
+            self._note_norms(prefix, row.mlp_norms, block.gate_up.weights[0])
+
+    def _mlp(self, module: nn.Module, row: families.Mlp, name: str) -> None:
+        try:
+            mlp = reading.read_mlp(module, row, _dtype_of(module))
+            self._pack(module, row.projections, mlp.gate_up)
+            mix_in_(module, FusedMLP)
+        except Unfusable as reason:
+            self.skipped[name] = str(reason)
+            return
+        self.fused[name] = f"one product for {', '.join(row.projections)}"
+        if isinstance(mlp.gate, Prologue):
+            self.fused[f"{name}.{row.activation}".lstrip(".")] = _place_of_prologue(mlp.down.weights[0])
+        else:
+            self.skipped[f"{name}.{row.activation}".lstrip(".")] = "the casts have only SiLU and GELU's tanh form"
+
+    def _experts(self, module: nn.Module, has_usual_gate: bool, name: str) -> None:
+        try:
+            reading.read_experts(module, has_usual_gate, _dtype_of(module))
+            mix_in_(module, FusedExperts)
+            self.fused[name] = "a sort, two grouped products and a weighted sum"
+        except Unfusable as reason:
+            self.skipped[name] = str(reason)
+
+    def _note_norms(self, prefix: str, norms: Sequence[str | None], next_weight: torch.Tensor | None) -> None:
+        notes = _place_of_prologue(next_weight), "one kernel with the residual add"
+        self.fused |= {prefix + name: note for name, note in zip(norms, notes, strict=True) if name is not None}
+
+    def _why_apart(self, linears: decoder.Linears) -> str | None:
+        if any(type(weight) is not Float8Tensor for weight in linears.weights):
+            return "a projection is not quantized"
+        if any(self._owners[id(weight)] > 1 for weight in linears.weights):
+            return "it shares a weight with another part of the model"
+        return packing.why_apart(*linears)  # type: ignore[arg-type]
+
+    def _pack(self, block: nn.Module, names: tuple[str, ...], linears: decoder.Linears) -> None:
+        """Projections that stay apart get a product each."""
+        for name, weight in zip(names, linears.weights, strict=True):
+            if type(weight) is not Float8Tensor:
+                raise Unfusable(f"{name} is not quantized")
+            if self._owners[id(block._modules[name])] > 1:
+                raise Unfusable(f"it shares {name} with another part of the model")
+        if reason := self._why_apart(linears):
+            raise Unfusable(reason)
+        if len(names) > 1:
+            packing.pack_(*linears)  # type: ignore[arg-type]
+        for name in names:
+            linear = block.get_submodule(name)
+            linear.__class__ = FusedLinear
+            vars(linear).update(site=Site(None, None, names), block=WeakModule(block))
 
 
-def _join_projections(layer: Any, site: Site) -> list[Any]:
-    norm, block = getattr(layer, site.norm), getattr(layer, site.block)
-    projections = [getattr(block, name) for name in site.projections]
-    weights, biases = parameters_of(projections)
-    packing.pack_(weights, biases)
-    edges = [0, *itertools.accumulate(weight.shape[0] for weight in weights)]
-    for projection, columns in zip(projections, itertools.pairwise(edges), strict=True):
-        projection.__class__ = FusedLinear
-        vars(projection).update(columns=columns, joint_width=edges[-1], site=site, block=WeakModule(block))
-    norm.__class__ = FusedRMSNorm
-    vars(norm).update(
-        site=site, layer=WeakModule(layer), block=WeakModule(block), probed_types=(type(layer), type(block))
-    )
-    return projections
+def _dtype_of(module: nn.Module) -> torch.dtype:
+    """The dtype of the module's input, which is that of its matrices."""
+    return next((parameter.dtype for parameter in module.parameters() if parameter.dim() > 1), torch.float32)
 
 
-def _why_left(layer: Any, site: Site, owners: Counter[int]) -> str | None:
-    block, norm = layer._modules[site.block], layer._modules.get(site.norm)
-    projections = {name: getattr(block, name, None) for name in site.projections}
-    for name, projection in projections.items():
-        if reason := _why_not_float8_linear(name, projection):
-            return reason
-    if norm is None:
-        return f"the layer has no {site.norm}"
-    if is_hooked(norm) or is_hooked(block) or "forward" in vars(layer):
-        return f"it or {site.norm} has a hook, or a forward was replaced"
-    weights, biases = parameters_of(list(projections.values()))
-    if any(owners[id(part)] > 1 for part in (norm, block, *projections.values(), *weights)):
-        return "it shares a module or a weight with another part of the model"
-    if reason := packing.why_apart(weights, biases):
-        return reason
-    if sum(weight.shape[0] for weight in weights) == weights[0].shape[1]:
-        return "the projections together are as wide as their input, and could not tell it from their output"
-    if type(norm) is not FusedRMSNorm and not probes.is_llama_norm(norm):
-        return f"{site.norm} does not compute Llama's RMSNorm"
-    if not probes.feeds_only_projections(layer, site):
-        return f"a trial run could not show that {site.norm} feeds {', '.join(site.projections)} and nothing else"
-    return None
-
-
-def _why_activation_is_left(layer: Any) -> str | None:
-    down = getattr(layer.mlp, "down_proj", None)
-    if reason := _why_not_float8_linear("down_proj", down) or _why_no_cast(layer.mlp.down_proj.weight):
-        return reason
-    if not probes.is_swiglu(layer):
-        return "the MLP does not compute down(SiLU(gate) · up)"
-    return "it has a hook" if is_hooked(layer.mlp.act_fn) else None
-
-
-def _why_not_float8_linear(name: str, module: Any) -> str | None:
-    if module is None:
-        return f"it has no {name}"
-    if type(module) not in (nn.Linear, FusedLinear):
-        return f"{name} is a {type(module).__module__}.{type(module).__name__}, not a plain nn.Linear"
-    if is_hooked(module):
-        return f"{name} has a hook, or its forward was replaced"
-    if type(module.weight) is Float8Tensor:
-        return None
-    return f"{name} is {'sharded' if isinstance(local_part(module.weight), Float8Tensor) else 'not quantized'}"
-
-
-def _why_no_cast(weight: Float8Tensor) -> str | None:
-    if weight.activation is None:
-        return "weight-only layers have no cast for it to join"
-    return why_x_stays_dense(weight._grid.axes[1], weight.activation)
+def _place_of_prologue(weight: torch.Tensor | None) -> str:
+    has_cast = isinstance(weight, Float8Tensor) and not why_x_stays_dense(weight._grid.axes[1], weight.activation)
+    return "part of the next cast" if has_cast else "one kernel, since no cast follows it directly"

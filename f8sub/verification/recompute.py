@@ -27,13 +27,14 @@ def compared_pieces(
         gemm = _without_casts(gemm)
     if any(piece.original is None for _, piece in parts):
         from_codes = _run(gemm) if gemm.recipe.output is None else _expected_float8(gemm, result)
-    x, (bias, residual, *_) = gemm.operands.x, gemm.operands.epilogue
+    x, (bias, residual, *_, factor) = gemm.operands.x, gemm.operands.epilogue
     for tokens, piece in parts:
         if piece.original is None:
             expected = from_codes[tokens, piece.rows]
         else:
             expected = x[tokens].float() @ piece.original.cpu().float().t()
             expected = (expected if bias is None else expected + bias[piece.rows]).to(recipe.out_dtype)
+            expected = expected if factor is None else (expected * factor).to(recipe.out_dtype)
             expected = expected if residual is None else expected + residual.view(actual.shape)[tokens, piece.rows]
         yield piece, actual[tokens, piece.rows], expected
     if parts and actual[(end := parts[-1][0].stop) :].any():  # Rows that no expert takes must be zero.

@@ -13,8 +13,8 @@ from transformers.cache_utils import CacheLayerMixin
 
 from ... import _torch, ops
 from ...core import hardware
-from ...nn.quantizer import Float8Quantizer, Quantizers
-from ...ops.static_scale import for_format
+from ...kernels.attention.operands import Slots
+from ...nn.quantizer import Quantizers, cache_scale
 from ...tensor import Float8Tensor
 from .cached_states import CachedStates, CacheView
 
@@ -76,7 +76,7 @@ class Float8Layer(CacheLayerMixin):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self._check_fit(key_states, value_states)
-        static = [_static_scale(quantizers.get(part), self.cache[0]) for part in "kv"]
+        static = [cache_scale(quantizers.get(part), key_states.shape[1], self.cache[0].dtype) for part in "kv"]
         seen = self._write(start, key_states.detach(), value_states.detach(), *static)
         self._set_length(start + tokens)
         needs_gradient = key_states.requires_grad or value_states.requires_grad
@@ -104,6 +104,16 @@ class Float8Layer(CacheLayerMixin):
         is_kept = positions >= start + tokens - capacity
         ops.append(*new, torch.where(is_kept, positions % capacity, -1), *self.cache)
         return seen, seen_positions, end
+
+    def reserve(self, steps: int) -> Slots:
+        """Make room for steps that the caller appends itself, and then reports to `count_steps`."""
+        self._grow(self.room_for(steps) + steps)
+        return Slots(*self.cache[::2], *self.cache[1::2])
+
+    def count_steps(self, accepted: int, written: int) -> None:
+        self._set_length(self.get_seq_length() + written)
+        if accepted < written:
+            self.crop(accepted - written)
 
     def get_seq_length(self) -> Any:
         """The length is an int, but a tensor while a graph is being made that must serve every length."""
@@ -154,16 +164,16 @@ class Float8Layer(CacheLayerMixin):
         """As in transformers, a negative number is removed from the end, and a positive one is the length to keep."""
         length = self.get_seq_length()
         remaining = min(length, tokens) if tokens > 0 else max(0, length + tokens)
-        if remaining and self.window and max(0, remaining + 1 - self.window) < self._first_token():
+        if remaining and self.window and max(0, remaining + 1 - self.window) < self.first_token():
             raise RuntimeError(
-                f"Cannot crop to {remaining} tokens: a sliding layer has dropped those before {self._first_token()}. "
+                f"Cannot crop to {remaining} tokens: a sliding layer has dropped those before {self.first_token()}. "
                 "Call activate_past_recording() on the cache before filling it."
             )
         return remaining
 
     def crop(self, tokens_to_remove: int) -> None:
         remaining = self.length_after_crop(int(tokens_to_remove))
-        self._first_kept = min(self._first_token(), remaining)
+        self._first_kept = min(self.first_token(), remaining)
         self._set_length(remaining)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
@@ -220,16 +230,16 @@ class Float8Layer(CacheLayerMixin):
         self._move_to(self._capacity_for(min(slots, self.max_length or slots)))
 
     def _move_to(self, capacity: int) -> None:
-        first, end = self._first_token(), self.get_seq_length()
+        first, end = self.first_token(), self.get_seq_length()
         with _outside_inference_mode():
             self.cache, self._first_kept = [ops.resized(part, capacity, first, end) for part in self.cache], first
         self._mark_static()
 
-    def _first_token(self) -> int:
+    def first_token(self) -> int:
         return max(self._first_kept, self.get_seq_length() - self.cache[0].shape[2]) if self.cache else 0
 
     def _as_tensor(self, codes: torch.Tensor, scales: torch.Tensor) -> Float8Tensor:
-        first, length = self._first_token(), self.get_seq_length()
+        first, length = self.first_token(), self.get_seq_length()
         slots = self._arange(first, length - first) % codes.shape[2] if first else slice(length)
         codes, scales = (part.view(torch.uint8)[:, :, slots].view(part.dtype) for part in (codes, scales))
         return Float8Tensor(codes, scales, (1, 1, 1, codes.shape[3]), self.dtype)
@@ -274,15 +284,3 @@ def _empty_cache(keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]
     code_dtype = hardware.dtype_on(keys.device, _E4M3)
     parts = (keys.shape[3], code_dtype), (1, torch.float32), (values.shape[3], code_dtype), (1, torch.float32)
     return [keys.new_empty((*keys.shape[:2], 0, size), dtype=dtype) for size, dtype in parts]
-
-
-def _static_scale(quantizer: Float8Quantizer | None, codes: torch.Tensor) -> torch.Tensor | None:
-    """None means dynamic scales, which also stand in for those with a zero point or with e5m2's range."""
-    if quantizer is None or not quantizer.spec.symmetric or quantizer.spec.dtype not in (_E4M3, torch.float8_e4m3fnuz):
-        return None
-    if quantizer.scale.numel() not in (1, codes.shape[1]):
-        raise ValueError(
-            f"This layer has {quantizer.scale.numel()} stored {quantizer.part} scales, and caches {codes.shape[1]} "
-            'heads. For a model whose heads are sharded, calibrate with attention="tensor".'
-        )
-    return for_format(quantizer.scale.contiguous(), quantizer.spec.dtype, codes.dtype)

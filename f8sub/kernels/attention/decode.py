@@ -22,7 +22,7 @@ from ...core.hardware import Gpu
 from ..gemm.portable import _decoded_e4m3
 from ..launch import Launch, await_inputs
 from . import tiles
-from .merge import LOWEST, inverse, plan_combine, shares_of
+from .merge import LOWEST, inverse, shares_of, with_combine
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _FAR = tl.constexpr(2**30)  # Past every key.
@@ -316,17 +316,7 @@ def plan_decode(
         shape=_Shape._make(map(tl.constexpr, (*constants, gpu is not None and not gpu.is_amd))),
         IS_SPLIT=tile.splits > 1,
     )
-    if tile.splits == 1:
-        return attend
-    merge = plan_combine(batch * heads, head_size, tile.splits, gpu)
-
-    def run(*tensors: torch.Tensor) -> None:
-        *inputs, out = tensors
-        partials = out.new_empty(batch * heads * tile.splits * (head_size + 1), dtype=torch.float32)
-        attend.run(*inputs, partials)
-        merge.run(partials, out)
-
-    return run
+    return with_combine(attend, batch * heads, head_size, tile.splits, gpu)
 
 
 def _broadcast_strides(tensor: torch.Tensor) -> list[int]:

@@ -1,5 +1,8 @@
 """Merging attention over several sets of keys. A set's *mass* is the denominator of its softmax."""
 
+from collections.abc import Callable
+
+import torch
 import triton
 import triton.language as tl
 
@@ -46,8 +49,18 @@ def combine(
     tl.store(out + head * HEAD_SIZE + column, tl.sum(results * shares_of(log_masses)[0], 0).to(out.dtype.element_ty))
 
 
-def plan_combine(heads: int, head_size: int, splits: int, gpu: Gpu | None) -> Launch:
-    """A launch that takes (the partial results of `decode`, contiguous out)."""
+def with_combine(attend: Launch, heads: int, head_size: int, splits: int, gpu: Gpu | None) -> Callable[..., None]:
+    """Follow `attend`, whose last argument is its output, with the merging of its splits."""
+    if splits == 1:
+        return attend
     height, columns = tiles.for_combine(splits, head_size)
     programs = heads * head_size // columns
-    return Launch(combine, programs, gpu, warps=4, splits=splits, SPLITS=height, HEAD_SIZE=head_size, COLUMNS=columns)
+    merge = Launch(combine, programs, gpu, warps=4, splits=splits, SPLITS=height, HEAD_SIZE=head_size, COLUMNS=columns)
+
+    def run(*tensors: torch.Tensor) -> None:
+        *inputs, out = tensors
+        partials = out.new_empty(heads * splits * (head_size + 1), dtype=torch.float32)
+        attend.run(*inputs, partials)
+        merge.run(partials, out)
+
+    return run

@@ -39,6 +39,23 @@ def _splits(groups: int, keys: int, processors: int) -> int:
     return max(1, one_each) if one_each * groups > 0.85 * processors or keys < 2048 else 2 * processors // groups
 
 
+class StepTile(NamedTuple):
+    step: int  # Keys at a time.
+    stages: int
+    splits: int
+    warmed_keys: int  # Of a split, which go to L2 while the product before ends.
+    warmed_weight: int  # Bytes of the next product's weight, which go to L2 meanwhile.
+
+
+def for_step(groups: int, row_bytes: int, gpu: Gpu | None) -> StepTile:
+    """It does not depend on the cache's length, so that one CUDA graph serves every length. Fitted on an H100."""
+    processors = gpu.processors if gpu else 8
+    splits = max(1, min(processors // groups, 32))
+    stages = 3 if gpu is None or gpu.shared_memory > 128 << 10 else 2
+    warmed_keys = (8 << 20) // (groups * splits * row_bytes)
+    return StepTile(max(16, min(64, (16 << 10) // row_bytes)), stages, splits, warmed_keys, 16 << 20)
+
+
 def padded_rows(rows: int, gpu: Gpu | None) -> int:
     """Triton pads an MMA itself for NVIDIA, and does less work on the padding. For AMD it would use none."""
     return MOST_ROWS if gpu is not None and gpu.is_amd else 1 << (rows - 1).bit_length()

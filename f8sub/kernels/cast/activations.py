@@ -16,6 +16,7 @@ from ...core.hardware import Gpu
 from ...core.specs import Prologue, ScaleRule
 from ..launch import Launch, await_inputs, triton_dtype
 from ..operands import Matrix, PrologueInputs, ScaleRows
+from ..prologues import gated, normalized
 from ..scaling import Rule, as_stored, in_code_units, kernel_rule, magnitude_bits, scale_for, widened
 from ..tiles import CastTile
 
@@ -34,6 +35,14 @@ class _Runs(NamedTuple):
     groups: tl.constexpr  # In a run.
     group_width: tl.constexpr
     prologue: tl.constexpr
+    is_gate: tl.constexpr
+
+
+def _runs_of(x: Matrix, columns: int, offset: int, tile: CastTile, prologue: Prologue | None) -> _Runs:
+    per_row = triton.cdiv(offset + columns, tile.groups * tile.group_width)
+    kind, eps, is_gate = (prologue.kind, prologue.eps, prologue.is_gate) if prologue else ("", 0.0, False)
+    constants = map(tl.constexpr, (tile.runs, tile.groups, tile.group_width, kind, is_gate))
+    return _Runs(columns, per_row, offset, *x.strides, eps, *constants)
 
 
 @triton.jit
@@ -47,19 +56,15 @@ def _load_tile(x: tl.tensor, prologue: PrologueInputs, tokens: tl.tensor, runs: 
     inside = (row < tokens) & has_column
     row_start = x + row * runs.row_stride
     values = tl.load(row_start + column.to(tl.int64) * runs.column_stride, inside, other=0.0).to(tl.float32)
-    if runs.prologue == "silu_mul":
+    if runs.is_gate:
         up = tl.load(row_start + (column + runs.columns).to(tl.int64) * runs.column_stride, inside, other=0.0)
-        values = _rounded(_rounded(values / (1.0 + tl.exp(-values)), x) * up.to(tl.float32), x)
-    elif runs.prologue == "rms_norm":  # A run is a whole row.
-        weight = tl.load(prologue.norm_weight + column, has_column, other=0.0).to(tl.float32)
+        values = gated(values, up, runs.prologue, x.dtype.element_ty)
+    elif runs.prologue != "":  # A run is a whole row.
+        weight = tl.load(prologue.norm_weight + column, has_column, other=0.0)
         mean_square = tl.sum(tl.sum(values * values, 2, keep_dims=True), 1, keep_dims=True) / runs.columns
-        values = tl.where(inside, _rounded(_rounded(values * tl.rsqrt(mean_square + runs.eps), x) * weight, x), 0.0)
+        values = normalized(values, weight, mean_square + runs.eps, runs.prologue, x.dtype.element_ty)
+        values = tl.where(inside, values, 0.0)
     return values, row, group, column, inside
-
-
-@triton.jit
-def _rounded(values: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return values.to(x.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit
@@ -136,7 +141,7 @@ def cast(
 
 
 class Cast:
-    """Casts matrices laid out like `x`, which is twice as wide as the codes under a silu_mul prologue."""
+    """Casts matrices laid out like `x`, which is twice as wide as the codes under a gated activation."""
 
     def __init__(
         self,
@@ -149,16 +154,13 @@ class Cast:
         static_row_stride: int,
     ) -> None:
         offset = 0 if codes.axes is None else codes.axes[1].offset
-        per_row = triton.cdiv(offset + codes.columns, tile.groups * tile.group_width)
-        kind, eps = (prologue.kind, prologue.eps) if prologue else ("", 0.0)
-        constants = map(tl.constexpr, (tile.runs, tile.groups, tile.group_width, kind))
-        runs = _Runs(codes.columns, per_row, offset, *x.strides, eps, *constants)
+        runs = _runs_of(x, codes.columns, offset, tile, prologue)
         shared: dict[str, Any] = {"warps": tile.warps, "tokens": x.rows, "runs": runs}
         self._partials = tile.partial_amax
         self._find_amax = Launch(find_amax, tile.partial_amax, gpu, **shared)
         self._cast = Launch(
             cast,
-            triton.cdiv(x.rows * per_row, tile.runs),
+            triton.cdiv(x.rows * runs.per_row, tile.runs),
             gpu,
             **shared,
             scale_row_stride=codes.scale_strides[0],
@@ -186,6 +188,31 @@ class Cast:
             partial_amax = codes.new_empty(self._partials, dtype=torch.int32)
             self._find_amax.run(x, prologue, partial_amax)
         self._cast.run(x, prologue, static_scale, codes, scales, partial_amax)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def apply_prologue(
+    x: tl.tensor,
+    prologue: PrologueInputs,
+    residual: tl.tensor | None,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    runs: _Runs,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """A prologue that has no cast to be part of."""
+    await_inputs(DEPENDENT_LAUNCH)
+    values, row, _, column, inside = _load_tile(x, prologue, tokens, runs, tl.program_id(0))
+    if residual is not None:
+        values += tl.load(residual + row * runs.columns + column, inside).to(tl.float32)
+    tl.store(out + row * runs.columns + column, values, inside)
+
+
+def plan_prologue(x: Matrix, columns: int, tile: CastTile, prologue: Prologue, gpu: Gpu | None) -> Launch:
+    """A launch that takes (x, the prologue's inputs, residual, out). All but x are contiguous."""
+    runs = _runs_of(x, columns, 0, tile, prologue)
+    programs = triton.cdiv(x.rows * runs.per_row, tile.runs)
+    return Launch(apply_prologue, programs, gpu, warps=tile.warps, tokens=x.rows, runs=runs)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -57,6 +57,8 @@ def finished(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """The epilogue from after the bias, which each kernel loads early in its own way, up to the store."""
+    if epilogue.factor is not None:
+        values = values.to(DTYPE).to(tl.float32) * tl.load(epilogue.factor)
     if epilogue.residual is not None:
         values = values.to(DTYPE).to(tl.float32) + residual.to(tl.float32)
     if epilogue.out_scale is not None:

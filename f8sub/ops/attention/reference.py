@@ -16,7 +16,13 @@ def hides(mask: torch.Tensor) -> torch.Tensor:
     return ~mask if mask.dtype == torch.bool else mask <= torch.finfo(mask.dtype).min
 
 
-def decode(query: torch.Tensor, cache: Sequence[torch.Tensor], mask: torch.Tensor | None, scale: float) -> torch.Tensor:
+def decode(
+    query: torch.Tensor,
+    cache: Sequence[torch.Tensor],
+    mask: torch.Tensor | None,
+    scale: float,
+    soft_cap: float | None = None,
+) -> torch.Tensor:
     batch, heads, _, head_size = query.shape
     _, key_heads, length, value_size = cache[2].shape
     dtype = torch.promote_types(query.dtype, torch.float32)
@@ -31,7 +37,8 @@ def decode(query: torch.Tensor, cache: Sequence[torch.Tensor], mask: torch.Tenso
 
     scores = groups.new_zeros(hidden.shape) if mask.dtype == torch.bool else mask.to(dtype, copy=True)
     for part in parts:
-        scores[..., part] += groups @ (key_codes[:, :, part].to(dtype) * key_scales[:, :, part]).mT
+        products = groups @ (key_codes[:, :, part].to(dtype) * key_scales[:, :, part]).mT
+        scores[..., part] += products if soft_cap is None else torch.tanh(products / soft_cap) * soft_cap
     probabilities = scores.masked_fill_(hidden, -math.inf).softmax(-1).masked_fill_(hidden, 0)
     out = groups.new_zeros(*groups.shape[:3], value_size)
     for part in parts:

@@ -31,6 +31,8 @@ def plan(gemm: Gemm) -> Plan:
         if recipe.output is not None and out_axes is not None:
             return _encoded(result, recipe.output, out_axes, epilogue)
         result = result.to(recipe.out_dtype)
+        if epilogue.factor is not None:
+            result = (result.float() * epilogue.factor).to(recipe.out_dtype)
         if epilogue.residual is not None:
             result += epilogue.residual.view(result.shape)
         return result if operands.out is None else operands.out.view(result.shape).copy_(result)

@@ -109,7 +109,7 @@ def plan(gemm: Gemm) -> Plan:
 
     def run(operands: Operands) -> torch.Tensor:
         x_scale: Any  # None only until the cast.
-        x, x_scale, weight, weight_scale, (bias, residual, *_), prologue = operands[:6]
+        x, x_scale, weight, weight_scale, (bias, residual, *_, factor), prologue = operands[:6]
         if device not in _started.devices:
             if torch.cuda.is_current_stream_capturing():
                 raise Refused("cuBLAS cannot start during graph capture; make one call before capturing")
@@ -140,6 +140,7 @@ def plan(gemm: Gemm) -> Plan:
             raise Refused(f"torch._scaled_mm refused it: {str(error).partition(chr(10))[0]}") from error
         out = out if len(out) == m else out[:m]
         out = out if bias is None or fuses_bias else out.add_(bias)
+        out = out if factor is None else (out.float() * factor).to(out.dtype)
         return out if residual is None else out.add_(residual.view(m, n))
 
     kernel = f"torch._scaled_mm with {scaling} scales" + (f", K padded to {k + padding}" if padding else "")

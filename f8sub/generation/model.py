@@ -1,0 +1,138 @@
+"""Reading a whole language model, once for each call of `generate`."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.attention.operands import StepSettings
+from ..models import families, reading
+from ..models.fused import FusedLayer, read_layer
+from ..models.reading import Unfusable
+from ..nn import decoder
+from ..nn.quantizer import Quantizers, static_qkv_quantizers
+from ..tensor import Float8Tensor
+
+
+class Layer(NamedTuple):
+    attention_stream: decoder.Residual
+    qkv: decoder.Linears
+    attention: reading.UsualAttention
+    settings: StepSettings
+    rope: str | None  # The layer's type, where each type has angles of its own.
+    scales_queries: bool
+    quantizers: Quantizers
+    mlp_stream: decoder.Residual
+    mlp: decoder.Mlp | decoder.Mixture
+
+
+class Model(NamedTuple):
+    """All that a decoding step computes with."""
+
+    embedding: nn.Embedding
+    embedding_factor: float | None
+    layers: list[Layer]
+    norm: decoder.Norm
+    head: decoder.Linears
+    soft_cap: float | None
+    divisor: float | None
+
+
+def read_model(model: nn.Module) -> Model:
+    """Raise `Unfusable` unless a step may skip the calls of all the model's modules."""
+    head_row = reading.known(families.HEADS, model, "the model")
+    stack = model.get_decoder()  # type: ignore[operator]
+    stack_row = reading.known(families.STACKS, stack, "its decoder")
+    reading.check_unhooked(model.get_submodule("model"), "model")
+    reading.known(families.EMBEDDINGS, embedding := stack.embed_tokens, "embed_tokens")
+    reading.check_unhooked(stack.rotary_emb, "rotary_emb")
+    weight, config = reading.parameter(embedding, "weight", "embed_tokens", embedding.weight.dtype), stack.config
+    if embedding.max_norm is not None:
+        raise Unfusable("embed_tokens has a max_norm")
+    if config._attn_implementation not in families.PLAIN_ATTENTION:
+        raise Unfusable(f"its attention implementation is {config._attn_implementation!r}")
+    x, layers = torch.empty(0, dtype=weight.dtype, device=weight.device), []
+    for index, (module, window) in enumerate(zip(stack.layers, _windows(config, stack_row), strict=False)):
+        try:
+            rope = config.layer_types[index] if stack_row.has_rope_by_layer_type else None
+            layers.append(_read_layer(module, x, index, window, rope))
+        except Unfusable as reason:
+            raise Unfusable(f"in layer {index}, {reason}") from None
+    head = reading.read_linears(model, ["lm_head"], x.dtype)
+    if x.is_meta or any(part.weights[0].device != x.device for part in (head, *(layer.qkv for layer in layers))):
+        raise Unfusable("its weights are not all on one device")
+    return Model(
+        embedding,
+        stack_row.embedding_factor and getattr(stack, stack_row.embedding_factor),
+        layers,
+        reading.read_norm(stack, "norm", x.dtype),
+        head,
+        *(name and getattr(model.config, name) for name in (head_row.soft_cap, head_row.divisor)),
+    )
+
+
+def _windows(config: object, row: families.Stack) -> list[int | None]:
+    settings = vars(config)
+    count, window = config.num_hidden_layers, settings.get("sliding_window")  # type: ignore[attr-defined]
+    kinds = settings.get("layer_types") or ["sliding_attention" if window else "full_attention"] * count
+    windows = [window if kind == "sliding_attention" else None for kind in kinds[:count]]
+    # transformers builds a cache from these settings, and a mask from what the model's own code says.
+    masked = windows if row.windows == "by layer type" else [window if row.windows == "all layers" else None] * count
+    if (
+        windows != masked
+        or set(kinds) - {"full_attention", "sliding_attention"}
+        or settings.get("attention_chunk_size")
+    ):
+        raise Unfusable("its config has windows or layer types that its masks do not follow")
+    if settings.get("is_causal") is False:
+        raise Unfusable("its attention is not causal")
+    return windows
+
+
+def _read_layer(module: nn.Module, x: Tensor, index: int, window: int | None, rope: str | None) -> Layer:
+    reading.known(families.LAYERS, module, "the layer")
+    if not isinstance(module, FusedLayer):
+        raise Unfusable("the layer is not fused; call fuse_(model)")
+    layer_row, attention = read_layer(module, x), module._modules.get("self_attn")
+    row = reading.known(families.ATTENTIONS, attention, "self_attn")
+    state = vars(attention)
+    qkv = reading.read_linears(attention, row.projections, x.dtype)  # type: ignore[arg-type]
+    usual = reading.read_usual_attention(attention, row, qkv, x.dtype)  # type: ignore[arg-type]
+    if not state["is_causal"] or state["layer_idx"] != index:
+        raise Unfusable("attention is not causal, or its layer_idx is not its place")
+    implementation = state["config"]._attn_implementation
+    soft_cap = None if implementation == "sdpa" else usual.soft_cap  # transformers' SDPA has none.
+    return Layer(
+        reading.read_stream(module, layer_row, layer_row.attention_norms, x.dtype),
+        qkv,
+        usual,
+        StepSettings(usual.heads, state["scaling"], soft_cap, window, implementation == "eager"),
+        rope,
+        row.scales_queries,
+        static_qkv_quantizers(attention) if state["_forward_pre_hooks"] else {},  # type: ignore[arg-type]
+        reading.read_stream(module, layer_row, layer_row.mlp_norms, x.dtype),
+        reading.read_feed_forward(module._modules["mlp"], x.dtype),  # type: ignore[arg-type]
+    )
+
+
+def fingerprint(part: object, tensors: list[Tensor]) -> Hashable:
+    """All of a `Model` that a CUDA graph takes for granted. It holds no tensor, and adds those it met to `tensors`.
+
+    Values are left out, since a graph reads them anew.
+    """
+    if type(part) is Float8Tensor:
+        tensors.append(part)
+        settings = part._grid, part.activation, part.mm_config, part._activation_grid
+        return *settings, *(fingerprint(inner, tensors) for inner in part._inner_tensors)
+    if isinstance(part, Tensor):
+        tensors.append(part)
+        return part.data_ptr(), part.shape, part.stride(), part.dtype
+    if isinstance(part, tuple | list):
+        return tuple([item if item is None else fingerprint(item, tensors) for item in part])
+    if isinstance(part, dict):
+        return tuple(part), fingerprint(list(part.values()), tensors)
+    if isinstance(part, nn.Module):
+        scalars = tuple(value for value in vars(part).values() if isinstance(value, int | float | str))
+        return type(part), scalars, fingerprint([part._parameters, part._buffers], tensors)
+    return part  # type: ignore[return-value]
