@@ -21,14 +21,15 @@ def choose_experts(
     choices: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
-    PADDED: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
     NORMALIZES: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """A program takes the largest of one token's softmax. Of equals it takes the first, and NaN counts as largest."""
     await_inputs(DEPENDENT_LAUNCH)
     token = tl.program_id(0).to(tl.int64)
-    expert, rank = tl.arange(0, PADDED[0]), tl.arange(0, PADDED[1])
+    expert, rank = tl.arange(0, PADDED_EXPERTS), tl.arange(0, PADDED_TOP_K)
     scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, other=-float("inf")).to(tl.float32)
     masses = tl.exp(scores - tl.max(scores))
     left = tl.where(expert < EXPERTS, magnitude_bits(masses / tl.sum(masses)), -1)
@@ -121,10 +122,8 @@ def sum_experts(
 
 def plan_choose(tokens: int, experts: int, top_k: int, normalizes: bool, gpu: Gpu | None) -> Launch:
     """A launch that takes (logits, weights, choices), all contiguous, as are those of the launches below."""
-    padded = triton.next_power_of_2(experts), triton.next_power_of_2(top_k)
-    return Launch(
-        choose_experts, tokens, gpu, warps=1, EXPERTS=experts, TOP_K=top_k, PADDED=padded, NORMALIZES=normalizes
-    )
+    padded = {"PADDED_EXPERTS": triton.next_power_of_2(experts), "PADDED_TOP_K": triton.next_power_of_2(top_k)}
+    return Launch(choose_experts, tokens, gpu, warps=1, EXPERTS=experts, TOP_K=top_k, NORMALIZES=normalizes, **padded)
 
 
 def plan_sort(count: int, experts: int, gpu: Gpu | None) -> Launch:

@@ -156,3 +156,7 @@ def test_a_residual_is_added_to_the_rounded_product(name, kernel_device):
     operands = Operands(x, weight.activation_scale, weight.qdata, weight.scale, Epilogue(bias, residual))
     for _ in range(2):
         assert_exact(run_gemm(recipe_for(x, weight, x.dtype), operands), residual + product)
+    if name in RESIDUAL_CASES:
+        scaled = Epilogue(bias, residual, factor=torch.tensor([0.22], device=kernel_device))
+        out = run_gemm(recipe_for(x, weight, x.dtype), operands._replace(epilogue=scaled))
+        assert_exact(out, residual + product * 0.22)

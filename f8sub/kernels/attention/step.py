@@ -37,8 +37,10 @@ class _Shape(NamedTuple):
     rows: tl.constexpr  # The query heads of a program, padded.
     step: tl.constexpr  # Keys.
     stages: tl.constexpr
-    stored: tl.constexpr  # The cache's dtype.
-    is_by_head: tl.constexpr  # For each of the static scales.
+    stored_bytes: tl.constexpr  # Of an element of the cache.
+    query_scale_stride: tl.constexpr  # Of the static scales.
+    key_scale_stride: tl.constexpr
+    value_scale_stride: tl.constexpr
 
 
 @triton.jit
@@ -81,6 +83,7 @@ def attend_step(
     scores: _Scores,
     rule: Rule,
     shape: _Shape,
+    STORED: tl.constexpr,
     IS_SPLIT: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
@@ -88,7 +91,7 @@ def attend_step(
     DTYPE: tl.constexpr = qkv.dtype.element_ty
     SIZE: tl.constexpr = rotary.size
     GROUP: tl.constexpr = rotary.queries // rotary.keys
-    IS_FLOAT8: tl.constexpr = shape.stored.is_fp8()
+    IS_FLOAT8: tl.constexpr = shape.stored_bytes == 1
     split, group = tl.program_id(0) % splits, tl.program_id(0) // splits
     sequence, key_head = (group // rotary.keys).to(tl.int64), group % rotary.keys
 
@@ -97,8 +100,8 @@ def attend_step(
     mask = tl.load(header + 2).to(tl.pointer_type(tl.int32)) + source * masked
     capacity, origin = tl.load(address + 4).to(tl.int32), tl.load(address + 5).to(tl.int32)
     first_slot = (source * rotary.keys + key_head) * capacity
-    keys = _pointer(address, shape.stored) + first_slot * SIZE
-    values = _pointer(address + 1, shape.stored) + first_slot * SIZE
+    keys = _pointer(address, STORED) + first_slot * SIZE
+    values = _pointer(address + 1, STORED) + first_slot * SIZE
     key_scales = _pointer(address + 2, tl.float32) + first_slot
     value_scales = _pointer(address + 3, tl.float32) + first_slot
     oldest = tl.maximum(length + 1 - window, 0)
@@ -107,8 +110,8 @@ def attend_step(
     end, start_slot = tl.minimum(start + share, length), (start - origin) % capacity
     if DEPENDENT_LAUNCH:  # The cached tokens do not depend on the product before, so they come while it ends.
         warmed = tl.minimum(tl.minimum(end - start, capacity - start_slot), warmed_keys)
-        prefetch(keys + start_slot * SIZE, warmed * (SIZE * shape.stored.primitive_bitwidth // 8))
-        prefetch(values + start_slot * SIZE, warmed * (SIZE * shape.stored.primitive_bitwidth // 8))
+        prefetch(keys + start_slot * SIZE, warmed * (SIZE * shape.stored_bytes))
+        prefetch(values + start_slot * SIZE, warmed * (SIZE * shape.stored_bytes))
     await_inputs(DEPENDENT_LAUNCH)
 
     row, element = tl.arange(0, shape.rows)[:, None], tl.arange(0, rotary.width)[None, :]
@@ -123,11 +126,11 @@ def attend_step(
     slot, appends = (length - origin) % capacity + 0 * one, (split == 0) & (sequence == source)
     if IS_FLOAT8:
         if static.query is not None:
-            own_head = tl.where(row < GROUP, head, 0) * shape.is_by_head[0]
-            query_codes, query_scale = _encoded(query, static.query, own_head, rule, shape.stored)
+            own_head = tl.where(row < GROUP, head, 0) * shape.query_scale_stride
+            query_codes, query_scale = _encoded(query, static.query, own_head, rule, STORED)
             query = rounded(query_codes.to(tl.float32) * query_scale, DTYPE)
-        key_codes, key_scale = _encoded(key, static.key, one * shape.is_by_head[1], rule, shape.stored)
-        value_codes, value_scale = _encoded(value, static.value, one * shape.is_by_head[2], rule, shape.stored)
+        key_codes, key_scale = _encoded(key, static.key, one * shape.key_scale_stride, rule, STORED)
+        value_codes, value_scale = _encoded(value, static.value, one * shape.value_scale_stride, rule, STORED)
         tl.store(key_scales + slot, key_scale, appends)
         tl.store(value_scales + slot, value_scale, appends)
         key, value = key_codes.to(tl.float32) * key_scale, value_codes.to(tl.float32) * value_scale
@@ -196,7 +199,8 @@ def plan_step(
         rotary=rotary,
         scores=_Scores(settings.scale, settings.soft_cap or 0.0, tl.constexpr(settings.soft_cap is not None)),
         rule=kernel_rule(ScaleRule(), stored if stored.itemsize == 1 else torch.float8_e4m3fn),
-        shape=_Shape._make(map(tl.constexpr, (rows, tile.step, tile.stages, triton_dtype(stored), is_by_head))),
+        shape=_Shape._make(map(tl.constexpr, (rows, tile.step, tile.stages, stored.itemsize, *is_by_head))),
+        STORED=triton_dtype(stored),
         IS_SPLIT=tile.splits > 1,
     )
     return with_combine(attend, len(qkv) * heads.queries, heads.size, tile.splits, gpu)
