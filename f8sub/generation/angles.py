@@ -2,12 +2,16 @@
 
 import functools
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..models import families, reading
-from .model import Model
+from .model import Model, is_from_transformers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _AT_ONCE = 256  # Steps.
 
@@ -15,7 +19,7 @@ _AT_ONCE = 256  # Steps.
 class Angles:
     """A step's *rotations* are a row for each sequence: cos and sin for each type of layer, then the query factor."""
 
-    def __init__(self, stack: nn.Module, model: Model, last_positions: Tensor) -> None:
+    def __init__(self, stack: "PreTrainedModel", model: Model, last_positions: Tensor) -> None:
         """`last_positions` is [..., batch, 1], as the model's decoder takes positions."""
         self._stack, self._like = stack, model.norm.weight
         self._types = list(dict.fromkeys(layer.rope for layer in model.layers))
@@ -45,7 +49,7 @@ class Angles:
             last = last + count
 
     def _compute(self, positions: Tensor) -> Tensor:
-        rotary = functools.partial(self._stack.get_submodule("rotary_emb"), self._like, positions)
+        rotary = functools.partial(self._stack.rotary_emb, self._like, positions)
         parts = [part for kind in self._types for part in (rotary() if kind is None else rotary(kind))]
         if self._scales_queries:  # It is repeated, so that rows stay 16-byte aligned.
             factor = reading.query_factor(self._stack, positions).to(self._like.dtype).to(parts[0].dtype)
@@ -54,13 +58,16 @@ class Angles:
         return torch.cat([part.transpose(0, 1) for part in parts], -1).contiguous()
 
     def _steps_with_equal_frequencies(self, last: Tensor) -> int:
-        """Two kinds of RoPE choose their frequencies by the largest position that they are given."""
-        config, count = self._stack.config, _AT_ONCE
+        """Two kinds of RoPE choose their frequencies by the largest position that they get, and so may a user's own."""
+        rotary, count = self._stack.rotary_emb, _AT_ONCE
+        if not is_from_transformers(type(rotary).forward):
+            return 1
         for kind in self._types:
-            rope = config.rope_parameters if kind is None else config.rope_parameters[kind]  # type: ignore[union-attr, index]
-            if "dynamic" in rope["rope_type"]:
-                count = min(count, max(1, config.max_position_embeddings - 1 - int(last.max())))  # type: ignore[union-attr, operator]
-            elif rope["rope_type"] == "longrope":
+            rope_type = rotary.rope_type if kind is None else rotary.rope_type[kind]
+            if "dynamic" in rope_type:
+                count = min(count, max(1, rotary.original_max_seq_len - 1 - int(last.max())))
+            elif rope_type == "longrope":
+                rope = rotary.config.rope_parameters if kind is None else rotary.config.rope_parameters[kind]
                 left = rope["original_max_position_embeddings"] - 1 - int(last.max())
                 count = min(count, left) if left > 0 else count
         return count

@@ -1,7 +1,7 @@
 """Reading a whole language model, once for each call of `generate`."""
 
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,9 @@ from ..models.reading import Unfusable
 from ..nn import decoder
 from ..nn.quantizer import Quantizers, static_qkv_quantizers
 from ..tensor import Float8Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 
 class Layer(NamedTuple):
@@ -39,10 +42,10 @@ class Model(NamedTuple):
     divisor: float | None
 
 
-def read_model(model: nn.Module) -> Model:
+def read_model(model: "PreTrainedModel") -> Model:
     """Raise `Unfusable` unless a step may skip the calls of all the model's modules."""
     head_row = reading.known(families.HEADS, model, "the model")
-    stack = model.get_decoder()  # type: ignore[operator]
+    stack = model.get_decoder()
     stack_row = reading.known(families.STACKS, stack, "its decoder")
     reading.check_unhooked(model.get_submodule("model"), "model")
     reading.known(families.EMBEDDINGS, embedding := stack.embed_tokens, "embed_tokens")
@@ -50,8 +53,9 @@ def read_model(model: nn.Module) -> Model:
     weight, config = reading.parameter(embedding, "weight", "embed_tokens", embedding.weight.dtype), stack.config
     if embedding.max_norm is not None:
         raise Unfusable("embed_tokens has a max_norm")
-    if config._attn_implementation not in families.PLAIN_ATTENTION:
-        raise Unfusable(f"its attention implementation is {config._attn_implementation!r}")
+    _check_attention(config._attn_implementation)
+    if len(stack.layers) < config.num_hidden_layers:
+        raise Unfusable("it has fewer layers than its config says")
     x, layers = torch.empty(0, dtype=weight.dtype, device=weight.device), []
     for index, (module, window) in enumerate(zip(stack.layers, _windows(config, stack_row), strict=False)):
         try:
@@ -64,17 +68,32 @@ def read_model(model: nn.Module) -> Model:
         raise Unfusable("its weights are not all on one device")
     return Model(
         embedding,
-        stack_row.embedding_factor and getattr(stack, stack_row.embedding_factor),
+        getattr(stack, stack_row.embedding_factor) if stack_row.embedding_factor else None,
         layers,
         reading.read_norm(stack, "norm", x.dtype),
         head,
-        *(name and getattr(model.config, name) for name in (head_row.soft_cap, head_row.divisor)),
+        *(getattr(model.config, name) if name else None for name in (head_row.soft_cap, head_row.divisor)),
     )
 
 
-def _windows(config: object, row: families.Stack) -> list[int | None]:
+def is_from_transformers(function: object) -> bool:
+    return str(getattr(function, "__module__", None)).startswith("transformers.")
+
+
+def _check_attention(name: str) -> None:
+    """A user can register another function under one of transformers' own names."""
+    from transformers import masking_utils, modeling_utils
+
+    if name not in families.PLAIN_ATTENTION:
+        raise Unfusable(f"its attention implementation is {name!r}")
+    tables = modeling_utils.ALL_ATTENTION_FUNCTIONS, masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    if not all(is_from_transformers(table[name]) for table in tables if name in table):
+        raise Unfusable(f"the attention implementation {name!r} was replaced")
+
+
+def _windows(config: "PreTrainedConfig", row: families.Stack) -> list[int | None]:
     settings = vars(config)
-    count, window = config.num_hidden_layers, settings.get("sliding_window")  # type: ignore[attr-defined]
+    count, window = config.num_hidden_layers, settings.get("sliding_window")
     kinds = settings.get("layer_types") or ["sliding_attention" if window else "full_attention"] * count
     windows = [window if kind == "sliding_attention" else None for kind in kinds[:count]]
     # transformers builds a cache from these settings, and a mask from what the model's own code says.
@@ -94,11 +113,13 @@ def _read_layer(module: nn.Module, x: Tensor, index: int, window: int | None, ro
     reading.known(families.LAYERS, module, "the layer")
     if not isinstance(module, FusedLayer):
         raise Unfusable("the layer is not fused; call fuse_(model)")
-    layer_row, attention = read_layer(module, x), module._modules.get("self_attn")
+    if module.training and module.gradient_checkpointing:
+        raise Unfusable("gradient checkpointing keeps no cache; call model.eval()")
+    layer_row, attention = read_layer(module, x), module.get_submodule("self_attn")
     row = reading.known(families.ATTENTIONS, attention, "self_attn")
     state = vars(attention)
-    qkv = reading.read_linears(attention, row.projections, x.dtype)  # type: ignore[arg-type]
-    usual = reading.read_usual_attention(attention, row, qkv, x.dtype)  # type: ignore[arg-type]
+    qkv = reading.read_linears(attention, row.projections, x.dtype)
+    usual = reading.read_usual_attention(attention, row, qkv, x.dtype)
     if not state["is_causal"] or state["layer_idx"] != index:
         raise Unfusable("attention is not causal, or its layer_idx is not its place")
     implementation = state["config"]._attn_implementation
@@ -110,9 +131,9 @@ def _read_layer(module: nn.Module, x: Tensor, index: int, window: int | None, ro
         StepSettings(usual.heads, state["scaling"], soft_cap, window, implementation == "eager"),
         rope,
         row.scales_queries,
-        static_qkv_quantizers(attention) if state["_forward_pre_hooks"] else {},  # type: ignore[arg-type]
+        static_qkv_quantizers(attention) if state["_forward_pre_hooks"] else {},
         reading.read_stream(module, layer_row, layer_row.mlp_norms, x.dtype),
-        reading.read_feed_forward(module._modules["mlp"], x.dtype),  # type: ignore[arg-type]
+        reading.read_feed_forward(module.get_submodule("mlp"), x.dtype),
     )
 
 
@@ -135,4 +156,4 @@ def fingerprint(part: object, tensors: list[Tensor]) -> Hashable:
     if isinstance(part, nn.Module):
         scalars = tuple(value for value in vars(part).values() if isinstance(value, int | float | str))
         return type(part), scalars, fingerprint([part._parameters, part._buffers], tensors)
-    return part  # type: ignore[return-value]
+    return part

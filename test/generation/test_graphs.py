@@ -12,6 +12,7 @@ from support import assert_exact
 
 import f8sub
 from f8sub.generation import graphs, steps
+from f8sub.ops import plans
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda")
@@ -94,7 +95,7 @@ def test_a_weight_that_changes_in_place_needs_no_new_graph(captures, without_gra
     inputs = twins.prompt()
     before = twins.check(inputs)
     for model in twins:
-        model.model.layers[1].mlp.up_proj.weight.scale.mul_(-1)
+        model.model.layers[1].mlp.up_proj.weight.scale.mul_(0.5)
     assert not torch.equal(twins.check(inputs).logits[1], before.logits[1])
     assert len(captures) == 1
 
@@ -156,8 +157,7 @@ def test_a_prompt_on_the_cpu():
     twins = shared(GPU)
     inputs = twins.prompt()
     expected = twins.fused.generate(**inputs, **USUAL)
-    with mock.patch("warnings.warn"):  # Earlier releases of transformers warn of this.
-        actual = twins.fused.generate(**{name: part.cpu() for name, part in inputs.items()}, **USUAL)
+    actual = twins.fused.generate(**{name: part.cpu() for name, part in inputs.items()}, **USUAL)
     assert_exact(actual, expected.cpu())
 
 
@@ -165,6 +165,6 @@ def test_verify_sees_each_step():
     twins = shared(GPU)
     inputs = twins.prompt(batch=1)
     expected = twins.fused.generate(**inputs, **USUAL, **DETAILS)
-    with f8sub.ops.plans.watching(lambda *call: None):
+    with plans.watching(lambda *call: None):
         assert "must see each product" in f8sub.explain_generate(twins.fused, **inputs).reason
         assert_same_output(twins.fused.generate(**inputs, **USUAL, **DETAILS), expected)

@@ -143,9 +143,21 @@ def test_inference_mode_and_then_none(loop_device):
     twins.check(twins.prompt())
 
 
+def test_a_users_own_angles_may_depend_on_all_positions(loop_device):
+    twins = Twins(loop_device)
+
+    class Rotary(type(twins.plain.model.rotary_emb)):
+        def forward(self, x, position_ids):
+            return super().forward(x, position_ids * 8 / position_ids.max())
+
+    for model in twins:
+        model.model.rotary_emb.__class__ = Rotary
+    twins.check(twins.prompt())
+
+
 @pytest.mark.slow
-def test_a_pipeline():
-    twins, tokenizer = shared(torch.device("cpu")), byte_tokenizer()
+def test_a_pipeline(cpu):
+    twins, tokenizer = shared(cpu), byte_tokenizer()
     tokenizer.pad_token_id, tokenizer.padding_side = 0, "left"
 
     def texts(model):

@@ -90,3 +90,26 @@ def test_a_full_cache(twins, cache_class):
     with counting_loops() as loops, pytest.raises(ValueError, match="full at 9 tokens"):
         twins.fused.generate(**inputs, **USUAL, past_key_values=cache)
     assert loops.call_count == 1 and [length for _, length, _ in contents(cache)] == [9, 9]
+
+
+def test_a_cache_that_records_its_past_can_be_cropped(loop_device, short_spans):
+    twins = shared(loop_device, "sliding")
+    inputs = twins.prompt()
+
+    def script(generate):
+        cache = f8sub.Float8KVCache(twins.config)
+        cache.activate_past_recording()
+        generate(**inputs, past_key_values=cache, max_new_tokens=6)
+        cache.crop(-8)
+        return generate(**inputs, past_key_values=cache)
+
+    twins.check_script(script)
+
+
+@each_cache
+def test_a_prompt_that_the_cache_holds_already_is_refused(cpu, new_cache):
+    twins = shared(cpu)
+    inputs, cache = twins.prompt(), new_cache(twins.config)
+    twins.fused.generate(**inputs, **USUAL | {"max_new_tokens": 1}, past_key_values=cache)
+    with pytest.raises(ValueError, match="holds 7 tokens already"):
+        twins.fused.generate(**inputs, **USUAL, past_key_values=cache)

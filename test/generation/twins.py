@@ -16,6 +16,8 @@ from f8sub.generation.loop import Loop
 
 PER_ROW = f8sub.Float8DynamicConfig(f8sub.PerRow())
 GPU_BOUND = 2e-2  # A GPU sums in another order, which can move an activation to the next code.
+# Sharp attention shows a wrong position. Small branches keep a code that moved from moving all those after it.
+GAINS = {"q_proj": 4, "k_proj": 4, "o_proj": 1 / 8, "down_proj": 1 / 8}
 # The models share their widths, since each new shape compiles kernels on a GPU.
 MODELS = {
     "full": ("llama", {}),
@@ -32,6 +34,8 @@ class Twins:
         torch.manual_seed(0)
         model_type, settings = MODELS.get(kind, (kind, {}))
         self.device, self.plain = device, decoder(model_type, head_dim=48, **settings | options).to(device, dtype)
+        for name, parameter in self.plain.named_parameters():
+            parameter.data.mul_(GAINS.get(name.split(".")[-2], 1))
         f8sub.quantize_(self.plain, config, filter_fn)
         if isinstance(config, f8sub.Float8StaticConfig):
             f8sub.calibrate_(self.plain, [token_ids(32, device, batch=3)])
@@ -121,9 +125,7 @@ def contents(cache):
     for layer in cache.layers:
         length = int(layer.get_seq_length())
         window = getattr(layer, "window", None)
-        states = [
-            part.dequantize() if window or hasattr(part, "qdata") else part for part in (layer.keys, layer.values)
-        ]
+        states = [part.dequantize() if hasattr(part, "qdata") else part for part in (layer.keys, layer.values)]
         states = [part[:, :, :length][:, :, 1 - window if window else 0 :].clone() for part in states]
         layers.append((type(layer), length, states))
     return layers

@@ -110,10 +110,10 @@ class Float8Layer(CacheLayerMixin):
         self._grow(self.room_for(steps) + steps)
         return Slots(*self.cache[::2], *self.cache[1::2])
 
-    def count_steps(self, accepted: int, written: int) -> None:
-        self._set_length(self.get_seq_length() + written)
-        if accepted < written:
-            self.crop(accepted - written)
+    def count_steps(self, length: int, written: int) -> None:
+        """Hold `length` tokens. Slots were written up to the token before `written`, which a ring pays for."""
+        self._first_kept = max(self._first_kept, written - self.cache[0].shape[2])
+        self._set_length(length)
 
     def get_seq_length(self) -> Any:
         """The length is an int, but a tensor while a graph is being made that must serve every length."""
