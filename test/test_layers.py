@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import decoder
+from models import decoder, mixture
 
 import f8sub
 
@@ -39,6 +39,7 @@ PUBLIC = {
     "calibrate_",
     "dequantize_",
     "explain",
+    "explain_generate",
     "fuse_",
     "linear",
     "load_pretrained",
@@ -52,8 +53,10 @@ PUBLIC = {
 # What saved tensors and models name, by module. A name that moves needs its old path in f8sub/_moved.py.
 SAVED = {
     "f8sub.tensor.pickling": ["rebuild"],
-    "f8sub.models.grouped_attention": ["GroupingConfig"],
-    "f8sub.nn.fused": ["DirectLinear", "FusedLinear", "FusedMLP", "FusedRMSNorm", "Site"],
+    "f8sub.generation.paths": ["FastGenerate"],
+    "f8sub.models.fused": ["FusedAttention", "FusedExperts", "FusedLayer", "FusedMLP"],
+    "f8sub.models.subclasses": ["new_instance"],
+    "f8sub.nn.fused": ["FusedLinear", "Site"],
     "f8sub.nn.parent": ["WeakModule"],
     "f8sub.quantization.save_guard": ["SaveGuard"],
     "f8sub.core.scheme": ["Float8Spec"],
@@ -136,13 +139,15 @@ def test_the_public_names_are_the_documented_ones():
 
 def test_a_saved_model_names_only_what_stays_in_place():
     model, file = decoder(), io.BytesIO()
-    f8sub.quantize_(model, f8sub.Float8DynamicConfig())
-    f8sub.fuse_(model)
+    others = torch.nn.ModuleList([mixture("mixtral"), decoder("doge")])
+    for part in model, others:
+        f8sub.quantize_(part, f8sub.Float8DynamicConfig())
+        f8sub.fuse_(part)
     uneven = f8sub.Float8Spec(symmetric=False)
     f8sub.quantize_(model, f8sub.Float8SchemeConfig(uneven, uneven, uneven, targets=["lm_head", "Embedding"]))
     f8sub.quantize_(model, f8sub.Float8SchemeConfig(output=uneven, targets="model.layers.0.mlp.down_proj"))
     f8sub.quantize_(model, f8sub.Float8SchemeConfig(input=f8sub.Float8Spec("tensor"), targets="LlamaAttention"))
-    torch.save(model, file)
+    torch.save([model, others], file)
     with zipfile.ZipFile(file) as archive:
         opcodes = pickletools.genops(archive.read("archive/data.pkl"))
     named = {name for opcode, name, _ in opcodes if opcode.name == "GLOBAL" and name.startswith("f8sub")}

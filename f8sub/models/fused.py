@@ -1,10 +1,10 @@
-"""The forward code that `fuse_` gives to layers, MLPs and experts. Saved models name these classes.
+"""The forward code that `fuse_` gives to layers, attention, MLPs and experts. Saved models name these classes.
 
 Each call reads the module, and runs the blocks of `nn.decoder`. A block that cannot be read calls its own modules.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -16,6 +16,9 @@ from ..ops.attention.rotary import split_and_rotate
 from . import families, grouped_attention, reading
 from .reading import Unfusable
 from .subclasses import Mixin
+
+if TYPE_CHECKING:
+    from transformers import Cache
 
 Options = Mapping[str, Any]  # The keyword arguments that a model passes through its layers.
 
@@ -34,12 +37,29 @@ class FusedLayer(Mixin):
         return "fused by f8sub"
 
 
+class FusedAttention(Mixin):
+    """In a layer that the table does not know, the projections can still share one product."""
+
+    def forward(self, *args: object, **options: object) -> object:
+        x = args[0] if args else options.get("hidden_states")
+        if isinstance(x, Tensor):
+            try:
+                row = _own_row(families.ATTENTIONS, self)
+                reading.check_call(x)
+                x = _projected(self, row, reading.read_linears(self, row.projections, x.dtype), x, None)
+            except Unfusable:
+                return super().forward(*args, **options)
+        return super().forward(x, *args[1:], **options) if args else super().forward(**options | {"hidden_states": x})
+
+
 class FusedMLP(Mixin):
     def forward(self, *args: Tensor, **options: Tensor) -> Tensor:
         if len(args) != 1 or options:
             return super().forward(*args, **options)
+        x = args[0]
         try:
-            reading.check_call(x := args[0])
+            reading.check_call(x)
+            reading.check_noiseless(self)
             mlp = reading.read_mlp(self, _own_row(families.MLPS, self), x.dtype)
         except Unfusable:
             return super().forward(x)
@@ -73,12 +93,12 @@ def read_layer(layer: nn.Module, x: Tensor) -> families.Layer:
     reading.check_call(x)
     reading.check_noiseless(layer)
     for name in row.dropouts:
-        reading.check_unhooked(layer.get_submodule(name), name)
+        reading.check_unhooked(reading.child(layer, name), name)
     return row
 
 
 def _attention(layer: nn.Module, layer_row: families.Layer, x: Tensor, options: Options) -> Tensor:
-    attention = layer.get_submodule("self_attn")
+    attention = reading.child(layer, "self_attn")
     try:
         row = reading.known(families.ATTENTIONS, attention, "self_attn")
         stream = reading.read_stream(layer, layer_row, layer_row.attention_norms, x.dtype)
@@ -88,14 +108,24 @@ def _attention(layer: nn.Module, layer_row: families.Layer, x: Tensor, options: 
     if (usual := _usual_attention(attention, row, qkv, x, options)) is not None:
         return decoder.attention_block(x, stream, qkv, lambda y: _attend(attention, row, usual, y, options), usual.o)
 
-    linears = [attention._modules[name] for name in row.projections]
-    if any(type(linear) is not FusedLinear for linear in linears):
+    projected = _projected(attention, row, qkv, x, stream.before)
+    if projected is x:
         return _own_block(layer, layer_row, layer_row.attention_norms, x, attention, options)
-    outputs = decoder.project(x, qkv, *stream.before or ()).split([weight.shape[0] for weight in qkv.weights], -1)
-    branch = attention(hidden_states=Projected(linears, outputs, x.shape, x.dtype, x.device), **options)[0]  # type: ignore[arg-type]
+    branch = _call_attention(attention, projected, options)[0]
     if branch.requires_grad or branch.dtype != x.dtype:
         return _own_sum(layer, layer_row, layer_row.attention_norms[1], x, branch)
     return decoder.add(x, stream, branch)
+
+
+def _projected(
+    attention: nn.Module, row: families.Attention, qkv: decoder.Linears, x: Tensor, norm: decoder.Norm | None
+) -> Projected | Tensor:
+    """What the attention module takes in place of norm(x). It is x itself if a projection could not take that."""
+    linears = [reading.child(attention, name) for name in row.projections]
+    if any(type(linear) is not FusedLinear for linear in linears):
+        return x
+    outputs = decoder.project(x, qkv, *norm or ()).split([weight.shape[0] for weight in qkv.weights], -1)
+    return Projected(linears, outputs, x.shape, x.dtype, x.device)
 
 
 def _usual_attention(
@@ -106,7 +136,9 @@ def _usual_attention(
     is_known_cache = cache is None or reading.cache_layers_of(cache) is not None
     if not (row.is_usual and is_known_cache and x.dim() == 3 and grouped_attention.uses_stock_sdpa(attention)):
         return None
-    if options.get("output_attentions", attention.config.output_attentions) or options.get("is_causal") is not None:  # type: ignore[union-attr]
+    if options.get("output_attentions", reading.config_of(attention).output_attentions):
+        return None
+    if options.get("is_causal") is not None or options.get("position_bias") is not None:
         return None
     try:
         usual = reading.read_usual_attention(attention, row, qkv, x.dtype)
@@ -118,7 +150,7 @@ def _usual_attention(
     return usual if usual.soft_cap is None and (mask is None or not mask.requires_grad) else None
 
 
-def _cache_in(options: Options) -> Any:
+def _cache_in(options: Options) -> "Cache | None":
     """Later releases of transformers use the second name."""
     cache = options.get("past_key_values")
     return options.get("cache") if cache is None else cache
@@ -146,7 +178,7 @@ def _attend(
 
 
 def _feed_forward(layer: nn.Module, row: families.Layer, x: Tensor, options: Options) -> Tensor:
-    mlp = layer.get_submodule("mlp")
+    mlp = reading.child(layer, "mlp")
     try:
         reading.check_gradient(x)
         stream = reading.read_stream(layer, row, row.mlp_norms, x.dtype)
@@ -154,7 +186,7 @@ def _feed_forward(layer: nn.Module, row: families.Layer, x: Tensor, options: Opt
     except Unfusable:
         return _own_block(layer, row, row.mlp_norms, x, mlp, None)
     if isinstance(block, decoder.Mixture):
-        config = mlp._modules["experts"].config  # type: ignore[union-attr]
+        config = reading.config_of(reading.child(mlp, "experts"))
         if options.get("output_router_logits", getattr(config, "output_router_logits", False)):
             return _own_block(layer, row, row.mlp_norms, x, mlp, None)
     return decoder.mlp_block(x, stream, block)
@@ -170,8 +202,13 @@ def _own_block(
 ) -> Tensor:
     """Attention gets the options, and an MLP none. Either may return more than its result."""
     normalized = x if norms[0] is None else layer.get_submodule(norms[0])(x)
-    branch = block(normalized) if options is None else block(hidden_states=normalized, **options)
+    branch = block(normalized) if options is None else _call_attention(block, normalized, options)
     return _own_sum(layer, row, norms[1], x, branch[0] if isinstance(branch, tuple) else branch)
+
+
+def _call_attention(attention: nn.Module, x: Tensor | Projected, options: Options) -> tuple[Tensor, ...]:
+    """A layer's mask is optional, and that of some attention modules is not."""
+    return attention(**{"hidden_states": x, "attention_mask": None, **options})
 
 
 def _own_sum(layer: nn.Module, row: families.Layer, norm: str | None, x: Tensor, branch: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 
 from .. import _torch
+from .reading import config_of
 
 
 @functools.cache
@@ -37,7 +38,7 @@ def uses_stock_sdpa(attention: nn.Module) -> bool:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    is_chosen = attention.config._attn_implementation == "sdpa"  # type: ignore[union-attr]
+    is_chosen = config_of(attention)._attn_implementation == "sdpa"
     return is_chosen and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
 
 

@@ -4,7 +4,7 @@ Every call of a fused module reads it anew, so a hook, an adapter or a replaced 
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,9 @@ from ..ops.experts import Routing
 from ..tensor import Float8Tensor
 from . import families
 from .families import Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 UNKNOWN = "which f8sub's table of families does not know"
 _OUTPUT_RECORDER = "transformers.utils.output_capturing"  # Its hooks stay for good, and act only when they are asked.
@@ -37,8 +40,8 @@ def row_of_class(table: Mapping[str, Row], cls: type) -> Row | None:
     """A subclass has no row, and neither has a class whose forward was replaced."""
     if cls.__name__ not in table or not cls.__module__.startswith(("transformers.", "torch.nn.", "f8sub.")):
         return None
-    own = getattr(cls, "own_class", cls)
-    return table[cls.__name__] if own.forward.__module__ == own.__module__ else None  # type: ignore[union-attr]
+    own: type[nn.Module] = getattr(cls, "own_class", cls)
+    return table[cls.__name__] if own.forward.__module__ == own.__module__ else None
 
 
 def known(table: Mapping[str, Row], module: nn.Module | None, name: str) -> Row:
@@ -48,6 +51,21 @@ def known(table: Mapping[str, Row], module: nn.Module | None, name: str) -> Row:
         raise Unfusable(f"{name} is a {type(module).__name__}, {UNKNOWN}")
     check_unhooked(module, name)
     return row
+
+
+def child(parent: nn.Module, name: str) -> nn.Module:
+    module = parent._modules.get(name)
+    if module is None:
+        raise Unfusable(f"it has no {name}")
+    return module
+
+
+def config_of(module: nn.Module) -> "PreTrainedConfig":
+    return module.__dict__["config"]
+
+
+def are_float8(weights: Sequence[Tensor]) -> TypeGuard[Sequence[Float8Tensor]]:
+    return all(type(weight) is Float8Tensor for weight in weights)
 
 
 def cache_layers_of(cache: object) -> tuple[str, ...] | None:
@@ -115,16 +133,25 @@ def read_linears(block: nn.Module, names: Sequence[str], dtype: torch.dtype) -> 
 
 
 def read_norm(parent: nn.Module, name: str, dtype: torch.dtype) -> decoder.Norm:
-    norm = parent._modules.get(name)
+    norm = child(parent, name)
     row = known(families.NORMS, norm, name)
-    weight = parameter(norm, "weight", name, dtype)  # type: ignore[arg-type]
+    weight = parameter(norm, "weight", name, dtype)
     return decoder.Norm(Prologue(row.kind, getattr(norm, row.eps)), weight)
+
+
+def _optional_norm(parent: nn.Module, name: str | None, dtype: torch.dtype) -> decoder.Norm | None:
+    if name is None:
+        return None
+    if type(module := child(parent, name)) is not nn.Identity:
+        return read_norm(parent, name, dtype)
+    check_unhooked(module, name)
+    return None
 
 
 def read_stream(
     layer: nn.Module, row: families.Layer, norms: Sequence[str | None], dtype: torch.dtype
 ) -> decoder.Residual:
-    before, after = (None if name is None else read_norm(layer, name, dtype) for name in norms)
+    before, after = _optional_norm(layer, norms[0], dtype), _optional_norm(layer, norms[1], dtype)
     return decoder.Residual(before, after, 1.0 if row.factor is None else getattr(layer, row.factor))
 
 
@@ -144,12 +171,14 @@ def read_usual_attention(
     if not row.is_usual:
         raise Unfusable(f"{type(attention).__name__} is attention of another kind")
     settings = attention.__dict__
+    if row.clip is not None and getattr(settings["config"], row.clip) is not None:
+        raise Unfusable(f"its config sets {row.clip}")
     size, group = settings["head_dim"], settings["num_key_value_groups"]
     keys, remainder = divmod(sum(weight.shape[0] for weight in qkv.weights), size * (group + 2))
     if remainder:
         raise Unfusable("its projections do not hold whole groups of heads")
     norm = query_weight = key_weight = None
-    if row.norm is not None:
+    if row.norm is not None and (row.norm_switch is None or settings[row.norm_switch]):
         (norm, query_weight), (key_norm, key_weight) = (read_norm(attention, f"{part}_norm", dtype) for part in "qk")
         if (norm.kind, norm.eps) != (key_norm.kind, key_norm.eps):
             raise Unfusable("q_norm and k_norm differ in kind or epsilon")
@@ -165,7 +194,7 @@ def read_usual_attention(
 
 def query_factor(attention: nn.Module, positions: Tensor) -> Tensor:
     """What `Attention.scales_queries` multiplies by, in float32."""
-    rope = attention.config.rope_parameters  # type: ignore[union-attr]
+    rope = config_of(attention).rope_parameters
     spans = torch.floor(positions / rope["original_max_position_embeddings"])
     return 1 + rope["llama_4_scaling_beta"] * torch.log(1 + spans)
 
@@ -174,13 +203,14 @@ class Gate(NamedTuple):
     """A gated activation that no cast has."""
 
     activation: nn.Module
+    norm: decoder.Norm | None = None
 
     def __call__(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
-        return self.activation(gate) * up
+        return decoder.normalize(self.activation(gate) * up, self.norm)
 
 
-def _read_gate(block: nn.Module, name: str) -> decoder.Gate:
+def _read_gate(block: nn.Module, name: str, norm: decoder.Norm | None = None) -> decoder.Gate:
     activation = block._modules.get(name)
     if activation is None or not type(activation).__module__.startswith(("transformers.activations", "torch.nn.")):
         raise Unfusable(f"{name} is a {type(activation).__name__}, not an activation of torch or transformers")
@@ -188,23 +218,22 @@ def _read_gate(block: nn.Module, name: str) -> decoder.Gate:
         raise Unfusable(f"{name} has parameters or modules of its own")
     check_unhooked(activation, name)
     kind = row_of(families.ACTIVATIONS, activation)
-    return Gate(activation) if kind is None else Prologue(kind)
+    return Gate(activation, norm) if kind is None or norm is not None else Prologue(kind)
 
 
 def read_mlp(mlp: nn.Module, row: families.Mlp, dtype: torch.dtype) -> decoder.Mlp:
     gate_up, down = read_linears(mlp, row.projections, dtype), read_linears(mlp, ["down_proj"], dtype)
-    return decoder.Mlp(gate_up, _read_gate(mlp, row.activation), down)
+    return decoder.Mlp(gate_up, _read_gate(mlp, row.activation, _optional_norm(mlp, row.norm, dtype)), down)
 
 
 def read_experts(experts: nn.Module, has_usual_gate: bool, dtype: torch.dtype) -> decoder.Experts:
     names = "gate_up_proj", "down_proj"
-    gate_up, down = (parameter(experts, name, name, dtype) for name in names)
-    if type(gate_up) is not Float8Tensor or type(down) is not Float8Tensor:
+    weights = [parameter(experts, name, name, dtype) for name in names]
+    weights = [weight.mT for weight in weights] if experts.is_transposed else weights
+    if not are_float8(weights):
         raise Unfusable("the experts are not quantized")
-    if experts.is_transposed:
-        gate_up, down = gate_up.mT, down.mT  # type: ignore[assignment]
-    gate = _read_gate(experts, "act_fn") if has_usual_gate else experts._apply_gate
-    return decoder.Experts(gate_up, gate, down, *(_bias(experts, f"{name}_bias", name, dtype) for name in names))  # type: ignore[arg-type]
+    gate = _read_gate(experts, "act_fn") if has_usual_gate else cast(decoder.Gate, experts._apply_gate)
+    return decoder.Experts(weights[0], gate, weights[1], *(_bias(experts, f"{n}_bias", n, dtype) for n in names))
 
 
 def read_feed_forward(mlp: nn.Module, dtype: torch.dtype) -> decoder.Mlp | decoder.Mixture:
@@ -212,11 +241,11 @@ def read_feed_forward(mlp: nn.Module, dtype: torch.dtype) -> decoder.Mlp | decod
     if row_of(families.MIXTURES, mlp) is None:
         return read_mlp(mlp, known(families.MLPS, mlp, "mlp"), dtype)
     check_unhooked(mlp, "mlp")
-    gate, experts = mlp._modules["gate"], mlp._modules["experts"]
-    row = known(families.ROUTERS, gate, "gate")
-    normalizes = row.normalizes is None or bool(getattr(gate, row.normalizes))
+    gate, experts = child(mlp, "gate"), child(mlp, "experts")
+    row, settings = known(families.ROUTERS, gate, "gate"), gate.__dict__
+    normalizes = row.normalizes is None or bool(settings[row.normalizes])
     return decoder.Mixture(
-        parameter(gate, "weight", "gate", dtype),  # type: ignore[arg-type]
-        Routing(gate.top_k, normalizes, torch.float32 if row.gives_float32 else dtype),  # type: ignore[union-attr, arg-type]
-        read_experts(experts, known(families.EXPERTS, experts, "experts"), dtype),  # type: ignore[arg-type]
+        parameter(gate, "weight", "gate", dtype),
+        Routing(settings["top_k"], normalizes, torch.float32 if row.gives_float32 else dtype),
+        read_experts(experts, known(families.EXPERTS, experts, "experts"), dtype),
     )

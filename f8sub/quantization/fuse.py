@@ -10,7 +10,7 @@ from torch import nn
 from ..core.specs import Prologue
 from ..generation import add_fast_loop_
 from ..models import families, reading
-from ..models.fused import FusedExperts, FusedLayer, FusedMLP
+from ..models.fused import FusedAttention, FusedExperts, FusedLayer, FusedMLP
 from ..models.reading import Unfusable
 from ..models.slots import check_model, local_part
 from ..models.subclasses import mix_in_
@@ -20,6 +20,8 @@ from ..nn.parent import WeakModule
 from ..ops.gemm.description import why_x_stays_dense
 from ..tensor import Float8Tensor
 from .report import grouped_notes
+
+_OWN_FORWARD = "the rest runs its own forward, because"
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,9 +78,11 @@ class _Fuser:
             mix_in_(module, FusedLayer)
             self._attention(module, layer, prefix)
             self._mlp_norms(module, layer, prefix)
-        elif "mlp" in module._modules and (mixers := [key for key in module._modules if key.endswith("attn")]):
+        elif "mlp" in module._modules and (
+            mixers := [key for key, _ in module.named_children() if key.endswith("attn")]
+        ):
             for key in mixers:
-                self.skipped[prefix + key] = f"its layer is a {type(module).__name__}, {reading.UNKNOWN}"
+                self._lone_attention(module, key, prefix + key)
         elif (mlp := reading.row_of(families.MLPS, module)) is not None:
             self._mlp(module, mlp, name)
         elif (has_usual_gate := reading.row_of(families.EXPERTS, module)) is not None:
@@ -103,9 +107,23 @@ class _Fuser:
             reading.read_usual_attention(attention, row, qkv, dtype)
             rest = "query heads share their keys and values"
         except Unfusable as reason:
-            rest = f"the rest runs its own forward, because {reason}"
+            rest = f"{_OWN_FORWARD} {reason}"
         self.fused[name] = f"one product for {', '.join(row.projections)}; {rest}"
         self._note_norms(prefix, layer_row.attention_norms, qkv.weights[0])
+
+    def _lone_attention(self, layer: nn.Module, key: str, name: str) -> None:
+        attention, unknown = reading.child(layer, key), f"its layer is a {type(layer).__name__}, {reading.UNKNOWN}"
+        if (row := reading.row_of(families.ATTENTIONS, attention)) is None or len(row.projections) == 1:
+            self.skipped[name] = unknown
+            return
+        try:
+            reading.check_unhooked(attention, "it")
+            self._pack(attention, row.projections, reading.read_linears(attention, row.projections, _dtype_of(layer)))
+        except Unfusable as reason:
+            self.skipped[name] = str(reason)
+            return
+        mix_in_(attention, FusedAttention)
+        self.fused[name] = f"one product for {', '.join(row.projections)}; {_OWN_FORWARD} {unknown}"
 
     def _mlp_norms(self, layer: nn.Module, row: families.Layer, prefix: str) -> None:
         """The `mlp` itself is visited later, since it is fused in any layer."""
@@ -136,7 +154,8 @@ class _Fuser:
         if isinstance(mlp.gate, Prologue):
             self.fused[f"{name}.{row.activation}".lstrip(".")] = _place_of_prologue(mlp.down.weights[0])
         else:
-            self.skipped[f"{name}.{row.activation}".lstrip(".")] = "the casts have only SiLU and GELU's tanh form"
+            why = "the casts have only SiLU and GELU's tanh form" if row.norm is None else f"{row.norm} follows it"
+            self.skipped[f"{name}.{row.activation}".lstrip(".")] = why
 
     def _experts(self, module: nn.Module, has_usual_gate: bool, name: str) -> None:
         try:
@@ -151,11 +170,12 @@ class _Fuser:
         self.fused |= {prefix + name: note for name, note in zip(norms, notes, strict=True) if name is not None}
 
     def _why_apart(self, linears: decoder.Linears) -> str | None:
-        if any(type(weight) is not Float8Tensor for weight in linears.weights):
+        weights, biases = linears
+        if not reading.are_float8(weights):
             return "a projection is not quantized"
-        if any(self._owners[id(weight)] > 1 for weight in linears.weights):
+        if any(self._owners[id(weight)] > 1 for weight in weights):
             return "it shares a weight with another part of the model"
-        return packing.why_apart(*linears)  # type: ignore[arg-type]
+        return packing.why_apart(weights, biases)
 
     def _pack(self, block: nn.Module, names: tuple[str, ...], linears: decoder.Linears) -> None:
         """Projections that stay apart get a product each."""
@@ -166,8 +186,8 @@ class _Fuser:
                 raise Unfusable(f"it shares {name} with another part of the model")
         if reason := self._why_apart(linears):
             raise Unfusable(reason)
-        if len(names) > 1:
-            packing.pack_(*linears)  # type: ignore[arg-type]
+        if len(names) > 1 and reading.are_float8(linears.weights):
+            packing.pack_(linears.weights, linears.biases)
         for name in names:
             linear = block.get_submodule(name)
             linear.__class__ = FusedLinear

@@ -139,10 +139,9 @@ def test_another_implementation_may_be_chosen_afterwards(key_heads, monkeypatch)
     assert relative_error(next_logits(fused), next_logits(plain)) < 1e-5
 
 
-def test_a_copied_or_saved_model_follows_its_own_config(key_heads, monkeypatch):
+def test_a_copied_or_saved_model_follows_its_own_config(key_heads):
     fused, plain = pair()
     torch.save(fused, file := io.BytesIO())
-    monkeypatch.delitem(type(ALL_ATTENTION_FUNCTIONS)._global_mapping, "f8sub_grouped_sdpa")  # As in a new process.
     for model in torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(fused):
         assert relative_error(next_logits(plain), next_logits(model)) < 1e-5
         assert key_heads[-1] == GROUPED

@@ -12,9 +12,8 @@ from torch.nn.attention.bias import causal_lower_right
 from transformers import core_model_loading, pytorch_utils
 from transformers.integrations import moe
 
-from f8sub.models import attention, grouped_attention, tables
+from f8sub.models import attention, reading, tables
 from f8sub.models.slots import slots_of
-from f8sub.nn import fused
 
 RETIRED = {"AriaGroupedExpertsGemm": "AriaExperts"}  # A class of older releases, and the one that took its weights.
 PACKAGE = Path(tables.__file__).parents[1]
@@ -53,14 +52,10 @@ def test_each_other_row_finds_all_of_its_weights():
 
 
 def test_the_tables_of_attention_classes_match_their_source(modeling):
-    assert all(source_of(name, modeling) for name in (*attention.LOOK_ALIKES, *grouped_attention.READS_IMPLEMENTATION))
+    assert all(source_of(name, modeling) for name in attention.LOOK_ALIKES)
     for name, marker in attention.LOOK_ALIKES.items():
         source = source_of(name, modeling)
         assert ("ALL_ATTENTION_FUNCTIONS" in source) == (f"self.{marker} = " in source), name
-    for source in modeling.split("\n\n\n"):
-        is_fusable = all(f"self.{name} = " in source for name in ("q_proj", "k_proj", "num_key_value_groups"))
-        if is_fusable and '"sdpa"' in source.partition("def forward")[2]:
-            assert re.search(r"class (\w+)", source)[1] in grouped_attention.READS_IMPLEMENTATION
 
 
 def test_the_names_of_layers_are_in_use(modeling):
@@ -91,7 +86,9 @@ def test_the_loaders_steps_and_the_base_class_exist():
 def test_the_output_recorders_hooks_are_recognized():
     model = decoder(num_hidden_layers=1)
     model(token_ids(2), output_hidden_states=True)
-    assert {hook.__module__ for m in model.modules() for hook in m._forward_hooks.values()} == {fused._OUTPUT_RECORDER}
+    assert {hook.__module__ for m in model.modules() for hook in m._forward_hooks.values()} == {
+        reading._OUTPUT_RECORDER
+    }
 
 
 def test_the_foreign_names_in_the_tensors_op_tables_exist():

@@ -1,4 +1,4 @@
-"""fuse_ keeps a model's outputs, whatever happens to the model afterwards, and leaves what it cannot prove."""
+"""fuse_ keeps a model's outputs, whatever happens to the model afterwards, and leaves what it does not know."""
 
 import copy
 import functools
@@ -6,41 +6,57 @@ import gc
 import io
 import weakref
 
+import peft
 import pytest
 import torch
-from models import decoder, gpt2, token_ids
+from models import decoder, gpt2, mixture, token_ids
 from support import GRANULARITIES, assert_exact, each_granularity, relative_error
 from torch import nn
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
 
 import f8sub
 from f8sub import Float8DynamicConfig, Float8WeightOnlyConfig, PerRow, dequantize_, fuse_, quantize_
-from f8sub.ops import plans
+from f8sub.ops import experts, plans
 from f8sub.ops.gemm.choose import GEMM
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 PER_ROW = Float8DynamicConfig(PerRow())
+MIXED = ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"]
 ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
 # A layer's products, as (rows, prologue).
 FUSED = [(384, "rms_norm"), (192, None), (640, "rms_norm"), (192, "silu_mul")]
 UNFUSED = [(rows, None) for rows in (192, 96, 96, 192, 320, 320, 192)]
+CONFIGS = {
+    **{name: Float8DynamicConfig(granularity) for name, granularity in GRANULARITIES.items()},
+    "static": f8sub.Float8StaticConfig(),
+    "mx": f8sub.MXFP8Config(),
+    "weight-only": Float8WeightOnlyConfig(),
+}
+
+
+def calls_of(wanted, model, device="cpu"):
+    calls = []
+    with plans.watching(lambda *call: calls.append(call[:3])):
+        model(token_ids(5, device))
+    return [(settings, tensors) for operation, settings, tensors in calls if operation is wanted]
 
 
 def products(model, device="cpu"):
     """The products that a model runs."""
-    calls = []
-    with plans.watching(lambda *call: calls.append(call[:3])):
-        model(token_ids(5, device))
-    gemms = [(recipe, operands) for operation, recipe, operands in calls if operation is GEMM]
+    gemms = calls_of(GEMM, model, device)
     return [(operands.weight.shape[-2], recipe.prologue and recipe.prologue.kind) for recipe, operands in gemms]
 
 
 def quantized(model_type="qwen2", config=PER_ROW, device="cpu", dtype=torch.bfloat16, **options):
-    model = decoder(model_type, num_hidden_layers=1, **options)
+    model = (
+        mixture(model_type, **options) if model_type in MIXED else decoder(model_type, num_hidden_layers=1, **options)
+    )
     for parameter in model.parameters():
         if parameter.dim() == 1:  # Norms start as ones, and biases as zeros.
             parameter.add_(torch.randn_like(parameter) / 4)
     quantize_(model.to(device, dtype), config)
+    if isinstance(config, f8sub.Float8StaticConfig):
+        f8sub.calibrate_(model, [token_ids(64, device)])
     return model
 
 
@@ -58,6 +74,11 @@ def assert_same_logits(model, plain, tokens=7):
     actual, expected = model(ids).logits, plain(ids).logits
     assert actual.dtype == expected.dtype
     assert relative_error(actual, expected) < (1e-3 if plain.device.type == "cpu" else 2e-2)
+
+
+def assert_same_tokens(model, plain):
+    options = {"input_ids": token_ids(4, batch=2), "max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
+    assert_exact(model.generate(**options), plain.generate(**options))
 
 
 def layer_of(model):
@@ -105,8 +126,20 @@ def test_aligned_blocks_keep_their_grid():
 def test_weight_only_layers_share_the_product_alone(device):
     fused, plain = pair(config=Float8WeightOnlyConfig(), device=device)
     assert products(fused, device) == [(rows, None) for rows, _ in FUSED]
-    assert "weight-only" in fuse_(fused).skipped[f"{MLP}.act_fn"]
+    assert "no cast follows" in fuse_(fused).fused[f"{MLP}.act_fn"]
     assert_same_logits(fused, plain)
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+@pytest.mark.parametrize("model_type", ["qwen2", "phi3", "olmo2", *MIXED])
+def test_every_config_is_fused(model_type, config):
+    fused, plain = pair(model_type, CONFIGS[config])
+    if model_type in MIXED:
+        assert len(calls_of(experts.SPREAD, fused)) == 1
+    else:
+        assert [rows for rows, _ in products(fused)] == [rows for rows, _ in FUSED]
+    assert_same_logits(fused, plain)
+    assert_same_tokens(fused, plain)
 
 
 def test_generate_gives_the_same_tokens():
@@ -124,7 +157,8 @@ def test_the_report_groups_layers():
         "  fused model.layers.*.self_attn (2): one product for q_proj, k_proj, v_proj; "
         "query heads share their keys and values"
     )
-    assert lines[-1] == "  skipped model.layers.*.mlp.act_fn (2): the MLP does not compute down(SiLU(gate) · up)"
+    assert lines[-2] == "  skipped model.layers.*.mlp.act_fn (2): the casts have only SiLU and GELU's tanh form"
+    assert lines[-1] == "generate takes f8sub's loop"
 
 
 def test_bad_input_is_named():
@@ -139,18 +173,22 @@ def test_bad_input_is_named():
 @pytest.mark.parametrize(
     ("model_type", "options", "name", "reason"),
     [
-        ("gemma", {}, ATTENTION, "Llama's RMSNorm"),
-        ("olmo2", {}, MLP, "Llama's RMSNorm"),
-        ("phi3", {}, ATTENTION, "no q_proj"),
-        ("mixtral", {"num_local_experts": 2}, MLP, "no gate_proj"),
+        ("cohere", {}, ATTENTION, "CohereDecoderLayer, which f8sub's table"),
+        ("cohere", {}, MLP, "CohereMLP, which f8sub's table"),
+        ("deepseek_v3", {}, ATTENTION, "DeepseekV3Attention, which f8sub's table"),
         ("llama", {"hidden_act": "gelu"}, f"{MLP}.act_fn", "SiLU"),
-        ("llama", {"head_dim": 24}, ATTENTION, "as wide as their input"),
     ],
 )
 def test_other_architectures_are_left(model_type, options, name, reason):
     plain = quantized(model_type, **options)
     fused = copy.deepcopy(plain)
     assert reason in fuse_(fused).skipped[name]
+    assert_same_logits(fused, plain)
+
+
+def test_projections_may_be_as_wide_as_their_input():
+    fused, plain = pair("llama", head_dim=24)
+    assert products(fused)[0] == (192, "rms_norm")
     assert_same_logits(fused, plain)
 
 
@@ -163,6 +201,16 @@ class GatedAttention(LlamaAttention):
     def forward(self, hidden_states, **kwargs):
         out, weights = super().forward(hidden_states, **kwargs)
         return out * hidden_states.mean(-1, keepdim=True), weights
+
+
+class GatedWithCache(LlamaAttention):
+    """A trial run without a cache would take it for Llama's."""
+
+    def forward(self, hidden_states, **kwargs):
+        out, weights = super().forward(hidden_states, **kwargs)
+        if kwargs.get("past_key_values", kwargs.get("cache")) is not None:
+            out = out * torch.sigmoid(hidden_states.square().mean(-1, keepdim=True))
+        return out, weights
 
 
 class WidthScaledAttention(LlamaAttention):
@@ -183,20 +231,44 @@ class PostNormLayer(LlamaDecoderLayer):
 
 
 @pytest.mark.parametrize(
-    ("part", "lookalike", "name", "reason"),
+    ("part", "lookalike", "name"),
     [
-        ("input_layernorm", OnePlusNorm, ATTENTION, "Llama's RMSNorm"),
-        ("self_attn", GatedAttention, ATTENTION, "nothing else"),
-        ("self_attn", WidthScaledAttention, ATTENTION, "nothing else"),
-        ("mlp", ClampedMLP, f"{MLP}.act_fn", "SiLU"),
-        ("", PostNormLayer, MLP, "nothing else"),
+        ("input_layernorm", OnePlusNorm, ATTENTION),
+        ("post_attention_layernorm", OnePlusNorm, "model.layers.0.post_attention_layernorm"),
+        ("self_attn", GatedAttention, ATTENTION),
+        ("self_attn", GatedWithCache, ATTENTION),
+        ("self_attn", WidthScaledAttention, ATTENTION),
+        ("mlp", ClampedMLP, MLP),
     ],
 )
-def test_the_same_structure_with_other_arithmetic_is_left(part, lookalike, name, reason):
+def test_the_same_structure_with_other_arithmetic_is_left(part, lookalike, name):
     plain = quantized("llama")
     layer_of(plain).get_submodule(part).__class__ = lookalike
     fused = copy.deepcopy(plain)
-    assert reason in fuse_(fused).skipped[name]
+    report = fuse_(fused)
+    assert lookalike.__name__ in report.skipped[name] and lookalike.__name__ in report.generate
+    assert_same_logits(fused, plain)
+    assert_same_tokens(fused, plain)
+
+
+def test_an_unknown_layer_runs_its_own_forward_over_joint_products():
+    plain = quantized("llama")
+    layer_of(plain).__class__ = PostNormLayer
+    fused = copy.deepcopy(plain)
+    assert "its layer is a PostNormLayer" in fuse_(fused).fused[ATTENTION]
+    for model in fused, saved_and_loaded(fused):
+        assert products(model) == [(384, None), (192, None), (640, None), (192, "silu_mul")]
+        assert_same_logits(model, plain)
+    for model in fused, plain:
+        hook(layer_of(model), "self_attn.v_proj")
+    assert_same_logits(fused, plain)
+
+
+def test_a_forward_that_is_replaced_in_its_class_is_run(monkeypatch):
+    fused, plain = pair("llama")
+    before = plain(ids := token_ids(5)).logits
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: -mlp.down_proj(mlp.up_proj(x)))
+    assert relative_error(plain(ids).logits, before) > 0.1
     assert_same_logits(fused, plain)
 
 
@@ -273,6 +345,102 @@ def test_recording_hidden_states_keeps_the_fast_route():
     ids, (fused, plain) = token_ids(3), pair()
     assert_exact(*(model(ids, output_hidden_states=True).hidden_states for model in (fused, plain)))
     assert products(fused) == FUSED
+
+
+def test_attention_weights_are_recorded():
+    ids, models = token_ids(3), pair(attn_implementation="eager")
+    (actual,), (expected,) = (model(ids, output_attentions=True).attentions for model in models)
+    assert_exact(actual, expected)
+    assert products(models[0]) == FUSED
+
+
+@pytest.mark.parametrize("by_config", [False, True])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss"])
+def test_router_logits_are_recorded(model_type, by_config):
+    ids, models = token_ids(3), pair(model_type, output_router_logits=by_config)
+    options = {} if by_config else {"output_router_logits": True}
+    (actual,), (expected,) = (model(ids, **options).router_logits for model in models)
+    assert_exact(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["mlp", "mlp.gate", "mlp.experts", "mlp.experts.act_fn"])
+def test_a_hook_among_the_experts_runs(name):
+    fused, plain = pair("qwen3_moe")
+    seen = []
+    layer_of(fused).get_submodule(name).register_forward_hook(lambda *_: seen.append(name))
+    assert_same_logits(fused, plain)
+    assert seen
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", {"attention_dropout": 0.5}),
+        ("phi3", {"resid_pdrop": 0.5}),
+        ("seed_oss", {"residual_dropout": 0.5, "attention_dropout": 0.0}),
+        ("mixtral", {"router_jitter_noise": 0.5}),
+    ],
+)
+def test_training_mode_keeps_its_noise(model_type, options):
+    def logits(model):
+        torch.manual_seed(0)
+        return model(token_ids(5)).logits
+
+    fused, plain = pair(model_type, **options)
+    quiet, noisy = logits(plain), logits(plain.train())
+    assert relative_error(noisy, quiet) > 0.05
+    assert relative_error(logits(fused.train()), noisy) < 1e-3
+
+
+def test_modules_keep_their_classes():
+    for ours, theirs in zip(*(model.modules() for model in pair()), strict=True):
+        assert isinstance(ours, type(theirs))
+        assert type(ours).__name__ in (type(theirs).__name__, "FusedLinear")
+
+
+@pytest.mark.parametrize("fuses_first", [False, True])
+def test_peft_adapts_trains_and_is_unloaded(fuses_first):
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+        return peft.get_peft_model(model, config).eval()
+
+    bare, ids = quantized(), token_ids(5)
+    fused, plain = copy.deepcopy(bare), adapted(copy.deepcopy(bare))
+    if fuses_first:
+        fuse_(fused)
+    fused = adapted(fused)
+    if not fuses_first:
+        assert "q_proj is a peft" in fuse_(fused).skipped[f"base_model.model.{ATTENTION}"]
+    assert_same_logits(fused, plain)
+    assert_same_tokens(fused, plain)
+    assert_same_gradients(fused, plain, ids)
+    fuse_(fused := fused.unload())
+    assert products(fused) == FUSED
+    assert_same_logits(fused, bare)
+
+
+@pytest.mark.parametrize("config", ["row", "static", "mx", "weight-only"])
+@pytest.mark.parametrize("model_type", ["qwen2", "phi3", "qwen3_moe"])
+def test_a_fused_model_is_saved_as_its_own_architecture(model_type, config, tmp_path):
+    fused, plain = pair(model_type, CONFIGS[config])
+    for name, model in {"fused": fused, "plain": plain}.items():
+        f8sub.save_pretrained(model, tmp_path / name)
+    assert (tmp_path / "fused/config.json").read_text() == (tmp_path / "plain/config.json").read_text()
+    loaded, expected = (f8sub.load_pretrained(tmp_path / name) for name in ("fused", "plain"))
+    assert not fuse_(loaded).skipped
+    assert_same_logits(loaded, expected)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "olmo2", "qwen3_moe", "gpt_oss"])
+def test_a_fused_model_can_be_calibrated(model_type):
+    fused, plain = pair(model_type, CONFIGS["static"])
+    before, batches = plain(ids := token_ids(5)).logits, [token_ids(32)]
+    for model in fused, plain:
+        f8sub.calibrate_(model, batches)
+    assert not torch.equal(plain(ids).logits, before)
+    assert len(products(fused)) == 4
+    assert_same_logits(fused, plain)
 
 
 def test_a_projection_alone_is_still_a_linear():
@@ -400,22 +568,67 @@ def test_fusing_twice_moves_nothing():
     assert layer_of(model).mlp.up_proj.weight.qdata.data_ptr() == address
 
 
-def test_a_dequantized_model_is_dense_again():
-    fused, plain = pair()
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_moe", "gpt_oss"])
+def test_a_dequantized_model_is_dense_again(model_type):
+    fused, plain = pair(model_type)
     for model in fused, plain:
         dequantize_(model)
     assert products(fused) == []
     assert_same_logits(fused, plain)
+    assert_same_tokens(fused, plain)
 
 
-def test_gradients_take_the_unfused_route():
-    ids, models = token_ids(5), pair()
+def assert_same_gradients(fused, plain, ids):
     with torch.enable_grad():
-        for model in models:
+        for model in fused, plain:
             model(ids, labels=ids).loss.backward()
-    for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
+    for ours, theirs in zip(fused.parameters(), plain.parameters(), strict=True):
         assert (ours.grad is not None) == ours.requires_grad
         assert_exact(ours.grad, theirs.grad)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "qwen3_moe", "gpt_oss"])
+def test_gradients_take_the_unfused_route(model_type):
+    assert_same_gradients(*pair(model_type), token_ids(5))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [
+        ("qwen2", "self_attn.k_proj.bias"),
+        ("qwen3", "self_attn.q_norm.weight"),
+        ("gemma2", "post_attention_layernorm.weight"),
+        ("gemma2", "pre_feedforward_layernorm.weight"),
+        ("bitnet", "mlp.ffn_sub_norm.weight"),
+        ("gpt_oss", "self_attn.sinks"),
+        ("gpt_oss", "mlp.experts.down_proj_bias"),
+        ("qwen3_moe", "mlp.gate.weight"),
+    ],
+)
+def test_the_only_trained_parameter_gets_its_gradient(model_type, name):
+    models = pair(model_type)
+    for model in models:
+        layer_of(model.requires_grad_(False)).get_parameter(name).requires_grad_()
+    assert_same_gradients(*models, token_ids(5))
+
+
+@pytest.mark.parametrize("convert", [copy.deepcopy, saved_and_loaded], ids=lambda convert: convert.__name__)
+def test_copied_experts_are_still_fused(convert):
+    fused, plain = pair("qwen3_moe")
+    assert len(calls_of(experts.CHOOSE, fused := convert(fused))) == 1
+    assert_same_logits(fused, plain)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "bitnet", "qwen3_moe", "gpt_oss"])
+def test_each_kind_of_block_compiles_and_exports(model_type):
+    torch.compiler.reset()
+    (fused, plain), ids = pair(model_type, use_cache=False), token_ids(7, batch=2)
+    for program in (
+        torch.compile(fused, fullgraph=True, backend="aot_eager"),
+        torch.export.export(fused, (ids,)).module(),
+    ):
+        assert relative_error(program(ids).logits, plain(ids).logits) < 1e-3
+        assert len(products(lambda _, program=program: program(ids))) == 4
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, UNFUSED), (torch.bfloat16, FUSED)])
@@ -453,8 +666,7 @@ def test_a_compiled_graph_is_fused_and_never_stale(device):
 
 
 def layer_tail(model, x):
-    layer = layer_of(model)
-    return layer.mlp(layer.post_attention_layernorm(layer.self_attn.o_proj(x)))
+    return layer_of(model).mlp(x)
 
 
 def test_a_dynamic_graph_takes_no_wrappers_and_follows_the_config():

@@ -9,6 +9,8 @@ from released import uses
 from released.uses import GOLDEN, unpickled
 
 import f8sub
+from f8sub.ops import plans
+from f8sub.ops.gemm.choose import GEMM
 
 STORED = torch.load(GOLDEN / "expected.pt", weights_only=True)
 IDS, X = STORED["ids"], STORED["x"]
@@ -50,10 +52,15 @@ def test_a_pickled_model_can_be_saved_again(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fused", "fused_static"])
-def test_a_fused_model_is_still_fused(name):
-    layer = unpickled(name).model.layers[0]
-    with torch.no_grad():
-        assert layer.input_layernorm(X).shape == (16, 32 + 16 + 16)  # It returns q, k and v side by side.
+def test_a_fused_model_can_be_fused_again(name):
+    report = f8sub.fuse_(model := unpickled(name))
+    assert (report.skipped, report.generate) == ({}, "f8sub's loop")
+    calls = []
+    with plans.watching(lambda *call: calls.append(call[:2])):
+        uses.logits(model, IDS)
+    prologues = [recipe.prologue and recipe.prologue.kind for operation, recipe in calls if operation is GEMM]
+    assert prologues == ["rms_norm", None, "rms_norm", "silu_mul"] * len(model.model.layers)
+    assert_model_agrees(model, name)
 
 
 @pytest.mark.parametrize("name", ["attention_scales", "attention_scales_without_hooks"])
