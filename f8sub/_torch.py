@@ -4,13 +4,17 @@ Those that only save time have a public stand-in.
 """
 
 import functools
+import importlib.util
+import operator
 import pkgutil
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis, UnspecializeRestartAnalysis
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._guards import CompileContext
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
@@ -145,6 +149,72 @@ def is_written_view(tensor: torch.Tensor) -> bool:
     if type(tensor) is not FunctionalTensor or torch._is_functional_tensor_base(tensor.elem):
         return False
     return torch._functionalize_has_data_mutation(tensor.elem)  # type: ignore[attr-defined]
+
+
+def is_functional(tensor: torch.Tensor) -> bool:
+    """Whether AOTAutograd is tracing it, which it does once Dynamo has recorded a graph."""
+    return type(tensor) is FunctionalTensor
+
+
+def current_compilation() -> object | None:
+    """An object that lasts while torch.compile works on one frame, through all its restarts."""
+    return CompileContext.try_get()
+
+
+class _Restart(UnspecializeRestartAnalysis, TensorifyScalarRestartAnalysis):
+    """The first base lets the next trace take another path. The second lets the exception pass through a backend."""
+
+
+def trace_again(reason: str) -> NoReturn:
+    raise _Restart(restart_reason=reason)
+
+
+def share_static_address(wrapper: torch.Tensor, parts: Sequence[torch.Tensor]) -> None:
+    """CUDA graphs read a tensor with this mark in place, and copy any other input before each replay."""
+    if mark := vars(wrapper).get("_dynamo_static_input_type"):
+        for part in parts:
+            vars(part).setdefault("_dynamo_static_input_type", mark)
+
+
+def unwrap_inputs_quickly(wrapper: type[torch.Tensor]) -> None:
+    """Give this class a short path through the function that unwraps the inputs of every compiled call.
+
+    torch 2.11 makes some twenty Python calls for each wrapper there, which for a whole model takes as long as a GPU's
+    step. Releases that generate code for it need no help. Any other input takes torch's path.
+    """
+    package, name = "torch._functorch._aot_autograd", "runtime_unwrap_tensor_subclasses"
+    callers = _optional(f"{package}.runtime_wrappers", None)
+    if not hasattr(callers, name) or importlib.util.find_spec(f"{package}.subclass_codegen"):
+        return
+    unwrap_slowly = getattr(callers, name)
+
+    def unwrap(inputs: list[object], *, subclass_metas: Sequence[object] | None = None, **options: bool) -> list[object]:
+        if subclass_metas is None or wrapper not in map(type, inputs):
+            return unwrap_slowly(inputs, subclass_metas=subclass_metas, **options)
+        flat: list[object] = []
+        for index, value in enumerate(inputs):
+            if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
+                flat.append(value)
+            elif type(value) is wrapper and (
+                parts := getattr(subclass_metas[index], "_f8sub_parts", None) or _parts_getter(subclass_metas[index])
+            ):
+                flat += parts(value)
+            else:
+                flat += unwrap_slowly([value], subclass_metas=subclass_metas[index : index + 1], **options)
+        return flat
+
+    setattr(callers, name, unwrap)
+
+
+def _parts_getter(meta: Any) -> Callable[[object], Sequence[object]] | None:
+    """There is none if the graph also takes symbolic sizes of this input, or if a part is itself a wrapper."""
+    parts = getattr(meta, "attrs", {})
+    if len(parts) < 2 or any(hasattr(part, "attrs") for part in parts.values()):
+        return None
+    if any(type(number) is not int for number in (*meta.outer_size, *meta.outer_stride)):
+        return None
+    meta._f8sub_parts = operator.attrgetter(*parts)
+    return meta._f8sub_parts
 
 
 def never_compile(*functions: Callable[..., object]) -> None:

@@ -21,12 +21,12 @@ from ..ops.gemm.choose import run_gemm
 from ..ops.gemm.description import GemmRecipe, Operands, recipe_from_text
 from ..ops.plans import check_devices
 from ..ops.prologues import apply_prologue
-from ..tensor import Float8Tensor
+from ..tensor import Float8Tensor, unwrapped
 from ..tensor.dispatch import implements
 from ..tensor.matmul import codes_and_scale, recipe_for, static_scale
 from .packing import Biases, as_one
 
-# A tracer records `project`, which Float8Tensor's dispatch turns into `joint_linear` on codes and scales.
+# A tracer that must see wrappers records `project`, which their dispatch turns into ops on codes and scales.
 _project = define(
     "project(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor? norm_weight, str? prologue, float eps) -> Tensor"
 )
@@ -47,7 +47,7 @@ def project(
     """
     if is_traced(x):
         kind, eps = (prologue.kind, guard_scalar(prologue.eps)) if prologue else (None, 0.0)
-        return added(residual, _project(x, weights, biases, norm_weight, kind, eps), factor)
+        return added(residual, _traced(x, weights, biases, norm_weight, kind, eps), factor)
     x, norm_weight, recipes = _prepared(x, weights, norm_weight, prologue)
     codes, scales = [weight.qdata for weight in weights], [weight.scale for weight in weights]
     epilogue = Epilogue()
@@ -62,7 +62,7 @@ def project_by_expert(x: Tensor, weight: Float8Tensor, offsets: Tensor, prologue
     if prologue is not None and (is_traced(x) or cast is None or cast.is_static or cast.token_block != 1):
         x, prologue = apply_prologue(x, prologue), None  # A scale for each expert is found before the cast.
     if is_traced(x):
-        return _project_by_expert(x, weight, offsets)
+        return _traced_by_expert(x, weight, offsets)
     x, _, (recipe,) = _prepared(x, [weight], None, prologue)
     return run_gemm(recipe, Operands(x, *_expert_operands(recipe, weight), offsets=offsets))
 
@@ -73,6 +73,14 @@ def _expert_operands(recipe: GemmRecipe, weight: Float8Tensor) -> tuple[Tensor |
 
 
 _project_by_expert = define("project_by_expert(Tensor x, Tensor weight, Tensor offsets) -> Tensor")
+
+
+def _traced_by_expert(x: Tensor, weight: Float8Tensor, offsets: Tensor) -> Tensor:
+    texts = [] if unwrapped.needs_gradient(x) else unwrapped.recipes(x, [weight])
+    if not texts or len(weight.scale) != len(weight.qdata):  # Only the wrapper knows which experts share a scale.
+        return _project_by_expert(x, weight, offsets)
+    static = [scale.expand(len(weight.qdata), -1) for scale in _traced_static_scales([weight], texts)]
+    return ops.grouped_linear(x, static[0] if static else None, weight.qdata, weight.scale, offsets, texts[0])
 
 
 @implements(_project_by_expert)
@@ -96,6 +104,26 @@ def _static_scales(weights: Sequence[Float8Tensor], recipes: Sequence[GemmRecipe
     return [scale for scale in scales if scale is not None]
 
 
+def _traced_static_scales(weights: Sequence[Float8Tensor], texts: Sequence[str]) -> list[Tensor]:
+    scales = [weight.activation_scale for weight, text in zip(weights, texts, strict=True) if unwrapped.is_static(text)]
+    return [scale for scale in scales if scale is not None]
+
+
+def _traced(
+    x: Tensor,
+    weights: Sequence[Float8Tensor],
+    biases: Biases,
+    norm_weight: Tensor | None,
+    kind: PrologueKind | None,
+    eps: float,
+) -> Tensor:
+    if unwrapped.needs_gradient(x, norm_weight, *biases) or not (texts := unwrapped.recipes(x, weights, kind, eps)):
+        return _project(x, weights, biases, norm_weight, kind, eps)
+    if kind is not None and not all(unwrapped.has_cast(text) for text in texts):
+        return _traced(apply_prologue(x, Prologue(kind, eps), norm_weight), weights, biases, None, None, 0.0)
+    return _on_parts(x, weights, biases, norm_weight, _traced_static_scales(weights, texts), texts)
+
+
 @implements(_project)
 def _project_in_graph(
     op: OpOverload,
@@ -107,8 +135,19 @@ def _project_in_graph(
     eps: float,
 ) -> Tensor:
     x, norm_weight, recipes = _prepared(x, weights, norm_weight, kind and Prologue(kind, eps))
-    codes, scales = [weight.qdata for weight in weights], [weight.scale for weight in weights]
     static, texts = _static_scales(weights, recipes), [recipe.to_text() for recipe in recipes]
+    return _on_parts(x, weights, biases, norm_weight, static, texts)
+
+
+def _on_parts(
+    x: Tensor,
+    weights: Sequence[Float8Tensor],
+    biases: Biases,
+    norm_weight: Tensor | None,
+    static: list[Tensor],
+    texts: list[str],
+) -> Tensor:
+    codes, scales = [weight.qdata for weight in weights], [weight.scale for weight in weights]
     # x is not flattened: Inductor would store the flat copy, and sum the residuals again for each later layer.
     if len(weights) == 1:
         return ops.linear(x, static[0] if static else None, codes[0], scales[0], biases[0], norm_weight, texts[0])

@@ -15,13 +15,15 @@ from .._torch import (
     is_traceable_wrapper_subclass_type,
     make_wrapper_subclass,
     never_compile,
+    share_static_address,
     tree_map,
+    unwrap_inputs_quickly,
 )
 from ..core import formats, hardware, numerics
 from ..core.granularity import Granularity, PerRow, grid_for
 from ..core.grid import Axis, Grid
 from ..core.specs import ActivationSpec, Float8MMConfig, MxRule, ScaleRule, check_mx_rule
-from . import dispatch, tracing
+from . import dispatch, tracing, unwrapped
 from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_mx_rule, checked_settings
 
 _PER_ROW = PerRow()
@@ -251,12 +253,31 @@ class Float8Tensor(torch.Tensor):
             return dispatch.run_op(func, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        tracing.refuse_written_view(self.qdata)
-        with DisableTorchFunctionSubclass():  # A compiled model flattens each weight on every call.
+        if type(self.qdata) is not torch.Tensor:
+            tracing.refuse_written_view(self.qdata)
+        return self._flattened
+
+    @functools.cached_property  # torch's guards flatten each weight twice before every compiled call.
+    def _flattened(self) -> tuple[list[str], tuple[Any, ...]]:
+        share_static_address(self, self._inner_tensors)  # Dynamo flattens a tensor just before it meets the parts.
+        with DisableTorchFunctionSubclass():
             metadata = self._grid, self.dtype, self.activation, self.mm_config, self.mx_rule
         if self.activation_scale is None:
             return ["qdata", "scale"], metadata
         return ["qdata", "scale", "activation_scale"], (*metadata, self._activation_grid)
+
+    @functools.cached_property
+    def _signature(self) -> str:
+        """This names the settings for Dynamo. It is empty for a tensor that a graph computes, which is no input."""
+        if type(self.qdata) is not torch.Tensor:
+            return ""
+        settings = unwrapped.Settings(self._grid, self.activation, self.mm_config, self._activation_grid)
+        return unwrapped.signature(settings)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        for cached in _CACHED:
+            self.__dict__.pop(cached, None)
 
     @staticmethod
     def __tensor_unflatten__(
@@ -284,7 +305,7 @@ class Float8Tensor(torch.Tensor):
     def _attributes(self) -> dict[str, Any]:
         """Others may have set attributes on this object, such as nn.Parameter's mark."""
         self._clear_non_serializable_cached_data()
-        return {name: value for name, value in self.__dict__.items() if name not in FIELDS}
+        return {name: value for name, value in self.__dict__.items() if name not in FIELDS + _CACHED}
 
     def data_ptr(self) -> int:
         # accelerate tells tied weights apart by it. Anyone else would go on to read codes as dense numbers.
@@ -299,7 +320,9 @@ class Float8Tensor(torch.Tensor):
 
 
 FIELDS = tuple(Float8Tensor.__annotations__)
+_CACHED = ("_flattened", "_signature")
 never_compile(Float8Tensor.__torch_function__, Float8Tensor.__torch_dispatch__)
+unwrap_inputs_quickly(Float8Tensor)
 
 
 def fresh(
@@ -347,10 +370,11 @@ def wrap(
         dtype=dtype,
         device=qdata.device,
     )
-    tensor.qdata, tensor.scale, tensor._grid = qdata, scale, grid
-    tensor.activation, tensor.mm_config = _interned(activation, mm_config)
-    tensor.activation_scale, tensor._activation_grid = static or (None, None)
-    tensor.mx_rule = checked_mx_rule(mx_rule, scale, activation)
+    fields = tensor.__dict__  # Nothing is cached yet, so `__setattr__` would only add time.
+    fields["qdata"], fields["scale"], fields["_grid"] = qdata, scale, grid
+    fields["activation"], fields["mm_config"] = _interned(activation, mm_config)
+    fields["activation_scale"], fields["_activation_grid"] = static or (None, None)
+    fields["mx_rule"] = checked_mx_rule(mx_rule, scale, activation)
     return tensor
 
 

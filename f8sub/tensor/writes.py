@@ -6,7 +6,7 @@ import torch
 
 from .._torch import is_alias_of, name_e8m0_for_inductor
 from ..core.formats import DENSE_DTYPES
-from . import static_scales
+from . import static_scales, unwrapped
 from .dispatch import aten, implements, unsupported
 from .fitting import fit
 from .float8_tensor import Float8Tensor
@@ -45,6 +45,7 @@ def _write(target: Float8Tensor, source: torch.Tensor, non_blocking: bool = Fals
     source = source.expand(target.shape)
     if target.numel() == 0:
         return target
+    unwrapped.note_write(target.qdata)
     if target.mx_rule and type(target.scale) is not torch.Tensor:
         name_e8m0_for_inductor()
     codes, scale = fit(target, source)
