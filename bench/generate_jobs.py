@@ -83,7 +83,8 @@ def shared_figures(seconds):
     yield "A token at batch 1", token_ms(seconds, 1)
     yield "A token at batch 32", token_ms(seconds, 32)
     yield "First token after 4096", best_ms(seconds, 1, 4096, 1, rounds=6)
-    yield "A token after 8192", token_ms(seconds, 1, 8192)
+    yield "A token after 8192", token_ms(seconds, 1, 8192, rounds=2)
+    yield "A call of 32 tokens, a token", best_ms(seconds, 1, PROMPT, 32, rounds=5) / 32
 
 
 def f8sub_fused(name):
@@ -97,7 +98,6 @@ def f8sub_fused(name):
     seconds, weights = functools.partial(call_seconds, model), torch.cuda.memory_allocated()
     yield "First call, s", seconds(1, PROMPT, 32)
     yield from shared_figures(seconds)
-    yield "A call of 32 tokens, a token", best_ms(seconds, 1, PROMPT, 32) / 32
     yield "A token with top-p", token_ms(seconds, 1, do_sample=True, top_p=0.9)
     yield "A token with top-p and no top-k", token_ms(seconds, 1, do_sample=True, top_p=0.9, top_k=0)
     yield "First token after a new length near 4096", 1e3 * min(seconds(1, 4096 - less, 1) for less in (3, 5, 7))

@@ -36,6 +36,7 @@ def _optional(name: str, stand_in: Found) -> Found:
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 assert_async = torch._assert_async
 disable_current_modes = _disable_current_modes
+flash_attention = torch._scaled_dot_product_flash_attention
 fused_sdp_choice = torch._fused_sdp_choice
 functionalize_unsafe_set = torch._functionalize_unsafe_set
 global_hooks = torch.nn.modules.module._global_forward_hooks
@@ -188,7 +189,9 @@ def unwrap_inputs_quickly(wrapper: type[torch.Tensor]) -> None:
         return
     unwrap_slowly = getattr(callers, name)
 
-    def unwrap(inputs: list[object], *, subclass_metas: Sequence[object] | None = None, **options: bool) -> list[object]:
+    def unwrap(
+        inputs: list[object], *, subclass_metas: Sequence[object] | None = None, **options: bool
+    ) -> list[object]:
         if subclass_metas is None or wrapper not in map(type, inputs):
             return unwrap_slowly(inputs, subclass_metas=subclass_metas, **options)
         flat: list[object] = []

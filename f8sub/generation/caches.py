@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 _SHORTEST_SPAN = 256  # Each span copies the cache, which so many steps make up for.
 
 
+class Prompt(NamedTuple):
+    """Keys and values of which the cache knows nothing yet, in slots with room for the first span."""
+
+    tokens: int
+    slots: list[Slots]
+
+
 class _Room(NamedTuple):
     slots: Slots
     origin: int  # The token that lies in the first slot.
@@ -27,15 +34,17 @@ class Spans:
     Telling a layer allocates nothing and may be repeated, so `finish` makes the layers agree after an error anywhere.
     """
 
-    def __init__(self, cache: "Cache", model: Model, mask: Tensor | None, batch: int, most_steps: int) -> None:
+    def __init__(
+        self, cache: "Cache", model: Model, mask: Tensor | None, batch: int, most_steps: int, prompt: Prompt | None
+    ) -> None:
         self._layers, self._windows = cache.layers, [layer.settings.window for layer in model.layers]
-        self._batch, self._prompt = batch, int(cache.get_seq_length())
+        self._batch, self._prompt = batch, prompt.tokens if prompt else int(cache.get_seq_length())
         limits = [_limit(layer, window) for layer, window in zip(self._layers, self._windows, strict=True)]
         self._limit = min(filter(None, limits), default=None)
         self._end = min(self._prompt + most_steps, self._limit or self._prompt + most_steps)
         self._length = self._prompt  # It counts each step that has begun.
-        self._rooms: dict[int, _Room] = {}
-        self._slots: list[Slots] = []
+        self._slots = prompt.slots if prompt else []
+        self._rooms = {index: _Room(slots, 0) for index, slots in enumerate(self._slots)}
         self._tables: list[Tensor] = []  # One for each step that is left in this span, from the last.
         mask = None if mask is None else (mask[:, : self._prompt] != 0).expand(batch, -1).int().contiguous()
         self.memory = Memory(self._slots, mask)
@@ -70,18 +79,23 @@ class Spans:
 
     def _begin_span(self) -> None:
         length = self._length
-        steps = max(1, min(self._end - length, max(_SHORTEST_SPAN, length // 16)))
-        self._slots.clear()
-        for index, layer in enumerate(self._layers):  # One at a time, so that only one layer is ever held twice.
-            if index in self._rooms:
-                _tell(layer, self._rooms[index], length, length)
-            self._rooms[index] = room = _reserve(layer, length, steps, self._windows[index])
-            self._slots.append(room.slots)
+        steps = span_length(length, self._end - length)
+        if length > self._prompt or not self._rooms:
+            self._slots.clear()
+            for index, layer in enumerate(self._layers):  # One at a time, so that only one layer is ever held twice.
+                if index in self._rooms:
+                    _tell(layer, self._rooms[index], length, length)
+                self._rooms[index] = room = _reserve(layer, length, steps, self._windows[index])
+                self._slots.append(room.slots)
         addresses = (slots.address(origin) for slots, origin in self._rooms.values())
         tables = torch.tensor([step_header(length, self._batch, self.memory.mask), *addresses], device="cpu")
         tables = tables.repeat(steps, 1, 1)
         tables[:, 0, 0] += torch.arange(steps, device="cpu")
         self._tables = list(tables.to(self._slots[0].keys.device, non_blocking=True).unbind())[::-1]
+
+
+def span_length(cached: int, most_steps: int) -> int:
+    return max(1, min(most_steps, max(_SHORTEST_SPAN, cached // 16)))
 
 
 def _limit(layer: "CacheLayerMixin", window: int | None) -> int | None:
@@ -122,6 +136,8 @@ def _tell(layer: "CacheLayerMixin", room: _Room, length: int, written: int) -> N
         layer.count_steps(length, written)
         return
     keys, values, end = room.slots.keys, room.slots.values, length - room.origin
+    if not layer.is_initialized:
+        layer.lazy_initialization(keys, values)
     if layer.is_compileable:
         held = min(end, layer.max_cache_len)
         for own, states in (layer.keys, keys), (layer.values, values):

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from . import graphs
+from . import graphs, prompt
 from .model import Model
 from .steps import Steps
 
 if TYPE_CHECKING:
-    from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+    from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
     from transformers.generation import BaseStreamer
     from transformers.utils import ModelOutput
 
@@ -28,7 +28,7 @@ class Loop(NamedTuple):
 
     def __call__(
         self,
-        module: nn.Module,
+        module: "PreTrainedModel",
         input_ids: Tensor,
         logits_processor: "LogitsProcessorList",
         stopping_criteria: "StoppingCriteriaList",
@@ -42,9 +42,19 @@ class Loop(NamedTuple):
         cache_name = "cache" if "cache" in model_kwargs else "past_key_values"  # Later releases use the first.
         keeps_cache = self.has_users_cache or config.return_dict_in_generate
         if not keeps_cache and model_kwargs[cache_name].is_compileable:  # A static cache would need a dense mask.
-            model_kwargs[cache_name] = DynamicCache(config=module.config.get_text_config(decoder=True))  # type: ignore[operator, union-attr]
-        steps = Steps(module, self.model, model_kwargs[cache_name], model_kwargs["position_ids"], len(ids))
-        logits, cache = _prefill(module, ids, steps, model_kwargs, cache_name)
+            model_kwargs[cache_name] = DynamicCache(config=module.config.get_text_config(decoder=True))
+        cache, positions, most_steps = (
+            model_kwargs[cache_name],
+            model_kwargs["position_ids"],
+            max_length - ids.shape[1] - 1,
+        )
+        steps = Steps(module, self.model, cache, positions, len(ids))
+        if prompt.is_plain(self.model, ids, cache, model_kwargs):
+            steps.warm_up(ids.shape[1])
+            logits = steps.run_prompt(ids, positions, most_steps)
+        else:
+            logits, cache = _prefill(module, ids, steps, model_kwargs, cache_name)
+            steps.take_over(cache, model_kwargs.get("attention_mask"), most_steps)
 
         all_scores = () if config.return_dict_in_generate and config.output_scores else None
         all_logits = () if config.return_dict_in_generate and config.output_logits else None
@@ -61,8 +71,6 @@ class Loop(NamedTuple):
                     tokens = torch.where(is_running, tokens, padding)
                 ids = torch.cat([ids, tokens[:, None]], -1)
                 chosen = _mark(ids)
-                if ids.shape[1] == input_ids.shape[1] + 1 and ids.shape[1] < max_length:
-                    steps.begin(cache, model_kwargs.get("attention_mask"), max_length - ids.shape[1])
                 if is_ahead := steps.runs_ahead and ids.shape[1] < max_length:
                     logits = steps.run(tokens)
                 with _after(chosen):
@@ -83,17 +91,17 @@ class Loop(NamedTuple):
 
 
 def _prefill(
-    module: nn.Module, ids: Tensor, steps: Steps, model_kwargs: dict[str, Any], cache_name: str
-) -> tuple[Tensor, Any]:
+    module: "PreTrainedModel", ids: Tensor, steps: Steps, model_kwargs: dict[str, Any], cache_name: str
+) -> tuple[Tensor, "Cache"]:
     """Run the model's own forward on what the cache does not hold yet."""
     embeddings, mask = model_kwargs.get("inputs_embeds"), model_kwargs.get("attention_mask")
     given = ids.shape[1] if embeddings is None else embeddings.shape[1]
     known = (model_kwargs["position_ids"] if mask is None else mask).shape[-1]
     new = given - int(model_kwargs[cache_name].get_seq_length()) if embeddings is not None or known == given else None
-    steps.compile_ahead(torch.Size([len(ids), max(new or given, 1)]))
+    steps.warm_up(max(new or given, 1))
     inputs = module.prepare_inputs_for_generation(
         ids, next_sequence_length=new, is_first_iteration=True, **model_kwargs
-    )  # type: ignore[operator]
+    )
     outputs = module(**inputs, return_dict=True)
     return outputs.logits[:, -1].to(torch.float32, copy=True), outputs[cache_name]
 

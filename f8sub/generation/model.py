@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._torch import DisableTorchFunctionSubclass
 from ..kernels.attention.operands import StepSettings
 from ..models import families, reading
 from ..models.fused import FusedLayer, read_layer
@@ -40,10 +41,16 @@ class Model(NamedTuple):
     head: decoder.Linears
     soft_cap: float | None
     divisor: float | None
+    is_text_only: bool  # Whether the model's forward is this and no more, for a prompt too.
 
 
 def read_model(model: "PreTrainedModel") -> Model:
     """Raise `Unfusable` unless a step may skip the calls of all the model's modules."""
+    with torch.no_grad(), DisableTorchFunctionSubclass():  # Each weight's dtype and shape would pass through Python.
+        return _read_model(model)
+
+
+def _read_model(model: "PreTrainedModel") -> Model:
     head_row = reading.known(families.HEADS, model, "the model")
     stack = model.get_decoder()
     stack_row = reading.known(families.STACKS, stack, "its decoder")
@@ -73,6 +80,7 @@ def read_model(model: "PreTrainedModel") -> Model:
         reading.read_norm(stack, "norm", x.dtype),
         head,
         *(getattr(model.config, name) if name else None for name in (head_row.soft_cap, head_row.divisor)),
+        is_text_only=stack is model.model and not stack_row.has_three_axes,
     )
 
 
@@ -115,7 +123,7 @@ def _read_layer(module: nn.Module, x: Tensor, index: int, window: int | None, ro
         raise Unfusable("the layer is not fused; call fuse_(model)")
     if module.training and module.gradient_checkpointing:
         raise Unfusable("gradient checkpointing keeps no cache; call model.eval()")
-    layer_row, attention = read_layer(module, x), module.get_submodule("self_attn")
+    layer_row, attention = read_layer(module, x), reading.child(module, "self_attn")
     row = reading.known(families.ATTENTIONS, attention, "self_attn")
     state = vars(attention)
     qkv = reading.read_linears(attention, row.projections, x.dtype)
@@ -133,7 +141,7 @@ def _read_layer(module: nn.Module, x: Tensor, index: int, window: int | None, ro
         row.scales_queries,
         static_qkv_quantizers(attention) if state["_forward_pre_hooks"] else {},
         reading.read_stream(module, layer_row, layer_row.mlp_norms, x.dtype),
-        reading.read_feed_forward(module.get_submodule("mlp"), x.dtype),
+        reading.read_feed_forward(reading.child(module, "mlp"), x.dtype),
     )
 
 

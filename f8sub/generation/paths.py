@@ -82,8 +82,7 @@ def add_fast_loop_(model: nn.Module) -> str | None:
     if not callable(getattr(model, "generate", None)):
         return None
     try:
-        with torch.no_grad():
-            read_model(_served(model))
+        read_model(_served(model))
     except Unfusable as reason:
         return str(GeneratePath("transformers", reason=str(reason)))
     return "f8sub's loop"
@@ -144,8 +143,7 @@ class _Call:
         ):
             raise Unfusable("its arguments are not those of an ordinary call")
         self._check_settings()
-        with torch.no_grad():
-            model = read_model(self._model)
+        model = read_model(self._model)
         for name in _SKIPPED_METHODS:
             if hasattr(self._model, name) and not is_from_transformers(getattr(self._model, name)):
                 raise Unfusable(f"{name} was replaced")

@@ -1,11 +1,11 @@
 """The steps of one call of `generate`, each replayed from a CUDA graph where it can be."""
 
 import functools
-import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import kernels
 from ..core import hardware
@@ -16,16 +16,16 @@ from ..ops.static_scale import observer
 from ..tensor import Float8Tensor
 from . import graphs
 from .angles import Angles
-from .caches import Spans
+from .caches import Prompt, Spans, span_length
 from .model import Model, fingerprint
-from .step import compile_ahead, run_step
+from .prompt import run_prompt
+from .step import run_step
+from .warm_up import warm_up
 
 if TYPE_CHECKING:
-    from transformers import Cache
+    from transformers import Cache, PreTrainedModel
 
 _STEP_KERNELS = "attend_step", "combine"
-# For each model, the kinds of call whose kernels have been compiled ahead.
-_compiled: weakref.WeakKeyDictionary[nn.Module, set[tuple[int, torch.dtype]]] = weakref.WeakKeyDictionary()
 
 
 def stored_dtype(model: Model, cache: object) -> torch.dtype:
@@ -55,51 +55,64 @@ def why_no_graphs(model: Model, batch: int, stored: torch.dtype) -> str | None:
 
 
 class Steps:
-    def __init__(self, module: nn.Module, model: Model, cache: object, positions: Tensor, batch: int) -> None:
-        self._module, self._model, self._batch = module, model, batch
+    def __init__(self, module: "PreTrainedModel", model: Model, cache: "Cache", positions: Tensor, batch: int) -> None:
+        self._module, self._model, self._cache, self._batch = module, model, cache, batch
         self._device, self._stored = model.norm.weight.device, stored_dtype(model, cache)
-        self._angles = Angles(module.get_decoder(), model, positions[..., -1:].to(self._device))  # type: ignore[operator]
-        self.uses_graphs = why_no_graphs(model, batch, self._stored) is None
-        self._padded = (graphs.padded_batch(batch) or batch) if self.uses_graphs else batch
+        self._angles = Angles(module.get_decoder(), model, positions[..., -1:].to(self._device))
+        self._uses_graphs = why_no_graphs(model, batch, self._stored) is None
+        self._padded = (graphs.padded_batch(batch) or batch) if self._uses_graphs else batch
         self._spans: Spans | None = None
-
-    def compile_ahead(self, prompt: torch.Size) -> None:
-        kinds = _compiled.setdefault(self._module, set())
-        if self.uses_graphs and not kernels.FAILURES and (self._padded, self._stored) not in kinds:
-            compile_ahead(self._model, self._angles, prompt, self._padded, self._stored)
-            kinds.add((self._padded, self._stored))
-
-    def begin(self, cache: "Cache", mask: Tensor | None, most_steps: int) -> None:
-        """Take over a cache that holds the prompt."""
-        self._spans = Spans(
-            cache, self._model, None if mask is None else mask.to(self._device), self._batch, most_steps
-        )
-        self._rows = torch.arange(self._padded, device=self._device).clamp(max=self._batch - 1)
-        self._rotations = self._angles.steps(self._rows)
-        self._step = functools.partial(run_step, self._model, self._spans.memory, self._angles)
-        self._graphs = None
+        self._graphs: graphs.Graphs | None = None
         self._held: list[Tensor] = []  # No weight may be freed while a graph can still read it.
-        self.uses_graphs &= not kernels.has_failed(*_STEP_KERNELS)
-        if self.uses_graphs:
-            self._graphs = graphs.graphs_of(self._module, fingerprint(self._model, self._held))
+
+    def warm_up(self, tokens: int) -> None:
+        if self._uses_graphs:
+            prompt = torch.Size([self._batch, tokens])
+            warm_up(self._module, self._model, self._angles, prompt, self._padded, self._stored)
+
+    def run_prompt(self, ids: Tensor, positions: Tensor, most_steps: int) -> Tensor:
+        """Take over an empty cache, and give the float32 logits that follow a plain prompt."""
+        tokens, rotations = ids.shape[1], self._angles.of_prompt(positions, self._batch)
+        capacity = tokens + span_length(tokens, most_steps)
+        logits, slots = run_prompt(self._model, ids.to(self._device), rotations, capacity, self._uses_graphs)
+        self._spans = Spans(self._cache, self._model, None, self._batch, most_steps, Prompt(tokens, slots))
+        return logits.float()
+
+    def take_over(self, cache: "Cache", mask: Tensor | None, most_steps: int) -> None:
+        """The model's own forward has put the prompt into the cache."""
+        mask = None if mask is None else mask.to(self._device)
+        self._spans = Spans(cache, self._model, mask, self._batch, most_steps, None)
 
     @property
     def runs_ahead(self) -> bool:
         """Whether to launch a step that may be in vain. Without a graph it would cost the host's time."""
-        return self.uses_graphs and self._spans is not None and self._spans.has_room
+        return self._uses_graphs and self._spans is not None and self._spans.has_room
+
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        return torch.arange(self._padded, device=self._device).clamp(max=self._batch - 1)
+
+    @functools.cached_property
+    def _rotations(self) -> Iterator[Tensor]:
+        return self._angles.steps(self._rows)
 
     def run(self, tokens: Tensor) -> Tensor:
         """Append a token for each sequence, and give the float32 logits that follow."""
         if self._spans is None:
             raise RuntimeError("No cache has been taken over")
-        tokens = tokens.to(self._device)
-        inputs = tokens if self._padded == self._batch else tokens[self._rows], next(self._rotations)
-        table = self._spans.next_table()
+        tokens, step = (
+            tokens.to(self._device),
+            functools.partial(run_step, self._model, self._spans.memory, self._angles),
+        )
+        tokens = tokens if self._padded == self._batch else tokens[self._rows]
+        inputs = tokens, next(self._rotations), self._spans.next_table()
+        if self._graphs is None and self._uses_graphs and not kernels.has_failed(*_STEP_KERNELS):
+            self._graphs = graphs.graphs_of(self._module, fingerprint(self._model, self._held))
         if self._graphs is None:
-            return self._step(*inputs, table)[: self._batch].float()
-        return self._graphs.run((self._padded, self._stored), self._step, (*inputs, table), self._batch)
+            return step(*inputs)[: self._batch].float()
+        return self._graphs.run((self._padded, self._stored), step, inputs, self._batch)
 
     def finish(self, accepted: int) -> None:
-        """Leave the cache with the tokens of the first `accepted` steps."""
+        """Leave the cache with the tokens of the prompt, and of the first `accepted` steps."""
         if self._spans is not None:
-            self._spans.finish(accepted)
+            self._spans.finish(max(accepted, 0))

@@ -12,7 +12,7 @@ from ..kernels.attention.operands import RotaryInputs
 from ..nn import decoder, joint
 from ..nn.fused import FusedLinear, Projected
 from ..nn.quantizer import bind_cache_scales
-from ..ops.attention.rotary import split_and_rotate
+from ..ops.attention.rotary import ROTATE, split_heads
 from . import families, grouped_attention, reading
 from .reading import Unfusable
 from .subclasses import Mixin
@@ -169,7 +169,7 @@ def _attend(
     inputs = RotaryInputs(
         cos, sin, factor if factor is None else factor.to(qkv.dtype), usual.query_weight, usual.key_weight
     )
-    query, key, value = split_and_rotate(qkv, usual.heads, inputs)
+    query, key, value = split_heads(ROTATE(usual.heads, qkv.contiguous(), inputs, None), usual.heads)
     if (cache := _cache_in(options)) is not None:
         if attention._forward_pre_hooks:
             (cache,), _ = bind_cache_scales(attention, (cache,), {})

@@ -229,7 +229,7 @@ def read_mlp(mlp: nn.Module, row: families.Mlp, dtype: torch.dtype) -> decoder.M
 def read_experts(experts: nn.Module, has_usual_gate: bool, dtype: torch.dtype) -> decoder.Experts:
     names = "gate_up_proj", "down_proj"
     weights = [parameter(experts, name, name, dtype) for name in names]
-    weights = [weight.mT for weight in weights] if experts.is_transposed else weights
+    weights = [weight.transpose(1, 2) for weight in weights] if experts.is_transposed else weights
     if not are_float8(weights):
         raise Unfusable("the experts are not quantized")
     gate = _read_gate(experts, "act_fn") if has_usual_gate else cast(decoder.Gate, experts._apply_gate)

@@ -63,7 +63,7 @@ class Mixture(NamedTuple):
 def attention_block(
     x: Tensor, stream: Residual, qkv: Linears, attend: Callable[[Tensor], Tensor], o: Linears
 ) -> Tensor:
-    return _add_projection(x, stream, attend(project(x, qkv, *stream.before or ())), o)
+    return add_projection(x, stream, attend(project(x, qkv, *stream.before or ())), o)
 
 
 def mlp_block(x: Tensor, stream: Residual, mlp: Mlp | Mixture) -> Tensor:
@@ -74,7 +74,7 @@ def mlp_block(x: Tensor, stream: Residual, mlp: Mlp | Mixture) -> Tensor:
             return run_experts(rows, mlp.experts, choices, weights, x.flatten(0, -2).contiguous()).view(x.shape)
         return add(x, stream, run_experts(rows, mlp.experts, choices, weights).view(x.shape))
     hidden, prologue = _gated(project(x, mlp.gate_up, *stream.before or ()), mlp.gate)
-    return _add_projection(x, stream, hidden, mlp.down, prologue)
+    return add_projection(x, stream, hidden, mlp.down, prologue)
 
 
 def run_mlp(x: Tensor, mlp: Mlp) -> Tensor:
@@ -120,7 +120,7 @@ def project(
     return joint.added(residual, outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1), factor)
 
 
-def _add_projection(
+def add_projection(
     x: Tensor, stream: Residual, hidden: Tensor, last: Linears, prologue: Prologue | None = None
 ) -> Tensor:
     if stream.after is None:

@@ -6,8 +6,9 @@ from torch import nn
 from ..core import numerics
 from ..core.specs import Prologue
 from .fused import FusedLinear, Site
+from .parent import WeakModule
 
-__all__ = ["DirectLinear", "FusedLinear", "FusedMLP", "FusedRMSNorm", "GroupingConfig", "Site"]
+__all__ = ["DirectLinear", "FusedLinear", "FusedMLP", "FusedRMSNorm", "GroupingConfig", "Site", "WeakModule"]
 
 DirectLinear = nn.Linear
 

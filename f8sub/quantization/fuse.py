@@ -127,11 +127,11 @@ class _Fuser:
 
     def _mlp_norms(self, layer: nn.Module, row: families.Layer, prefix: str) -> None:
         """The `mlp` itself is visited later, since it is fused in any layer."""
-        try:
-            block = reading.read_feed_forward(layer.get_submodule("mlp"), dtype := _dtype_of(layer))
-        except Unfusable:
+        mlp, dtype = layer.get_submodule("mlp"), _dtype_of(layer)
+        if reading.row_of(families.MLPS, mlp) is None and reading.row_of(families.MIXTURES, mlp) is None:
             return
         try:
+            block = reading.read_feed_forward(mlp, dtype)
             reading.read_stream(layer, row, row.mlp_norms, dtype)
         except Unfusable as reason:
             self.skipped[prefix + (row.mlp_norms[0] or row.mlp_norms[1] or "")] = str(reason)

@@ -44,7 +44,7 @@ def loop_device(request):
 def as_a_gpu(monkeypatch):
     """The batch is padded and each step runs ahead, as they do for CUDA graphs."""
     monkeypatch.setattr(steps, "why_no_graphs", lambda *_: None)
-    monkeypatch.setattr(steps.Steps, "compile_ahead", lambda *_: None)
+    monkeypatch.setattr(steps.Steps, "warm_up", lambda *_: None)
     with without_graphs():
         yield
 

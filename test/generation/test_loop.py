@@ -1,6 +1,7 @@
 """The fast loop gives what transformers' loop gives over the unfused model."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from support import assert_exact, linear_through_float32, mean_kl
 import f8sub
 from f8sub import Float8DynamicConfig, Float8SchemeConfig, Float8Spec, PerBlock, PerTensor
 from f8sub.cli import comparison
+from f8sub.generation import prompt
 
 SETTINGS = {
     "greedy": {},
@@ -32,6 +34,16 @@ def test_a_padded_batch(twins, settings):
 @pytest.mark.parametrize("length", [1, 7])
 def test_a_prompt_without_a_mask(twins, length):
     twins.check({"inputs": token_ids(length, twins.device)})
+
+
+@pytest.mark.parametrize("tokens", [5, 9])
+def test_a_plain_prompt_goes_straight_into_the_cache(twins, tokens, short_spans, monkeypatch):
+    """On a GPU, the longer one is padded."""
+    monkeypatch.setattr(prompt, "_LONGEST_FOR_FLASH", 6)
+    monkeypatch.setattr(prompt, "_PADDED_TO", 16)
+    ids = token_ids(tokens, twins.device, batch=3)
+    with mock.patch.object(type(twins.fused), "forward", side_effect=AssertionError):
+        twins.check({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, max_new_tokens=6)
 
 
 def test_no_prompt(twins):

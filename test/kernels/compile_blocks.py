@@ -11,7 +11,7 @@ import torch
 import triton
 from compile_for_target import DescribedDriver, spilled_bytes
 from support import GPUS
-from test_blocks import BF16, E4M3, FP16, FP32, random, rotary_operands, step_cache
+from test_blocks import BF16, E4M3, FP16, FP32, destination, random, rotary_operands, step_cache
 
 from f8sub.core import hardware
 from f8sub.core.specs import Prologue
@@ -40,7 +40,8 @@ def main(card):
     PROLOGUE(Prologue("rms_norm_plus_one", 1e-6), x, x[0], x)
     PROLOGUE(Prologue("gelu_mul"), x, None, None)
     for name in "whole-norm", "interleaved":
-        ROTATE(*rotary_operands(name, 1, 3, BF16, "cpu"))
+        heads, qkv, inputs = rotary_operands(name, 1, 3, BF16, "cpu")
+        ROTATE(heads, qkv, inputs, None if heads.norm else destination(heads, qkv))
     steps = [("llama", BF16, BF16), ("no-rope", BF16, BF16)] + [("head-norm", FP16, E4M3)] * gpu.has_float8
     for name, dtype, stored in steps:
         heads, qkv, inputs = rotary_operands(name, 1, 1, dtype, "cpu")
@@ -50,7 +51,7 @@ def main(card):
                 slots=cache.slots._replace(keys=cache.slots.keys.view(hardware.native_dtype(E4M3, gpu)))
             )
         static = StaticScales(torch.ones(1), torch.ones(2)) if stored == E4M3 else StaticScales()
-        STEP(StepSettings(heads, 0.1, 30.0 if stored == E4M3 else None, None), qkv, inputs, static, cache, x)
+        STEP(StepSettings(heads, 0.1, 30.0 if stored == E4M3 else None, None), qkv, inputs, static, cache)
     weights, choices = experts.CHOOSE(experts.Routing(6, True, FP32), x)
     rows, places, _ = experts.SPREAD(256, x, choices)
     experts.SUM(None, rows, places, weights, x)

@@ -4,13 +4,14 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_exact, relative_error
 
-from f8sub.ops.attention.reference import encoded
 from f8sub.core.specs import Prologue
 from f8sub.kernels.attention.operands import Heads, RotaryInputs, Slots, StaticScales, StepSettings, step_header
 from f8sub.ops import experts, plans
-from f8sub.ops.attention.rotary import ROTATE
+from f8sub.ops.attention.reference import encoded
+from f8sub.ops.attention.rotary import ROTATE, Destination, split_heads
 from f8sub.ops.attention.step import STEP, StepCache
 from f8sub.ops.prologues import PROLOGUE
 
@@ -70,11 +71,23 @@ def rotary_operands(name, batch, tokens, dtype, device):
     return heads, qkv, RotaryInputs(*((cos, sin) if rotated else (None, None)), factor, *weights)
 
 
+def destination(heads, qkv):
+    batch, tokens, width = qkv.shape
+    return Destination(
+        qkv.new_zeros(batch, tokens + 2, width), *qkv.new_zeros(2, batch, heads.keys, tokens + 4, heads.size)
+    )
+
+
 @pytest.mark.parametrize("name", HEADS)
 def test_norms_and_rope(name, device):
     heads, qkv, inputs = rotary_operands(name, 2, 3, BF16, device)
-    actual, expected = by_kernel(ROTATE, heads, qkv, inputs), ROTATE.reference(heads, qkv, inputs)
+    actual, expected = by_kernel(ROTATE, heads, qkv, inputs, None), ROTATE.reference(heads, qkv, inputs, None)
     assert relative_error(actual, expected) < ROUNDING[BF16] / 8
+
+    into = destination(heads, qkv)
+    assert by_kernel(ROTATE, heads, qkv, inputs, into) is into.out
+    assert_exact(into.out, F.pad(actual, (0, 0, 0, 2)))
+    assert_exact(list(into[1:]), [F.pad(part, (0, 0, 0, 4)) for part in split_heads(actual, heads)[1:]])
 
 
 def step_cache(heads, batch, capacity, length, origin, stored, mask, device):
@@ -127,10 +140,9 @@ def test_a_decoding_step(case, is_masked, device):
     for _ in range(2):
         torch.manual_seed(1)
         caches.append(step_cache(heads, batch, capacity, length, origin, stored, mask, device))
-    upcoming = torch.empty(1 << 20, dtype=torch.uint8, device=device)
 
-    actual = by_kernel(STEP, settings, qkv, inputs, static, caches[0], upcoming)
-    expected = STEP.reference(settings, qkv, inputs, static, caches[1], None)
+    actual = by_kernel(STEP, settings, qkv, inputs, static, caches[0])
+    expected = STEP.reference(settings, qkv, inputs, static, caches[1])
     assert relative_error(actual, expected) < 2 * ROUNDING[BF16 if stored == E4M3 else dtype]
     assert_exact(actual[batch:], actual[batch - 1].expand_as(actual[batch:]))
     slot = (length - origin) % capacity

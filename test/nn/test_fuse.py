@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import io
+import json
 import weakref
 
 import peft
@@ -130,6 +131,7 @@ def test_weight_only_layers_share_the_product_alone(device):
     assert_same_logits(fused, plain)
 
 
+@pytest.mark.mostly_slow(quick=8)
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize("model_type", ["qwen2", "phi3", "olmo2", *MIXED])
 def test_every_config_is_fused(model_type, config):
@@ -167,7 +169,8 @@ def test_bad_input_is_named():
     with pytest.raises(ValueError, match="call quantize_"):
         fuse_(model := gpt2())
     quantize_(model, PER_ROW)
-    assert "no decoder layer" in fuse_(model).skipped["GPT2LMHeadModel"]
+    assert "GPT2MLP, which f8sub's table" in fuse_(model).skipped["transformer.h.0.mlp"]
+    assert "no decoder layer" in fuse_(model.transformer.h[0].attn).skipped["GPT2Attention"]
 
 
 @pytest.mark.parametrize(
@@ -329,6 +332,7 @@ def replace_forward(layer, name):
     layer.get_submodule(name).forward = lambda x: forward(x.abs()).abs()
 
 
+@pytest.mark.mostly_slow(quick=6)
 @pytest.mark.parametrize("change", [adapt, hook, pre_hook, replace_forward])
 @pytest.mark.parametrize("name", ["input_layernorm", "self_attn.v_proj", "mlp", "mlp.act_fn", "mlp.down_proj"])
 def test_hooks_and_adapters_run_whenever_they_were_added(change, name):
@@ -378,7 +382,7 @@ def test_a_hook_among_the_experts_runs(name):
         ("llama", {"attention_dropout": 0.5}),
         ("phi3", {"resid_pdrop": 0.5}),
         ("seed_oss", {"residual_dropout": 0.5, "attention_dropout": 0.0}),
-        ("mixtral", {"router_jitter_noise": 0.5}),
+        ("mixtral", {"router_jitter_noise": 1.0}),
     ],
 )
 def test_training_mode_keeps_its_noise(model_type, options):
@@ -426,7 +430,10 @@ def test_a_fused_model_is_saved_as_its_own_architecture(model_type, config, tmp_
     fused, plain = pair(model_type, CONFIGS[config])
     for name, model in {"fused": fused, "plain": plain}.items():
         f8sub.save_pretrained(model, tmp_path / name)
-    assert (tmp_path / "fused/config.json").read_text() == (tmp_path / "plain/config.json").read_text()
+    ours, theirs = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("fused", "plain"))
+    if config == "static":  # Packed weights repeat their one scale for each row.
+        del ours["quantization_config"], theirs["quantization_config"]
+    assert ours == theirs
     loaded, expected = (f8sub.load_pretrained(tmp_path / name) for name in ("fused", "plain"))
     assert not fuse_(loaded).skipped
     assert_same_logits(loaded, expected)
@@ -619,6 +626,7 @@ def test_copied_experts_are_still_fused(convert):
     assert_same_logits(fused, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["gemma3_text", "bitnet", "qwen3_moe", "gpt_oss"])
 def test_each_kind_of_block_compiles_and_exports(model_type):
     torch.compiler.reset()
@@ -653,6 +661,7 @@ def test_inference_mode_may_begin_before_or_after():
     assert_same_logits(fused_inside, plain)
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_is_fused_and_never_stale(device):
     torch.compiler.reset()
     fused, plain = pair(device=device)

@@ -97,29 +97,50 @@ def rotated_heads(
     return values
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "room", "capacity"])
 def rotate(
-    qkv: tl.tensor, inputs: RotaryInputs, out: tl.tensor, rotary: Rotary, DEPENDENT_LAUNCH: tl.constexpr
+    qkv: tl.tensor,
+    inputs: RotaryInputs,
+    out: tl.tensor,
+    keys: tl.tensor | None,
+    values: tl.tensor | None,
+    tokens: tl.tensor,
+    room: tl.tensor,
+    capacity: tl.tensor,
+    rotary: Rotary,
+    DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """`out` has a token's queries and then its keys."""
+    """`out` is like `qkv`, with `room` tokens in each sequence. An empty cache may get the keys and values too."""
     QUERY_PARTS: tl.constexpr = (rotary.queries + _ROWS - 1) // _ROWS
     PARTS: tl.constexpr = QUERY_PARTS + (rotary.keys + _ROWS - 1) // _ROWS
+    WIDTH: tl.constexpr = (rotary.queries + 2 * rotary.keys) * rotary.size
     await_inputs(DEPENDENT_LAUNCH)
     token, part = (tl.program_id(0) // PARTS).to(tl.int64), tl.program_id(0) % PARTS
+    sequence, position = tl.program_id(0) // PARTS // tokens, tl.program_id(0) // PARTS % tokens
     element = tl.arange(0, rotary.width)[None, :]
-    out += token * ((rotary.queries + rotary.keys) * rotary.size)
+    out += (sequence.to(tl.int64) * room + position) * WIDTH
     if part < QUERY_PARTS:
         head = part * _ROWS + tl.arange(0, _ROWS)[:, None]
-        values = rotated_heads(qkv, token, head, head < rotary.queries, inputs, rotary, True)
-        tl.store(out + head * rotary.size + element, values, (head < rotary.queries) & (element < rotary.size))
+        query = rotated_heads(qkv, token, head, head < rotary.queries, inputs, rotary, True)
+        tl.store(out + head * rotary.size + element, query, (head < rotary.queries) & (element < rotary.size))
     else:
         head = (part - QUERY_PARTS) * _ROWS + tl.arange(0, _ROWS)[:, None]
-        values = rotated_heads(qkv, token, head, head < rotary.keys, inputs, rotary, False)
-        place = (rotary.queries + head) * rotary.size + element
-        tl.store(out + place, values, (head < rotary.keys) & (element < rotary.size))
+        inside = (head < rotary.keys) & (element < rotary.size)
+        key_place = (rotary.queries + head) * rotary.size + element
+        value = tl.load(qkv + token * WIDTH + key_place + rotary.keys * rotary.size, inside)
+        key = rotated_heads(qkv, token, head, head < rotary.keys, inputs, rotary, False)
+        tl.store(out + key_place, key, inside)
+        tl.store(out + key_place + rotary.keys * rotary.size, value, inside)
+        if keys is not None:
+            slot = (sequence.to(tl.int64) * rotary.keys + head) * capacity + position
+            tl.store(keys + slot * rotary.size + element, key, inside)
+            tl.store(values + slot * rotary.size + element, value, inside)
 
 
-def plan_rotate(tokens: int, heads: Heads, inputs: RotaryInputs, gpu: Gpu | None) -> Launch:
-    """A launch that takes (contiguous qkv, inputs, contiguous out)."""
-    parts = triton.cdiv(heads.queries, _ROWS.value) + triton.cdiv(heads.keys, _ROWS.value)
-    return Launch(rotate, tokens * parts, gpu, warps=2, rotary=rotary_of(heads, inputs))
+def plan_rotate(
+    batch: int, tokens: int, room: int, capacity: int, heads: Heads, inputs: RotaryInputs, gpu: Gpu | None
+) -> Launch:
+    """A launch that takes (qkv, inputs, out, keys, values), of which all but the inputs are contiguous."""
+    programs = batch * tokens * (triton.cdiv(heads.queries, _ROWS.value) + triton.cdiv(heads.keys, _ROWS.value))
+    rotary = rotary_of(heads, inputs)
+    return Launch(rotate, programs, gpu, warps=2, tokens=tokens, room=room, capacity=capacity, rotary=rotary)

@@ -73,12 +73,10 @@ def attend_step(
     static: StaticScales,
     header: tl.tensor,
     address: tl.tensor,
-    upcoming: tl.tensor | None,
     out: tl.tensor,
     splits: tl.tensor,
     window: tl.tensor,
     warmed_keys: tl.tensor,
-    warmed_bytes: tl.tensor,
     rotary: Rotary,
     scores: _Scores,
     rule: Rule,
@@ -120,8 +118,6 @@ def attend_step(
     key = rotated_heads(qkv, sequence, one, one >= 0, inputs, rotary, False)
     value_head = sequence * (rotary.queries + 2 * rotary.keys) + rotary.queries + rotary.keys + one
     value = tl.load(qkv + value_head * SIZE + element, has_element, other=0.0).to(tl.float32)
-    if DEPENDENT_LAUNCH and upcoming is not None:  # Memory would stand idle until the next product starts.
-        prefetch(upcoming + tl.program_id(0).to(tl.int64) * warmed_bytes, warmed_bytes)
 
     slot, appends = (length - origin) % capacity + 0 * one, (split == 0) & (sequence == source)
     if IS_FLOAT8:
@@ -177,25 +173,22 @@ def plan_step(
     inputs: RotaryInputs,
     static: StaticScales,
     stored: torch.dtype,
-    upcoming_bytes: int,
     gpu: Gpu | None,
 ) -> Callable[..., None]:
-    """A launch that takes (contiguous qkv, inputs, static, header, address, the next weight, contiguous out)."""
+    """A launch that takes (contiguous qkv, inputs, static, header, address, contiguous out)."""
     heads, rotary = settings.heads, rotary_of(settings.heads, inputs)
     groups, row_bytes = len(qkv) * heads.keys, rotary.width.value * qkv.element_size()
     tile = tiles.for_step(groups, row_bytes, gpu)
     rows = max(16, triton.next_power_of_2(heads.queries // heads.keys))
     is_by_head = tuple(int(scales is not None and scales.numel() > 1) for scales in static)
-    programs = groups * tile.splits
     attend = Launch(
         attend_step,
-        programs,
+        groups * tile.splits,
         gpu,
         warps=4,
         splits=tile.splits,
         window=settings.window or 2**31 - 1,
         warmed_keys=tile.warmed_keys,
-        warmed_bytes=min(upcoming_bytes, tile.warmed_weight) // (programs * 16) * 16,
         rotary=rotary,
         scores=_Scores(settings.scale, settings.soft_cap or 0.0, tl.constexpr(settings.soft_cap is not None)),
         rule=kernel_rule(ScaleRule(), stored if stored.itemsize == 1 else torch.float8_e4m3fn),

@@ -44,7 +44,6 @@ class StepTile(NamedTuple):
     stages: int
     splits: int
     warmed_keys: int  # Of a split, which go to L2 while the product before ends.
-    warmed_weight: int  # Bytes of the next product's weight, which go to L2 meanwhile.
 
 
 def for_step(groups: int, row_bytes: int, gpu: Gpu | None) -> StepTile:
@@ -53,7 +52,7 @@ def for_step(groups: int, row_bytes: int, gpu: Gpu | None) -> StepTile:
     splits = max(1, min(processors // groups, 32))
     stages = 3 if gpu is None or gpu.shared_memory > 128 << 10 else 2
     warmed_keys = (8 << 20) // (groups * splits * row_bytes)
-    return StepTile(max(16, min(64, (16 << 10) // row_bytes)), stages, splits, warmed_keys, 16 << 20)
+    return StepTile(max(16, min(64, (16 << 10) // row_bytes)), stages, splits, warmed_keys)
 
 
 def padded_rows(rows: int, gpu: Gpu | None) -> int:

@@ -13,7 +13,7 @@ from ...kernels.attention import tiles
 from ...kernels.attention.operands import RotaryInputs, Slots, StaticScales, StepSettings
 from .. import plans
 from . import reference
-from .rotary import rotate_in_torch
+from .rotary import rotate_in_torch, split_heads
 
 
 class StepCache(NamedTuple):
@@ -26,23 +26,12 @@ class StepCache(NamedTuple):
 
 
 def _in_torch(
-    settings: StepSettings,
-    qkv: Tensor,
-    inputs: RotaryInputs,
-    static: StaticScales,
-    cache: StepCache,
-    upcoming: Tensor | None,
+    settings: StepSettings, qkv: Tensor, inputs: RotaryInputs, static: StaticScales, cache: StepCache
 ) -> Tensor:
     """It reads the table on the host, so no CUDA graph can hold it."""
-    heads, slots, (length, batch), origin = (
-        settings.heads,
-        cache.slots,
-        cache.header[:2].tolist(),
-        cache.address[5].item(),
-    )
-    rotated = rotate_in_torch(heads, qkv, inputs)[:batch].transpose(1, 2)
-    query, key = rotated[:, : heads.queries], rotated[:, heads.queries :]
-    value = qkv[:batch, 0].unflatten(1, (-1, 1, heads.size))[:, heads.queries + heads.keys :]
+    heads, slots, origin = settings.heads, cache.slots, cache.address[5].item()
+    length, batch = cache.header[:2].tolist()
+    query, key, value = split_heads(rotate_in_torch(heads, qkv, inputs, None)[:batch], heads)
     tokens = torch.arange(max(0, length + 1 - (settings.window or length + 1)), length + 1, device=qkv.device)
     places, mask = (tokens - origin) % slots.keys.shape[2], None
     if cache.mask is not None:
@@ -82,34 +71,25 @@ def kernel_refusal(head_size: int, dense: Tensor, stored: torch.dtype) -> str | 
 
 
 def _plan(
-    settings: StepSettings,
-    qkv: Tensor,
-    inputs: RotaryInputs,
-    static: StaticScales,
-    cache: StepCache,
-    upcoming: Tensor | None,
+    settings: StepSettings, qkv: Tensor, inputs: RotaryInputs, static: StaticScales, cache: StepCache
 ) -> Callable[..., Tensor]:
     from ...kernels.attention.step import plan_step
 
-    is_one_range = upcoming is not None and upcoming.is_contiguous() and upcoming.data_ptr() % 16 == 0
-    upcoming_bytes = upcoming.nbytes if upcoming is not None and is_one_range else 0
     gpu, heads = hardware.describe(qkv.device), settings.heads
-    launch = plan_step(qkv, settings, inputs, static, cache.slots.keys.dtype, upcoming_bytes, gpu)
+    launch = plan_step(qkv, settings, inputs, static, cache.slots.keys.dtype, gpu)
     new_output = allocator((len(qkv), 1, heads.queries * heads.size), qkv.dtype, qkv.device)
 
-    def run(
-        qkv: Tensor, inputs: RotaryInputs, static: StaticScales, cache: StepCache, upcoming: Tensor | None
-    ) -> Tensor:
-        launch(qkv, inputs, static, cache.header, cache.address, upcoming, out := new_output())
+    def run(qkv: Tensor, inputs: RotaryInputs, static: StaticScales, cache: StepCache) -> Tensor:
+        launch(qkv, inputs, static, cache.header, cache.address, out := new_output())
         return out
 
     return run
 
 
-# It takes contiguous [batch, 1, q + k + v], and last the codes of the next product's weight, which it may prefetch.
+# It takes contiguous [batch, 1, q + k + v].
 STEP = plans.kernel_or_torch(
     "append a token to a cache and attend to it",
     _plan,
     _in_torch,
-    lambda settings, qkv, inputs, static, cache, _: kernel_refusal(settings.heads.size, qkv, cache.slots.keys.dtype),
+    lambda settings, qkv, inputs, static, cache: kernel_refusal(settings.heads.size, qkv, cache.slots.keys.dtype),
 )
