@@ -42,7 +42,7 @@ def test_a_plain_prompt_goes_straight_into_the_cache(twins, tokens, short_spans,
     monkeypatch.setattr(prompt, "_LONGEST_FOR_FLASH", 6)
     monkeypatch.setattr(prompt, "_PADDED_TO", 16)
     ids = token_ids(tokens, twins.device, batch=3)
-    with mock.patch.object(type(twins.fused), "forward", side_effect=AssertionError):
+    with mock.patch.object(type(twins.fused), "forward", autospec=True, side_effect=AssertionError):
         twins.check({"input_ids": ids, "attention_mask": torch.ones_like(ids)}, max_new_tokens=6)
 
 
