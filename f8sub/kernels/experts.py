@@ -139,4 +139,5 @@ def plan_spread(tokens: int, width: int, top_k: int, gpu: Gpu | None) -> Launch:
 
 def plan_sum(tokens: int, width: int, top_k: int, gpu: Gpu | None) -> Launch:
     """A launch that takes (rows, places, weights, residual, out)."""
-    return Launch(sum_experts, tokens * triton.cdiv(width, _COLUMNS.value), gpu, warps=4, width=width, TOP_K=top_k)
+    programs = tokens * triton.cdiv(width, _COLUMNS.value)
+    return Launch(sum_experts, programs, gpu, warps=4, keeps_roundings=True, width=width, TOP_K=top_k)

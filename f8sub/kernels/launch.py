@@ -73,6 +73,9 @@ class Launch:
 
     The leading arguments are tensors, None, or named tuples of those. The first `run` compiles the kernel, and later
     ones go straight to it. They must therefore pass tensors of the same dtypes, device and 16-byte alignment.
+
+    A kernel that adds to a product which it has rounded to 16 bits needs `keeps_roundings`. Otherwise the compiler
+    makes the two into one 16-bit FMA, which skips that rounding.
     """
 
     def __init__(
@@ -84,10 +87,13 @@ class Launch:
         warps: int,
         stages: int = 1,
         registers: int | None = None,
+        keeps_roundings: bool = False,
         views: dict[str, View] | None = None,
         **arguments: Any,
     ) -> None:
         self._options: dict[str, Any] = {"num_warps": warps, "num_stages": stages}
+        if keeps_roundings:
+            self._options["enable_fp_fusion"] = False
         if gpu is not None and gpu.has_dependent_launch:
             self._options |= {"launch_pdl": True, "maxnreg": registers}
         arguments["DEPENDENT_LAUNCH"] = "launch_pdl" in self._options

@@ -218,9 +218,9 @@ def check_devices(tensors: Iterable[object]) -> None:
 
 
 def kernel_refusal(dense: torch.Tensor, *code_dtypes: torch.dtype, only_decodes: bool = False) -> str | None:
-    """Why no Triton kernel can take this dense tensor and codes of these dtypes."""
+    """Why no Triton kernel can take this dense tensor and codes of these dtypes. Without codes, Ampere will do."""
     if (gpu := hardware.describe(dense.device)) is None:
         return "it needs a GPU"
     if dense.dtype == torch.float64 or dense.numel() == 0:
         return "it has no kernels for float64 or empty tensors"
-    return kernels.refusal(gpu, *code_dtypes, only_decodes=only_decodes)
+    return kernels.refusal(gpu, *code_dtypes, only_decodes=only_decodes or not code_dtypes)

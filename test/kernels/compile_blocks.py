@@ -33,6 +33,7 @@ def main(card):
         code = kernel.asm["amdgcn" if gpu.is_amd else "ptx"]
         facts = {"kernel": kernel.name, "uses_mma": re.search(r"mma\.|v_mfma", code) is not None}
         facts |= {"copies_vectors": re.search(r"cp\.async\.cg", code) is not None, "spilled": spilled_bytes(kernel)}
+        facts["has_narrow_fma"] = re.search(r"fma\.rn\.b?f16|\smul\.b?f16", code) is not None
         print(json.dumps(facts), flush=True)
 
     Launch._compile_and_run = compile_only

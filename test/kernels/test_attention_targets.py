@@ -1,4 +1,4 @@
-"""The cache's kernels compile for each card, fit its shared memory, and use its tensor cores."""
+"""The kernels of the cache and of a fused layer compile for each card, and fit its shared memory."""
 
 import pytest
 from fresh_python import compiled_kernels
@@ -10,3 +10,19 @@ from fresh_python import compiled_kernels
 def test_kernels_compile(card):
     compiled = set(map(tuple, compiled_kernels("compile_attention.py", card)))
     assert compiled == {("decode", True), ("combine", False)} | (set() if card == "A100" else {("append", False)})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("each_triton")
+@pytest.mark.parametrize("card", ["A100", "H100", "MI300"])
+def test_a_fused_layers_kernels_compile(card):
+    kernels = compiled_kernels("compile_blocks.py", card)
+    assert {kernel["kernel"] for kernel in kernels} == {
+        *("apply_prologue", "rotate", "attend_step", "combine"),
+        *("choose_experts", "sort_choices", "spread_tokens", "sum_experts"),
+    }
+    for kernel in kernels:
+        assert not kernel["spilled"], kernel
+        assert not kernel["has_narrow_fma"] or card == "A100", kernel  # Ampere has no other way to multiply bf16.
+        if kernel["kernel"] == "attend_step":
+            assert kernel["uses_mma"] and (kernel["copies_vectors"] or card == "MI300")

@@ -143,4 +143,6 @@ def plan_rotate(
     """A launch that takes (qkv, inputs, out, keys, values), of which all but the inputs are contiguous."""
     programs = batch * tokens * (triton.cdiv(heads.queries, _ROWS.value) + triton.cdiv(heads.keys, _ROWS.value))
     rotary = rotary_of(heads, inputs)
-    return Launch(rotate, programs, gpu, warps=2, tokens=tokens, room=room, capacity=capacity, rotary=rotary)
+    return Launch(
+        rotate, programs, gpu, warps=2, keeps_roundings=True, tokens=tokens, room=room, capacity=capacity, rotary=rotary
+    )

@@ -186,6 +186,7 @@ def plan_step(
         groups * tile.splits,
         gpu,
         warps=4,
+        keeps_roundings=True,
         splits=tile.splits,
         window=settings.window or 2**31 - 1,
         warmed_keys=tile.warmed_keys,

@@ -212,7 +212,7 @@ def plan_prologue(x: Matrix, columns: int, tile: CastTile, prologue: Prologue, g
     """A launch that takes (x, the prologue's inputs, residual, out). All but x are contiguous."""
     runs = _runs_of(x, columns, 0, tile, prologue)
     programs = triton.cdiv(x.rows * runs.per_row, tile.runs)
-    return Launch(apply_prologue, programs, gpu, warps=tile.warps, tokens=x.rows, runs=runs)
+    return Launch(apply_prologue, programs, gpu, warps=tile.warps, keeps_roundings=True, tokens=x.rows, runs=runs)
 
 
 @triton.jit(do_not_specialize=["tokens"])
