@@ -24,14 +24,12 @@ WORKLOADS = {
     "decode": CONTENDERS,
     "decode32": ["bf16", "torchao", "fused"],
     "prefill": ["bf16", "torchao", "fused"],
-    "generate": CONTENDERS,
 }
 FIGURES = {
     "decode": "decode, batch 1",
     "decode32": "decode, batch 32",
     "prefill": "prefill, 4096 tokens",
     "eager": "eager decode, batch 1",
-    "generate": "generate, a token",
 }
 WORST_LOGIT_ERROR = 0.3  # Unrelated logits are 1.4 apart.
 
@@ -66,11 +64,11 @@ def work(contender, name, options, folder, pipe):
     os.environ["TRITON_CACHE_DIR"] = str(folder / f"{contender}-{name}" / "triton")
     try:
         import torch
-        from model_workloads import Generate, Steps
+        from model_workloads import Steps
 
         torch.set_grad_enabled(False)
         card = Card(folder / "card")
-        workload = (Generate if name == "generate" else Steps)(contender, name, options)
+        workload = Steps(contender, name, options)
         pipe.send(("device", torch.cuda.get_device_name() if options.device == "cuda" else "CPU"))
         with card.shared_for_tuning():
             seconds = workload.compile() - card.seconds_waited
@@ -148,10 +146,6 @@ class Results:
 
             return cell
 
-        def rate(contender, figure):
-            seconds = self.seconds.get((contender, figure))
-            return seconds and f"{1 / seconds:.0f}"
-
         def compile_time(contender, workload):
             ours, dense = (self.compile_seconds.get((name, workload)) for name in (contender, "bf16"))
             return ours and f"{ours:.0f}" + (f" ({ours / dense:.2f}×)" if dense else "")
@@ -166,16 +160,15 @@ class Results:
         for peer in "torchao", "bf16":
             table(f"speed-up over {peer}", each_figure(speed_up_over(peer)))
         table("logits, distance from bf16's", each_figure(self.logit_error))
-        others = [("generate, tokens/s", rate, "generate"), ("quantized layers, GB", size, None)]
+        others = [("quantized layers, GB", size, None)]
         table("", others + [(f"cold compile, {workload}, s", compile_time, workload) for workload in WORKLOADS])
 
 
-def requests_after(workload, jobs, options):
+def requests_after(jobs, options):
     """What follows once each job of a workload has been timed. `jobs` is in the order of that timing."""
     again = [(job, "measure") for job in jobs[:-1]]
     # Last, because the profiler leaves a process slower to launch kernels.
-    is_profiled = options.profile and workload != "generate"
-    return again + [(job, "profile") for job in jobs if is_profiled and job[0] in ("f8sub", "fused")]
+    return again + [(job, "profile") for job in jobs if options.profile and job[0] in ("f8sub", "fused")]
 
 
 def supervise(pipes, results, options):
@@ -185,7 +178,7 @@ def supervise(pipes, results, options):
     while True:
         for workload in open_workloads - {workload for _, workload in compiling}:
             open_workloads.remove(workload)
-            later_turns += requests_after(workload, [job for job in arrived if job[1] == workload], options)
+            later_turns += requests_after([job for job in arrived if job[1] == workload], options)
         while on_card is None and (first_turns or later_turns):
             job, request = (first_turns or later_turns).pop(0)
             with contextlib.suppress(KeyError, OSError):  # The job has failed meanwhile.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from timer import BF16_FLOPS, BYTES_PER_SECOND, FLOAT8_FLOPS
 from torch.profiler import ProfilerActivity
-from transformers import CompileConfig, LlamaConfig, LlamaForCausalLM, StaticCache
+from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 import f8sub
@@ -32,7 +32,6 @@ SHAPES = {
     "decode": Shape(1, 1, 256, 512, 20),
     "decode32": Shape(32, 1, 256, 512, 10),
     "prefill": Shape(1, 4096, 0, 4096, 1),
-    "generate": Shape(1, 32, 0, 512, 256),
     "long": Shape(16, 1, 8182, 8192, 10),
 }
 
@@ -48,7 +47,6 @@ def llama_config(options):
         num_hidden_layers=options.layers,
         max_position_embeddings=8192,
         rms_norm_eps=1e-5,
-        eos_token_id=None,  # So that generate never stops early.
         attn_implementation="sdpa",
     )
 
@@ -73,8 +71,8 @@ def stored_bytes(tensors):
     return sum({leaf.untyped_storage().data_ptr(): leaf.untyped_storage().nbytes() for leaf in leaves}.values())
 
 
-class Workload:
-    """The model, its cache and its input, which are equal for every contender."""
+class Steps:
+    """Compiled steps, replayed from a CUDA graph. The model, its cache and its input are equal for every contender."""
 
     def __init__(self, contender, name, options):
         self.contender, self.name, self.shape = contender, name, SHAPES[name]
@@ -182,10 +180,6 @@ class Workload:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
-
-class Steps(Workload):
-    """Compiled steps, replayed from a CUDA graph. Decoding at batch 1 is also timed in eager mode."""
-
     def compile(self):
         """Returns the seconds that the first call took."""
         self.compiled = torch.compile(self.model, fullgraph=True, dynamic=False, **self.compiler)
@@ -253,30 +247,3 @@ class Steps(Workload):
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1e3 / steps
-
-
-class Generate(Workload):
-    """`model.generate` with a static cache, which compiles the decoding step itself. The prompt's time is included."""
-
-    def compile(self):
-        self.compile_config = CompileConfig(**self.compiler)
-        self.compile_config._compile_all_devices = True  # Else generate compiles only on a GPU.
-        return self._wall_seconds(lambda: self._generate(4))
-
-    def measure(self):
-        tokens = self.shape.steps
-        self._wall_seconds(lambda: self._generate(4))  # Records the CUDA graph for the weights' new addresses.
-        rounds = [self._wall_seconds(lambda: self._generate(tokens)) / tokens for _ in range(2)]
-        yield self.name, min(rounds), self.floor_seconds(1, self.shape.tokens + tokens // 2), None
-
-    def _generate(self, tokens):
-        out = self.model.generate(
-            self.ids,
-            attention_mask=torch.ones_like(self.ids),
-            past_key_values=self.cache,
-            max_new_tokens=tokens,
-            do_sample=False,
-            compile_config=self.compile_config,
-        )
-        if out.shape[1] != self.shape.tokens + tokens:
-            raise RuntimeError(f"generate made {out.shape[1] - self.shape.tokens} tokens, not {tokens}")
