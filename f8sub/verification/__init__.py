@@ -15,6 +15,7 @@ from torch import nn
 from ..core.hardware import is_capturing
 from ..ops import plans
 from ..ops.attention.library import DECODE
+from ..ops.attention.step import STEP
 from ..ops.gemm.choose import GEMM
 from ..ops.static_scale import observer
 from .calls import following_calls
@@ -96,15 +97,17 @@ class _Checker:
         self._lock = threading.Lock()
 
     def see_call(self, operation: plans.Operation, settings: Any, tensors: Any, out: torch.Tensor) -> None:
-        is_checked = operation is GEMM or (operation is DECODE and self._against == "reference")
+        reads_codes = operation is DECODE or (operation is STEP and tensors[-1].slots.key_scales is not None)
+        is_checked = operation is GEMM or (reads_codes and self._against == "reference")
         if not is_checked or observer.get() is not None or out.numel() == 0:  # Calibration runs products of its own.
             return
         with self._lock, torch.no_grad(), torch.autocast("cpu", enabled=False):
             if is_capturing(out):
                 self._in_graphs["captured product(s)"] += 1
                 return
-            if operation is DECODE:
-                self._tallies[_ATTENTION].add(*compared_attention(settings, tensors, out), view=out.shape[1:])
+            if reads_codes:
+                compared = compared_attention(operation, settings, tensors, out)
+                self._tallies[_ATTENTION].add(*compared, view=out.shape[1:])
                 return
             for piece, actual, expected in compared_pieces(settings, tensors, out, self._against, self._weights):
                 self._tallies[piece.layer].add(actual, expected, piece.view)

@@ -8,9 +8,10 @@ import torch
 from ..core import hardware, numerics
 from ..kernels.operands import NO_PROLOGUE
 from ..ops.attention.reference import decode
+from ..ops.attention.step import STEP, step_in_torch
 from ..ops.gemm import reference
 from ..ops.gemm.description import Gemm, GemmRecipe, Operands, as_rows, rows_by_expert
-from ..ops.plans import Tensors
+from ..ops.plans import Operation, Tensors
 from .weights import Piece, Weights
 
 
@@ -42,10 +43,16 @@ def compared_pieces(
         yield piece, actual[end:, piece.rows], torch.zeros_like(actual[end:, piece.rows])
 
 
-def compared_attention(scale: float, tensors: Tensors, out: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def compared_attention(
+    operation: Operation, settings: Any, tensors: Tensors, out: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The actual and the expected output of a decoding step, with a row for each sequence."""
-    query, cache, mask = _on_cpu(tensors)
-    return out.cpu().flatten(1), decode(query, cache, mask, scale).flatten(1)
+    if operation is STEP:  # It appends its token again, to the same slot.
+        expected = step_in_torch(settings, *_on_cpu(tensors))
+    else:
+        query, cache, mask = _on_cpu(tensors)
+        expected = decode(query, cache, mask, settings)
+    return out.cpu().flatten(1), expected.flatten(1)
 
 
 def _matrices(operands: Operands, tokens: int) -> list[tuple[slice, torch.Tensor]]:

@@ -113,3 +113,15 @@ def test_a_prompt_that_the_cache_holds_already_is_refused(cpu, new_cache):
     twins.fused.generate(**inputs, **USUAL | {"max_new_tokens": 1}, past_key_values=cache)
     with pytest.raises(ValueError, match="holds 7 tokens already"):
         twins.fused.generate(**inputs, **USUAL, past_key_values=cache)
+
+
+@pytest.mark.parametrize("kind", ["full", "mixed"])
+def test_verify_checks_each_step_over_a_float8_cache(kind, device):
+    twins = shared(device, kind)
+    inputs, new_cache = twins.prompt(), CACHES["float8"]
+    expected = twins.fused.generate(**inputs, **USUAL, past_key_values=new_cache(twins.config))
+    with f8sub.verify(twins.fused, tolerance=0.03) as report:
+        tokens = twins.fused.generate(**inputs, **USUAL, past_key_values=new_cache(twins.config))
+    (attention,) = (layer for layer in report.layers if layer.name == "attention over a float8 cache")
+    assert attention.tokens == len(tokens) * (USUAL["max_new_tokens"] - 1) * twins.config.num_hidden_layers
+    assert attention.typical < 0.01 and (device.type == "cuda" or torch.equal(tokens, expected))

@@ -25,7 +25,7 @@ class StepCache(NamedTuple):
     mask: Tensor | None
 
 
-def _in_torch(
+def step_in_torch(
     settings: StepSettings, qkv: Tensor, inputs: RotaryInputs, static: StaticScales, cache: StepCache
 ) -> Tensor:
     """It reads the table on the host, so no CUDA graph can hold it."""
@@ -90,6 +90,6 @@ def _plan(
 STEP = plans.kernel_or_torch(
     "append a token to a cache and attend to it",
     _plan,
-    _in_torch,
+    step_in_torch,
     lambda settings, qkv, inputs, static, cache: kernel_refusal(settings.heads.size, qkv, cache.slots.keys.dtype),
 )
