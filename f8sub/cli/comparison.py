@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from ..integrations.transformers.meta_model import import_transformers
 from ..quantization.calibrate import calibrate_
 from ..quantization.config import Config, Float8StaticConfig
+from ..quantization.fuse import fuse_
 from ..quantization.quantize import model_bytes, quantize_
 from ..quantization.selection import unused_patterns
 from ..verification import verify
@@ -82,17 +83,18 @@ def compare(
             scores.append(token_scores(logits, bf16_logits[index], window[1:]))
         kl, loss = torch.cat(scores).double().mean(0)
 
-        progress(f"{label}: generating")
-        sample, speed = _timed_sample(model, prompt.to(device))
-        text = tokenizer.decode(sample)
-        count = sum(map(len, scores))
-        measured = Measurement(label, model_bytes(model), count, kl.item(), loss.exp().item(), speed, text)
+        figures, report, worst = (model_bytes(model), sum(map(len, scores)), kl.item(), loss.exp().item()), None, []
         if by_layer and config is not None:
             progress(f"{label}: checking each layer")
             with torch.inference_mode(), verify(model, against="bf16", original=original) as report:
                 model(windows[0][None, :_TOKENS_BY_LAYER].to(device), use_cache=False)
-            measured = measured._replace(layers=report, worst_modules=_worst_modules(model, report))
-        measurements.append(measured)
+            worst = _worst_modules(model, report)
+
+        progress(f"{label}: generating")
+        if config is not None:
+            fuse_(model)
+        sample, speed = _timed_sample(model, prompt.to(device))
+        measurements.append(Measurement(label, *figures, speed, tokenizer.decode(sample), report, worst))
         del model
         gc.collect()
     return measurements
