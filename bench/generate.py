@@ -13,7 +13,16 @@ from collections import defaultdict
 from generate_jobs import JOBS, MODELS
 from timer import BYTES_PER_SECOND
 
-DEFAULT_JOBS = "vLLM:8B bf16:8B quantize_:8B vLLM:Experts bf16:Experts f8sub:8B f8sub:Experts f8sub:7B".split()
+DEFAULT_JOBS = [
+    "vLLM:8B",
+    "bf16:8B",
+    "quantize_:8B",
+    "vLLM:Experts",
+    "bf16:Experts",
+    "f8sub:8B",
+    "f8sub:Experts",
+    "f8sub:7B",
+]
 TOKEN = "A token at batch 1"
 
 

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from transformers.generation import BaseStreamer
     from transformers.utils import ModelOutput
 
+_EachStep = tuple[Tensor, ...] | None
+
 
 class Loop(NamedTuple):
     model: Model
@@ -56,8 +58,8 @@ class Loop(NamedTuple):
             logits, cache = _prefill(module, ids, steps, model_kwargs, cache_name)
             steps.take_over(cache, model_kwargs.get("attention_mask"), most_steps)
 
-        all_scores = () if config.return_dict_in_generate and config.output_scores else None
-        all_logits = () if config.return_dict_in_generate and config.output_logits else None
+        all_scores: _EachStep = () if config.return_dict_in_generate and config.output_scores else None
+        all_logits: _EachStep = () if config.return_dict_in_generate and config.output_logits else None
         padding = _padding(config) if any(hasattr(rule, "eos_token_id") for rule in stopping_criteria) else None
         is_running, running = torch.ones(len(ids), dtype=torch.bool, device=ids.device), len(ids)
         try:

@@ -73,13 +73,17 @@ def _read_model(model: "PreTrainedModel") -> Model:
     head = reading.read_linears(model, ["lm_head"], x.dtype)
     if x.is_meta or any(part.weights[0].device != x.device for part in (head, *(layer.qkv for layer in layers))):
         raise Unfusable("its weights are not all on one device")
+    soft_cap, divisor = (
+        getattr(model.config, name) if name else None for name in (head_row.soft_cap, head_row.divisor)
+    )
     return Model(
         embedding,
         getattr(stack, stack_row.embedding_factor) if stack_row.embedding_factor else None,
         layers,
         reading.read_norm(stack, "norm", x.dtype),
         head,
-        *(getattr(model.config, name) if name else None for name in (head_row.soft_cap, head_row.divisor)),
+        soft_cap,
+        divisor,
         is_text_only=stack is model.model and not stack_row.has_three_axes,
     )
 
@@ -163,5 +167,5 @@ def fingerprint(part: object, tensors: list[Tensor]) -> Hashable:
         return tuple(part), fingerprint(list(part.values()), tensors)
     if isinstance(part, nn.Module):
         scalars = tuple(value for value in vars(part).values() if isinstance(value, int | float | str))
-        return type(part), scalars, fingerprint([part._parameters, part._buffers], tensors)
+        return id(type(part)), scalars, fingerprint([part._parameters, part._buffers], tensors)
     return part

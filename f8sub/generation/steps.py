@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import kernels
 from ..core import hardware
 from ..core.specs import is_emulated
+from ..nn.decoder import Mixture
 from ..ops import plans
 from ..ops.attention.step import kernel_refusal
 from ..ops.static_scale import observer
@@ -46,7 +47,7 @@ def why_no_graphs(model: Model, batch: int, stored: torch.dtype) -> str | None:
             return f"the step kernel cannot run: {refusal}"
     if kernels.has_failed(*_STEP_KERNELS):
         return "the step kernel does not compile"
-    experts = (layer.mlp.experts for layer in model.layers if hasattr(layer.mlp, "experts"))
+    experts = (layer.mlp.experts for layer in model.layers if isinstance(layer.mlp, Mixture))
     if any(is_emulated(weight.mm_config) for stack in experts for weight in (stack.gate_up, stack.down)):
         return "emulated experts wait for the device"
     if type(model.embedding.weight) is Float8Tensor:

@@ -173,7 +173,7 @@ def _attend(
     if (cache := _cache_in(options)) is not None:
         if attention._forward_pre_hooks:
             (cache,), _ = bind_cache_scales(attention, (cache,), {})
-        key, value = cache.update(key, value, attention.layer_idx)
+        key, value = cache.update(key, value, attention.layer_idx)  # type: ignore[union-attr]
     return grouped_attention.attend(attention, query, key, value, options.get("attention_mask"))
 
 

@@ -218,7 +218,7 @@ def _read_gate(block: nn.Module, name: str, norm: decoder.Norm | None = None) ->
         raise Unfusable(f"{name} has parameters or modules of its own")
     check_unhooked(activation, name)
     kind = row_of(families.ACTIVATIONS, activation)
-    return Gate(activation, norm) if kind is None or norm is not None else Prologue(kind)
+    return Gate(activation, norm) if kind is None or norm is not None else Prologue(kind)  # type: ignore[return-value]
 
 
 def read_mlp(mlp: nn.Module, row: families.Mlp, dtype: torch.dtype) -> decoder.Mlp:

@@ -18,12 +18,12 @@ class Mixin(nn.Module):
 
 def mix_in_(module: nn.Module, mixin: type[Mixin]) -> None:
     if not isinstance(module, mixin):
-        module.__class__ = _subclass(mixin, type(module))
+        module.__class__ = _subclass(mixin, type(module))  # type: ignore[arg-type]  # A class is hashable.
 
 
 def new_instance(mixin: type[Mixin], own_class: type[nn.Module]) -> nn.Module:
     """Saved models name this function, and the mixins."""
-    return object.__new__(_subclass(mixin, own_class))
+    return object.__new__(_subclass(mixin, own_class))  # type: ignore[arg-type]
 
 
 @functools.cache

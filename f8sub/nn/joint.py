@@ -189,8 +189,8 @@ def _multiply(
         return product(recipes[0], static, all_codes, _joined(scales), _joined(present) if present else None)
     statics = iter(static_scales)
     products = [
-        product(recipe, next(statics) if recipe.is_static else None, *parts)
-        for recipe, *parts in zip(recipes, codes, scales, biases, strict=True)
+        product(recipe, next(statics) if recipe.is_static else None, own_codes, scale, bias)
+        for recipe, own_codes, scale, bias in zip(recipes, codes, scales, biases, strict=True)
     ]
     return torch.cat(products, -1)
 

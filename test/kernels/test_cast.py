@@ -1,6 +1,7 @@
 """The Triton cast gives the reference's codes and scales, bit for bit."""
 
 import math
+from typing import get_args
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor
 from f8sub.core import hardware, numerics
 from f8sub.core.grid import WHOLE, Axis
 from f8sub.core.numerics import PLAIN_RULE
-from f8sub.core.specs import Prologue, ScaleRule
+from f8sub.core.specs import Prologue, PrologueKind, ScaleRule
 from f8sub.kernels.operands import NO_PROLOGUE, PrologueInputs
 from f8sub.ops.casts import plan_cast
 
@@ -41,7 +42,8 @@ def assert_casts_like_reference(x, axes, dtype=torch.float8_e4m3fn, rule=PLAIN_R
 
 @pytest.mark.mostly_slow(quick=4)
 @each_grid
-@pytest.mark.parametrize("prologue", [Prologue("rms_norm", 0.5), Prologue("silu_mul")], ids=lambda p: p.kind)
+@pytest.mark.parametrize("prologue", [Prologue(kind, 0.5) for kind in get_args(PrologueKind)], ids=lambda p: p.kind)
+@pytest.mark.mostly_slow(quick=6)
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_a_prologue_gives_the_codes_of_its_separate_result(kernel_device, axes, prologue, tokens):
     """Sums and exponentials may differ in their last float32 bit, which on rare elements tips a rounding."""

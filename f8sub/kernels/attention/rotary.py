@@ -87,7 +87,7 @@ def rotated_heads(
         values = normalized(values, tl.load(weights + element, has_element, other=0.0), variance, rotary.norm, DTYPE)
         partners = normalized(partners, tl.load(weights + partner, is_rotated, other=0.0), variance, rotary.norm, DTYPE)
     if inputs.cos is not None:
-        ANGLE: tl.constexpr = inputs.cos.dtype.element_ty
+        ANGLE: tl.constexpr = inputs.cos.dtype.element_ty  # type: ignore[attr-defined]
         cos = tl.load(inputs.cos + angle, is_rotated, other=1.0).to(tl.float32)
         sin = tl.load(inputs.sin + angle, is_rotated, other=0.0).to(tl.float32)
         turned = partners * tl.where(is_first[None, :], -sin, sin)
