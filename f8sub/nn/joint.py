@@ -58,8 +58,8 @@ def project(
 
 def project_by_expert(x: Tensor, weight: Float8Tensor, offsets: Tensor, prologue: Prologue | None = None) -> Tensor:
     """The prologue of x[M, K], times weight[E, N, K]. Each expert takes the rows up to its offset."""
-    cast = weight.activation
-    if prologue is not None and (is_traced(x) or cast is None or cast.is_static or cast.token_block != 1):
+    cast = None if is_traced(x) else weight.activation
+    if prologue is not None and (cast is None or cast.is_static or cast.token_block != 1):
         x, prologue = apply_prologue(x, prologue), None  # A scale for each expert is found before the cast.
     if is_traced(x):
         return _traced_by_expert(x, weight, offsets)

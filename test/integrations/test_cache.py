@@ -84,6 +84,7 @@ def generate(model, ids, cache, **options):
 @lengths
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("chunks", [[3, 1, 1, 6, 1, 1, 20, 1, 2, 1], [19, 1, 1, 16]], ids=["short", "long"])
+@pytest.mark.mostly_slow(quick=4)
 def test_prompts_in_chunks_and_single_tokens(name, longest, chunks):
     model, ids = sharp(name), token_ids(37, batch=2)
     cache = Float8KVCache(model.config, longest)
@@ -99,6 +100,7 @@ def test_prompts_in_chunks_and_single_tokens(name, longest, chunks):
 @pytest.mark.parametrize(
     "options", [{}, {"num_beams": 3}, {"prefill_chunk_size": 4}, {"prompt_lookup_num_tokens": 3}], ids=str
 )
+@pytest.mark.mostly_slow(quick=4)
 def test_generate(name, longest, options):
     model, ids = sharp(name), token_ids(5).repeat(1, 3)
     expected = generate(model, ids, Rounding(), num_beams=options.get("num_beams", 1))
@@ -107,6 +109,7 @@ def test_generate(name, longest, options):
 
 @lengths
 @pytest.mark.parametrize("name", ["llama", "mixed"])
+@pytest.mark.mostly_slow(quick=1)
 def test_a_left_padded_batch_matches_its_rows_alone(name, longest):
     model, ids, pads = sharp(name), token_ids(11, batch=3), [0, 4, 10]
     mask = (torch.arange(11) >= torch.tensor(pads)[:, None]).long()
@@ -330,6 +333,7 @@ def test_checkpoints_of_other_tools_use_their_scales(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "mixed"])
+@pytest.mark.slow
 def test_one_graph_serves_every_length_and_refuses_to_overflow(name):
     torch.compiler.reset()
     model, ids = calibrated("attn_head", name), token_ids(20, batch=2)
@@ -347,6 +351,7 @@ def test_one_graph_serves_every_length_and_refuses_to_overflow(name):
     assert_same(torch.cat([first, rest], 1), expected)
 
 
+@pytest.mark.slow
 def test_generate_compiles_its_step(device):
     torch.compiler.reset()
     model, ids = sharp().to(device), token_ids(5, device, batch=2)

@@ -38,6 +38,7 @@ def random(*shape, dtype=BF16, device="cpu"):
 
 @pytest.mark.parametrize("kind", ["rms_norm", "rms_norm_float32", "rms_norm_plus_one", "silu_mul", "gelu_mul"])
 @pytest.mark.parametrize(("tokens", "width", "dtype"), [(1, 200, BF16), (70, 1040, FP16)])
+@pytest.mark.mostly_slow(quick=2)
 def test_a_prologue_on_its_own(kind, tokens, width, dtype, device):
     prologue = Prologue(kind, 1e-5)
     x = random(1, tokens, width * (1 + prologue.is_gate), dtype=dtype, device=device) * 3
@@ -79,6 +80,7 @@ def destination(heads, qkv):
 
 
 @pytest.mark.parametrize("name", HEADS)
+@pytest.mark.mostly_slow(quick=1)
 def test_norms_and_rope(name, device):
     heads, qkv, inputs = rotary_operands(name, 2, 3, BF16, device)
     actual, expected = by_kernel(ROTATE, heads, qkv, inputs, None), ROTATE.reference(heads, qkv, inputs, None)
@@ -124,6 +126,7 @@ STEPS = {  # Heads, dtype, the cache's dtype, batch, padded batch, capacity, len
 
 @pytest.mark.parametrize("case", STEPS)
 @pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.mostly_slow(quick=2)
 def test_a_decoding_step(case, is_masked, device):
     name, dtype, stored, batch, padded, capacity, length, origin, window, soft_cap = STEPS[case]
     heads, qkv, inputs = rotary_operands(name, padded, 1, dtype, device)
@@ -165,6 +168,7 @@ def test_choosing_experts(count, top_k, normalizes, device):
 
 
 @pytest.mark.parametrize(("tokens", "top_k", "count", "width"), [(1, 2, 4, 1100), (150, 3, 5, 40), (700, 6, 2, 8)])
+@pytest.mark.mostly_slow(quick=1)
 def test_tokens_go_to_their_experts_and_back(tokens, top_k, count, width, device):
     if tokens > 500 and device.type == "cpu":
         pytest.skip("it is too slow for the interpreter")

@@ -43,7 +43,7 @@ def assert_casts_like_reference(x, axes, dtype=torch.float8_e4m3fn, rule=PLAIN_R
 @pytest.mark.mostly_slow(quick=4)
 @each_grid
 @pytest.mark.parametrize("prologue", [Prologue(kind, 0.5) for kind in get_args(PrologueKind)], ids=lambda p: p.kind)
-@pytest.mark.mostly_slow(quick=6)
+@pytest.mark.mostly_slow(quick=3)
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_a_prologue_gives_the_codes_of_its_separate_result(kernel_device, axes, prologue, tokens):
     """Sums and exponentials may differ in their last float32 bit, which on rare elements tips a rounding."""

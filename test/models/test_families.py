@@ -148,12 +148,14 @@ def assert_computes_alike(build, device="cpu"):
 
 
 @pytest.mark.parametrize("name", COMMON)
+@pytest.mark.mostly_slow(quick=5)
 def test_a_common_family_is_fused_whole(name, device):
     report = f8sub.fuse_(assert_computes_alike(COMMON[name], device))
     assert (report.skipped, report.generate) == ({}, "f8sub's loop")
 
 
 @pytest.mark.parametrize("name", ROPES)
+@pytest.mark.mostly_slow(quick=2)
 def test_each_kind_of_rope_is_followed(name, device):
     assert_computes_alike(ROPES[name], device)
 

@@ -1,13 +1,8 @@
 """The cast that writes a matrix and its transpose: the reference against `numerics`, the kernels against that."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
+from fresh_python import compiled_kernels
 from support import assert_exact, relative_error, uneven
 
 from f8sub.core import hardware, numerics
@@ -84,6 +79,7 @@ CASES = {
 @each_scaling
 @pytest.mark.parametrize(("make", "dtype", "seed"), CASES.values(), ids=CASES)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.mostly_slow(quick=4)
 def test_the_kernels_give_the_bits_of_the_reference(kernel_device, scaling, make, dtype, seed):
     x, seed = make(), None if seed is None else torch.tensor([seed])
     dtype = hardware.dtype_on(kernel_device, dtype)
@@ -142,16 +138,10 @@ def test_the_ops_describe_their_results_to_compilers(scaling):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("each_triton")
 @pytest.mark.parametrize("card", ["H100", "MI300"])
 def test_the_kernels_compile_and_move_whole_words(card):
-    pytest.importorskip("triton")
-    here = Path(__file__).parent
-    path = os.pathsep.join(map(str, [here.parent / "helpers", here.parents[1], os.environ.get("PYTHONPATH", ".")]))
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
-    command = [sys.executable, here.parent / "kernels/compile_casts.py", card]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr[-3000:]
-    compiled = [json.loads(line) for line in run.stdout.splitlines()]
+    compiled = compiled_kernels("compile_casts.py", card)
     assert [kernel["kernel"] for kernel in compiled] == ["amax_of_tiles", "reduce_amax", "cast_both"] * 2 + [
         "cast_both"
     ]
