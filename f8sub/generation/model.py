@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from .._torch import DisableTorchFunctionSubclass
-from ..kernels.attention.operands import StepSettings
+from ..core.specs import Prologue
+from ..kernels.attention.operands import Heads, StepSettings
 from ..models import families, reading
 from ..models.fused import FusedLayer, read_layer
 from ..models.reading import Unfusable
 from ..nn import decoder
 from ..nn.quantizer import Quantizers, static_qkv_quantizers
+from ..ops.experts import Routing
 from ..tensor import Float8Tensor
 
 if TYPE_CHECKING:
@@ -149,22 +151,29 @@ def _read_layer(module: nn.Module, x: Tensor, index: int, window: int | None, ro
     )
 
 
+# These hold no tensor. Not looking into them saves a millisecond of each call.
+_SETTINGS = {type(None), bool, int, float, str, Prologue, Heads, StepSettings, Routing}
+
+
+def _place(tensor: Tensor) -> Hashable:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def fingerprint(part: object, tensors: list[Tensor]) -> Hashable:
     """All of a `Model` that a CUDA graph takes for granted. It holds no tensor, and adds those it met to `tensors`.
 
     Values are left out, since a graph reads them anew.
     """
+    if isinstance(part, (tuple, list)):
+        return tuple([item if type(item) in _SETTINGS else fingerprint(item, tensors) for item in part])
     if type(part) is Float8Tensor:
-        tensors.append(part)
-        settings = part._grid, part.activation, part.mm_config, part._activation_grid
-        return *settings, *(fingerprint(inner, tensors) for inner in part._inner_tensors)
+        tensors += (part, *(inner := part._inner_tensors))
+        return part._grid, part.activation, part.mm_config, part._activation_grid, *map(_place, inner)
     if isinstance(part, Tensor):
         tensors.append(part)
-        return part.data_ptr(), part.shape, part.stride(), part.dtype
-    if isinstance(part, tuple | list):
-        return tuple([item if item is None else fingerprint(item, tensors) for item in part])
+        return _place(part)
     if isinstance(part, dict):
-        return tuple(part), fingerprint(list(part.values()), tensors)
+        return tuple(part), fingerprint([*part.values()], tensors)
     if isinstance(part, nn.Module):
         scalars = tuple(value for value in vars(part).values() if isinstance(value, int | float | str))
         return id(type(part)), scalars, fingerprint([part._parameters, part._buffers], tensors)

@@ -25,7 +25,7 @@ PROMPT, STEPS = 9, 6
 CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 
 
-def pair(build, device="cpu"):
+def pair(build, device="cpu", config_class=f8sub.Float8DynamicConfig):
     """A fused model and its unfused twin."""
     plain = build().eval()
     for name, parameter in plain.named_parameters():
@@ -33,9 +33,7 @@ def pair(build, device="cpu"):
             parameter.add_(torch.randn_like(parameter) / 4)
         elif parameter.dim() == 3 or name.endswith(("gate.weight", "router.weight")):  # Some start empty, or as zeros.
             parameter.normal_(std=0.05)
-    config = f8sub.Float8DynamicConfig(
-        f8sub.PerRow(), ignore="re:.*(vision_tower|vision_model|visual|projector|connector).*"
-    )
+    config = config_class(f8sub.PerRow(), ignore="re:.*(vision_tower|vision_model|visual|projector|connector).*")
     f8sub.quantize_(plain.to(device, torch.bfloat16), config)
     fused = copy.deepcopy(plain)
     f8sub.fuse_(fused)
@@ -127,7 +125,12 @@ def assert_each_row_ran(model, calls):
     assert counts[experts.CHOOSE] == len(rows_in(model, families.MIXTURES)) == len(rows_in(model, families.ROUTERS))
 
 
-def assert_generates_alike(fused, plain, ids, inputs):
+def assert_generates_alike(build, ids, inputs):
+    """The step kernel rounds unlike SDPA, and in these sharp models each activation code that moves shifts many more.
+
+    Their own eager attention and SDPA differ by 3 to 6% for that reason. Dense activations keep the comparison sharp.
+    """
+    fused, plain = pair(build, ids.device, f8sub.Float8WeightOnlyConfig if ids.is_cuda else f8sub.Float8DynamicConfig)
     expected = generated(plain.generate, ids, inputs)
     with watched() as calls:
         assert_close(generated(fused.generate, ids, inputs), expected)
@@ -143,7 +146,7 @@ def assert_computes_alike(build, device="cpu"):
         prompt_and_steps(fused, ids, 0)
     assert_each_row_ran(fused, calls)
     if type(plain).__name__ in families.HEADS and not vars(plain.config).get("clip_qkv"):
-        assert_generates_alike(fused, plain, ids, {})
+        assert_generates_alike(build, ids, {})
     return fused
 
 
@@ -167,11 +170,11 @@ def test_another_family_is_fused_as_its_rows_say(name):
 
 
 def assert_sees_alike(build, image_tokens, images, device="cpu"):
-    (fused, plain), ids = pair(build, device), token_ids(5 + image_tokens + 2 + STEPS, batch=2)
+    (fused, _), ids = pair(build, device), token_ids(5 + image_tokens + 2 + STEPS, batch=2)
     ids[:, 5 : 5 + image_tokens] = IMAGE_TOKEN
     inputs = {name: value.to(device) for name, value in images(ids[:, :-STEPS]).items()}
     inputs["pixel_values"], ids = inputs["pixel_values"].bfloat16(), ids.to(device)
-    assert_generates_alike(fused, plain, ids, inputs)
+    assert_generates_alike(build, ids, inputs)
     with watched() as calls:
         fused(ids[:, :-STEPS], **inputs)
     assert_each_row_ran(fused, calls)

@@ -50,9 +50,8 @@ def for_step(groups: int, row_bytes: int, gpu: Gpu | None) -> StepTile:
     """It does not depend on the cache's length, so that one CUDA graph serves every length. Fitted on an H100."""
     processors = gpu.processors if gpu else 8
     splits = max(1, min(processors // groups, 32))
-    stages = 3 if gpu is None or gpu.shared_memory > 128 << 10 else 2
     warmed_keys = (8 << 20) // (groups * splits * row_bytes)
-    return StepTile(max(16, min(64, (16 << 10) // row_bytes)), stages, splits, warmed_keys)
+    return StepTile(max(16, min(64, (16 << 10) // row_bytes)), 2, splits, warmed_keys)
 
 
 def padded_rows(rows: int, gpu: Gpu | None) -> int:
