@@ -396,7 +396,7 @@ def test_what_it_cannot_serve():
     model, config_of = decoder(), transformers.AutoConfig.for_model
     for config, cause in (
         (t5().config, "encoder-decoder"),
-        (config_of("qwen3_next"), "linear_attention"),
+        (config_of("mamba2"), "no layer has keys"),
         (config_of("deepseek_v3"), "latent"),
     ):
         with pytest.raises(ValueError, match=cause):

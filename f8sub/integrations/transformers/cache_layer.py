@@ -177,17 +177,10 @@ class Float8Layer(CacheLayerMixin):
         self._set_length(remaining)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.is_initialized:
-            self.batch_select_indices(torch.arange(self.batch_size).repeat_interleave(repeats))
-
-    def batch_select_indices(self, indices: Any) -> None:
         """A batch that keeps its size changes in place, since a CUDA graph knows these addresses."""
         if not self.is_initialized:
             return
-        rows = torch.arange(self.batch_size, device=self.device)[torch.as_tensor(indices, device=self.device)]
+        rows = torch.arange(self.batch_size, device=self.device)[beam_idx.to(self.device)]
         if len(rows) != self.batch_size:
             with _outside_inference_mode():
                 self.cache = [part.view(torch.uint8)[rows].view(part.dtype) for part in self.cache]
