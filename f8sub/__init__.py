@@ -4,7 +4,7 @@ from typing import Any
 
 from . import _moved, parallel  # noqa: F401  # Importing _moved lets old pickles load.
 from .checkpoint.reader import open_checkpoint
-from .core.granularity import PerBlock, PerRow, PerTensor
+from .core.granularity import PerBlock, PerGroup, PerRow, PerTensor
 from .core.scheme import Float8Spec
 from .core.specs import Float8MMConfig
 from .functional import explain, linear
@@ -38,6 +38,7 @@ __all__ = [
     "Float8WeightOnlyConfig",
     "MXFP8Config",
     "PerBlock",
+    "PerGroup",
     "PerRow",
     "PerTensor",
     "calibrate_",

@@ -34,6 +34,7 @@ PUBLIC = {
     "Float8WeightOnlyConfig",
     "MXFP8Config",
     "PerBlock",
+    "PerGroup",
     "PerRow",
     "PerTensor",
     "calibrate_",

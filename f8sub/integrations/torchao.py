@@ -1,12 +1,20 @@
-"""Lets torchao's own `quantize_` take f8sub's configs."""
+"""Lets torchao's `quantize_` and `config_from_dict` take f8sub's configs, and `copy_` take torchao's tensors."""
 
+from collections.abc import Callable
+
+import torch
 from torch import nn
+from torchao.core.config import ALLOWED_AO_MODULES
 from torchao.quantization.transform_module import register_quantize_module_handler
 
+from ..core.scheme import Float8Spec
+from ..core.specs import Float8MMConfig
 from ..models.slots import ALREADY_QUANTIZED, slots_of, why_impossible
 from ..quantization import selection
-from ..quantization.config import CONFIGS, Config
+from ..quantization.config import CONFIGS, Config, F8subPair, Float8WeightOnlyConfig
 from ..quantization.quantize import apply_
+from ..quantization.torchao_tensors import as_ours
+from ..tensor.dispatch import intercepts
 
 
 def _quantize_for_torchao(module: nn.Module, config: Config, *, parameter_name: str | None = None) -> nn.Module:
@@ -30,5 +38,26 @@ def _quantize_for_torchao(module: nn.Module, config: Config, *, parameter_name: 
     return module
 
 
+@intercepts(torch.Tensor.copy_, torch.Tensor.module_load)
+def _copy_(
+    function: Callable[..., torch.Tensor], target: torch.Tensor, other: torch.Tensor, *args: bool, **options: bool
+) -> torch.Tensor:
+    """The dispatcher would offer this call to torchao's class, which copies only between its own tensors."""
+    return function(target, as_ours(other), *args, **options)
+
+
 for _config in CONFIGS:
     register_quantize_module_handler(_config)(_quantize_for_torchao)
+
+# torchao writes a class's bare `__name__`, and looks it up in an unordered set of modules, where it has classes of these
+# two names itself. Pickles and reprs go by `__qualname__`, which stays.
+Float8WeightOnlyConfig.__name__, Float8MMConfig.__name__ = "F8subWeightOnlyConfig", "F8subMMConfig"
+ALLOWED_AO_MODULES.add(__name__)
+
+
+def __getattr__(name: str) -> type:
+    """`config_from_dict` finds our classes here."""
+    for kind in *CONFIGS, Float8MMConfig, Float8Spec, F8subPair:
+        if kind.__name__ == name:
+            return kind
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

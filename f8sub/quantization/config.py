@@ -2,9 +2,9 @@
 
 import math
 import re
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torchao.core.config import AOBaseConfig
@@ -21,6 +21,16 @@ from ..core.scheme import (
     spec_of_blocks,
 )
 from ..core.specs import ActivationSpec, Float8MMConfig, MxRule, check_mx_rule, checked_mm_config
+
+
+class F8subPair(NamedTuple):
+    """torchao's `config_to_dict` refuses a plain tuple. Pickled and serialized configs name this class."""
+
+    first: object
+    second: object
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +84,8 @@ class Float8SchemeConfig(Config):
             if not isinstance(spec, Float8Spec):
                 raise ValueError(f"{part} must be None or a Float8Spec; got {spec!r}")
             check_spec(spec, "q" if (part, spec.strategy) == ("input", "attn_head") else part)
+        if self.weight is not None and (block := self.weight.block_structure):
+            object.__setattr__(self, "weight", replace(self.weight, block_structure=F8subPair(*block)))  # type: ignore[arg-type]
         if self.targets is None and not self._specs:
             raise ValueError("Give a weight, input or output spec; or give targets, to clear their activation settings")
 
@@ -87,8 +99,8 @@ class Float8DynamicConfig(Config):
     """Float8 weights, and activations that are cast to float8 on every call. See `Config` for more keywords.
 
     Args:
-        granularity: `PerTensor()` (the default), `PerRow()`, `PerBlock([128, 128])`, or an (activation, weight)
-            pair. It is stored as the pair.
+        granularity: `PerTensor()` (the default), `PerRow()`, `PerGroup(n)`, `PerBlock([128, 128])`, or an
+            (activation, weight) pair. It is stored as the pair.
         activation_dtype: The activations' float8 format.
         weight_dtype: The weights' float8 format.
         activation_value_lb: A lower bound on the amax from which an activation scale is computed.
@@ -104,7 +116,7 @@ class Float8DynamicConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "granularity", normalize_pair(self.granularity))
+        object.__setattr__(self, "granularity", F8subPair(*normalize_pair(self.granularity)))
         check_code_dtype(self.activation_dtype, "activation_dtype")
         check_code_dtype(self.weight_dtype, "weight_dtype")
         _check_bounds(self.activation_value_lb, self.activation_value_ub)
@@ -126,7 +138,7 @@ class Float8WeightOnlyConfig(Config):
     """Float8 weights; activations are left alone. See `Config` for more keywords.
 
     Args:
-        granularity: `PerRow()` (the default), `PerTensor()` or `PerBlock([rows, columns])`.
+        granularity: `PerRow()` (the default), `PerTensor()`, `PerGroup(n)` or `PerBlock([rows, columns])`.
         weight_dtype: The weights' float8 format.
     """
 
@@ -149,7 +161,7 @@ class Float8StaticConfig(Config):
     """Float8 weights, and one scale for each layer's input, which `calibrate_` sets. See `Config` for more keywords.
 
     Args:
-        granularity: For the weights: `PerTensor()` (the default), `PerRow()` or `PerBlock([rows, columns])`.
+        granularity: For weights: `PerTensor()` (the default), `PerRow()`, `PerGroup(n)` or `PerBlock([rows, columns])`.
         activation_dtype: The activations' float8 format.
         weight_dtype: The weights' float8 format.
         attention: "tensor" or "attn_head", to also calibrate scales for attention's queries, keys and values.
@@ -211,7 +223,7 @@ CONFIGS = Float8DynamicConfig, Float8WeightOnlyConfig, Float8StaticConfig, MXFP8
 
 def check_config(config: object) -> None:
     if not isinstance(config, CONFIGS):
-        names = ", ".join(f"{kind.__name__}(...)" for kind in CONFIGS)
+        names = ", ".join(f"{kind.__qualname__}(...)" for kind in CONFIGS)
         raise TypeError(f"config must be an f8sub {names}; got {config!r}")
 
 

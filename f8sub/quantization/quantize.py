@@ -18,12 +18,14 @@ from ..nn import simulated
 from ..nn.base import ManagedLayer
 from ..tensor import Float8Tensor
 from . import experts, parts, selection, sharded
-from .config import Config, check_config
+from .config import Config
 from .report import QuantizeReport
 from .save_guard import update_guards_
+from .torchao_configs import AOBaseConfig, checked_config
+from .torchao_tensors import update_load_hook_
 
 
-def quantize_(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) -> QuantizeReport:
+def quantize_(model: nn.Module, config: AOBaseConfig, filter_fn: FilterFn | None = None) -> QuantizeReport:
     """Quantize, in place, the weights of a model's nn.Linear, Conv1D and nn.MultiheadAttention layers, and experts.
 
     Output heads, tied weights, mixture-of-experts routers and embeddings are left dense. If `filter_fn(module,
@@ -32,7 +34,7 @@ def quantize_(model: nn.Module, config: Config, filter_fn: FilterFn | None = Non
     If the model has DTensor parameters, every rank of their mesh must make this call.
     """
     check_model(model)
-    check_config(config)
+    config = checked_config(config)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be None or a function of (module, name); got {filter_fn!r}")
     selection.warn_of_unused_patterns(model, config)
@@ -94,6 +96,7 @@ def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> Non
 def _update_hooks_(model: nn.Module) -> None:
     """A model has f8sub's hooks only while it needs them, so that a dense one can be unpickled without f8sub."""
     update_guards_(model)
+    update_load_hook_(model)
     hooks = model._load_state_dict_pre_hooks
     for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is experts.keep_dense_experts]:
         del hooks[key]

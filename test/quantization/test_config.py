@@ -42,7 +42,7 @@ def test_granularity_becomes_a_pair(given, pair):
 @pytest.mark.parametrize(
     "given",
     [
-        *("row", 128, PerRow, PerRow(0), torchao.PerGroup(32), torchao.PerAxis(0), torch.ones(2)),
+        *("row", 128, PerRow, PerRow(0), torchao.PerGroup(0), torchao.PerAxis(0), torch.ones(2)),
         *map(PerBlock, ([1, 128], [64, 64], [128], [1, 128, 128], [128.0, 128.0], 128, None)),
         *((), (PerRow(),), (PerRow(),) * 3, (None, None), (PerRow(), None), {PerRow()}),
         *((PerRow(), PerTensor()), (PerTensor(), PerRow()), (PerRow(), BLOCKS[1])),

@@ -201,7 +201,7 @@ def test_a_filter_that_raises_changes_nothing():
         (lambda: dequantize_({}), "nn.Module, not dict"),
         (lambda: quantize_(mlp(), Float8DynamicConfig), r"Float8DynamicConfig\(\.\.\.\)"),
         (lambda: quantize_(mlp(), PerRow()), r"Float8DynamicConfig\(\.\.\.\)"),
-        (lambda: quantize_(mlp(), torchao.Float8WeightOnlyConfig()), "must be an f8sub"),
+        (lambda: quantize_(mlp(), torchao.Int8WeightOnlyConfig()), "must be an f8sub"),
         (lambda: quantize_(mlp(), ROWS, ["0"]), r"function of \(module, name\)"),
     ],
 )
