@@ -1,6 +1,6 @@
-"""Stops a quantized transformers model's own `save_pretrained` before it has overwritten anything."""
+"""Tells transformers which of its models are quantized, so that their own `save_pretrained` writes the right bytes."""
 
-from typing import Any
+from collections.abc import Callable
 
 from torch import nn
 
@@ -9,22 +9,18 @@ from ..nn.parent import WeakModule
 from ..nn.quantizer import Float8Quantizer
 from ..tensor import Float8Tensor
 
+# The integration adds the function that gives a model its `hf_quantizer`, or takes that away. It is a higher layer.
+LISTENERS: list[Callable[[nn.Module], None]] = []
+
 
 class SaveGuard:
-    """Stands for the method on one model. Saved models name it."""
+    """Released pickles have this in place of `save_pretrained`. It makes way for the model's own method."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = WeakModule(model)
+    model: WeakModule
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model, state = self.model.get(), kwargs.get("state_dict")
-        has_float8 = is_quantized(model) if state is None else any(isinstance(t, Float8Tensor) for t in state.values())
-        if has_float8 and not getattr(model, "_hf_peft_config_loaded", False):  # With an adapter, it saves that alone.
-            raise RuntimeError(
-                "transformers cannot save float8 weights. Use f8sub.save_pretrained(model, folder), or call "
-                "dequantize_(model) first. Nothing was written."
-            )
-        return type(model).save_pretrained(model, *args, **kwargs)
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        update_guards_(model := self.model.get())
+        return model.save_pretrained(*args, **kwargs)
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -34,8 +30,9 @@ def is_quantized(model: nn.Module) -> bool:
 
 def update_guards_(model: nn.Module) -> None:
     for module in model.modules():
-        if any(base.__name__ == PRETRAINED_MODEL for base in type(module).__mro__):
-            if is_quantized(module):
-                vars(module).setdefault("save_pretrained", SaveGuard(module))
-            elif isinstance(vars(module).get("save_pretrained"), SaveGuard):
+        bases = (base for base in type(module).__mro__ if base.__module__.startswith("transformers."))
+        if any(base.__name__ == PRETRAINED_MODEL for base in bases):
+            if isinstance(vars(module).get("save_pretrained"), SaveGuard):
                 del module.save_pretrained
+            for listener in LISTENERS:
+                listener(module)

@@ -5,9 +5,9 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -23,6 +23,10 @@ from ...models.slots import WeightSlot
 from ...quantization.selection import Identity
 from .expert_names import stacks_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import WeightTransform
+
 # The first two can name a kernel on the hub, which transformers would download and run.
 _NOT_FROM_A_FILE = ("attn_implementation", "experts_implementation", *CONFIG_KEYS)
 _NO_RULES: Any = (), ()
@@ -36,6 +40,13 @@ def import_transformers(user: str = "Loading or saving a model") -> Any:
     except ImportError as error:
         raise ImportError(f"{user} needs transformers ({error}): pip install 'transformers>=5.17'") from error
     return transformers
+
+
+def tied_copy(model: "PreTrainedModel") -> "PreTrainedModel":
+    """`from_pretrained` ties weights only after it has loaded them, but ties decide which layers are quantized."""
+    model = copy.deepcopy(model)
+    model.tie_weights(recompute_mapping=False)
+    return model
 
 
 class MetaModel:
@@ -57,9 +68,20 @@ class MetaModel:
             raise CheckpointError(f"{folder.config.where}: transformers cannot build this model: {cause}") from error
 
         from transformers.conversion_mapping import get_model_conversion_mapping
+
+        self._index(get_model_conversion_mapping(self.model))
+
+    @classmethod
+    def like(cls, model: "PreTrainedModel", folder: Folder, rules: Sequence["WeightTransform"]) -> "MetaModel":
+        """For a model that `from_pretrained` has built, and is about to load by these rules."""
+        self = cls.__new__(cls)
+        self.folder, self.config, self.model_class, self.model = folder, model.config, type(model), tied_copy(model)
+        self._index(copy.deepcopy(rules))  # A rule remembers that it has matched, and is then used for saving.
+        return self
+
+    def _index(self, rules: Sequence["WeightTransform"]) -> None:
         from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-        rules = get_model_conversion_mapping(self.model)
         self._rules: Any = [
             [rule for rule in rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)
         ]
@@ -105,8 +127,8 @@ class MetaModel:
         own = self.module_name(name)
         return None if own is None else Identity.of(self.modules[own], own, name)
 
-    def check_tensors(self, tensors: dict[str, Stored], already_found: Iterable[str] = ()) -> None:
-        """Check that each tensor has its shape, and that no weight would keep its random initial values."""
+    def check_tensors(self, tensors: dict[str, Stored], already_found: Iterable[str] = ()) -> list[str]:
+        """Check that each tensor has its shape. Returns the weights that would keep their random initial values."""
         found, converted = set(already_found), defaultdict(list)
         for name, stored in tensors.items():
             key, is_converted = self.key_of(name)
@@ -124,8 +146,7 @@ class MetaModel:
             if sum(math.prod(s.shape) for s in sources) < sum(self.state[target].numel() for target in targets):
                 sources[0].fail(f"and {len(sources) - 1} others are too few or too small to make up {key}")
         filled = {id(self.state[key]) for key in found}
-        missing = [key for key, tensor in self.state.items() if id(tensor) not in filled and not self._is_optional(key)]
-        refuse_missing(self.folder.path, missing)
+        return [key for key, tensor in self.state.items() if id(tensor) not in filled and not self._is_optional(key)]
 
     def _split_with(self, key: str) -> set[str]:
         """All that one tensor becomes, where `key` is the first of its parts."""
@@ -173,12 +194,16 @@ def _config_and_class(transformers: Any, folder: Folder, trust_remote_code: bool
         chosen = next((name for name in models if name.endswith(f".{architecture}")), None) or models[0]
         classes = [get_class_from_dynamic_module(n, folder.path) for n in (remote.get("AutoConfig", str), chosen)]
         return classes[0].from_dict(settings), classes[1]
+    named: Any = getattr(transformers, str(architecture), None)
+    is_built_in = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     if model_type not in transformers.CONFIG_MAPPING:
+        if is_built_in:  # Kimi-K2 is a DeepSeek-V3. transformers finds a model's rules for loading by its type.
+            own = {key: value for key, value in settings.items() if key not in ("model_type", "auto_map")}
+            return named.config_class.from_dict(own), named
         way_out = "to run the code in its folder, pass trust_remote_code=True" if remote.fields else "upgrade it"
         folder.config.fail(f"transformers does not know the model_type {shortened(model_type)}; {way_out}")
     config = transformers.CONFIG_MAPPING[model_type].from_dict(settings)
-    named = getattr(transformers, str(architecture), None)
-    if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+    if is_built_in:
         return config, named
     kinds = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING
     return config, next(mapping for mapping in kinds if type(config) in mapping)[type(config)]

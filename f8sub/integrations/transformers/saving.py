@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from ...checkpoint import folders
-from ...checkpoint.documents import CheckpointError
 from ...checkpoint.folders import PathOrId
+from ...checkpoint.layout import StoredModule
 from ...checkpoint.staging import checked_destination
 from ...checkpoint.tensor_files import Pending
-from ...checkpoint.writer import write_folder
+from ...checkpoint.values import read_parts
+from ...checkpoint.writer import ModuleInfo, _quantization_config, _warn_of_other_readers, write_folder
 from ...core.formats import E8M0, FORMATS, fits_twin, to_twin
 from ...core.scheme import QuantParams
 from ...models.slots import expert_slots, slots_of
@@ -24,14 +25,18 @@ from ...nn.quantizer import Float8Quantizer
 from ...quantization import experts, parts
 from ...quantization.sharded import is_dtensor
 from ...tensor import Float8Tensor
+from . import drafts
 from .expert_names import Stack, stacks_of
 from .meta_model import import_transformers
 from .module_info import describe
+from .origins import origin_of
+from .streaming import copied
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 SHARD_SIZE = "5GB"
+_SET_ASIDE = "_weight_conversions_set_aside"
 
 
 def save_pretrained(
@@ -53,17 +58,8 @@ def save_pretrained(
     """
     model = _checked_model(model)
     checked_destination(path, overwrite)
-    quantized = {name: _checked_parts(name, found) for name, m in model.named_modules() if (found := parts.parts_of(m))}
-    groups = [list(_tensors_of(name, _codes_of(model, name, found), found)) for name, found in quantized.items()]
-    has_all_ties, keeps_names = _has_all_ties(model), _keeps_names(model, quantized)
-    dense = _dense_tensors(model, quantized, has_all_ties)
-    dense = _under_original_names(model, dense) if keeps_names else dense
-    stacks = {}
-    for stack, name, codes, found in _expert_layers(model, keeps_names):
-        stacks[name], quantized[name] = stack, _checked_parts(name, found)
-        groups.append(list(_tensors_of(name, codes, found)))
-    groups += [[Pending.of(name, tensor)] for name, tensor in dense.items()]
-    specs = {name: {key: part.spec for key, part in found.items()} for name, found in quantized.items()}
+    origin = origin_of(model, wants_tokenizer=tokenizer is None)
+    patterns = folders.COMPANION_FILES if tokenizer is None else folders.OTHER_COMPANIONS
 
     def add_files(folder: Path) -> None:
         if model.can_generate() and model.generation_config is not None:
@@ -76,14 +72,76 @@ def save_pretrained(
 
     write_folder(
         path,
-        _config_of(model, has_all_ties),
-        describe(model, specs, {name: tensor.shape for name, tensor in dense.items()}, stacks),
-        sorted(filter(None, groups), key=lambda group: group[0].name),
-        copies=_companions_of(model, has_tokenizer=tokenizer is not None),
+        *_contents(model, origin),
+        copies={} if origin is None else folders.files_matching(origin, patterns),
         add_files=add_files,
         overwrite=overwrite,
         max_shard_size=max_shard_size,
     )
+
+
+def state_to_save_(model: "PreTrainedModel") -> dict[str, torch.Tensor]:
+    """The tensors of our folder, for the model's own `save_pretrained`. The model's config comes to describe them."""
+    settings, modules, groups = _contents(_checked_model(model), origin_of(model, wants_tokenizer=False))
+    quantization = _quantization_config(modules)
+    _warn_of_other_readers(modules)
+    state, storages = {}, set()
+    for pending in (pending for group in groups for pending in group):
+        first, *others = pending.pieces()
+        tensor = torch.cat([first, *others]) if others else first
+        # Fused layers and experts share memory, which transformers would take for a tie.
+        storage = tensor.untyped_storage().data_ptr()
+        state[pending.name] = tensor.to("cpu", copy=True) if storage in storages else tensor
+        storages.add(storage)
+    model.config.quantization_config = quantization
+    if not _has_all_ties(model):
+        _untie_(model.config)
+    for config, saved in (model.config, settings), (model.config.get_text_config(), settings.get("text_config", {})):
+        config.update({key: saved[key] for key in drafts.promises(vars(config)) if key in saved})
+    # The names are final, and transformers would turn them back a second time.
+    vars(model).setdefault(_SET_ASIDE, getattr(model, "_weight_conversions", None))
+    model._weight_conversions = []
+    return state
+
+
+def restore_conversions_(model: "PreTrainedModel") -> None:
+    """Give transformers its rules for the files' names again, once it is to save the model itself."""
+    if _SET_ASIDE in vars(model):
+        model._weight_conversions = vars(model).pop(_SET_ASIDE)
+
+
+def _contents(
+    model: "PreTrainedModel", origin: Path | None
+) -> tuple[dict[str, Any], list[ModuleInfo], list[list[Pending]]]:
+    """A folder's config, its modules, and its tensors, layer by layer."""
+    quantized = {name: _checked_parts(name, found) for name, m in model.named_modules() if (found := parts.parts_of(m))}
+    groups = [list(_tensors_of(name, _codes_of(model, name, found), found)) for name, found in quantized.items()]
+    has_all_ties, keeps_names = _has_all_ties(model), _keeps_names(model, quantized)
+    dense = _dense_tensors(model, quantized, has_all_ties)
+    dense = _under_original_names(model, dense) if keeps_names else dense
+    stacks = {}
+    for stack, name, codes, found in _expert_layers(model, keeps_names):
+        stacks[name], quantized[name] = stack, _checked_parts(name, found)
+        groups.append(list(_tensors_of(name, codes, found)))
+    groups += [[Pending.of(name, tensor)] for name, tensor in dense.items()]
+    specs = {name: {key: part.spec for key, part in found.items()} for name, found in quantized.items()}
+    settings, shapes = _config_of(model, has_all_ties), {name: tensor.shape for name, tensor in dense.items()}
+    draft = drafts.carried_over(model, origin, settings)
+    groups += [copied(name, stored) for name, stored in draft.dense.items()]
+    modules = describe(model, specs, shapes | {name: stored.shape for name, stored in draft.dense.items()}, stacks)
+    for name, stored in draft.modules.items():
+        group, info = _draft_layer(name, stored)
+        groups.append(group)
+        modules.append(info)
+    return settings, modules, sorted(filter(None, groups), key=lambda group: group[0].name)
+
+
+def _draft_layer(name: str, stored: StoredModule) -> tuple[list[Pending], ModuleInfo]:
+    """A quantized module of another tool's files, in the form of ours. The codes are copied as they are."""
+    found, weight = read_parts(stored), stored.weight
+    group = [*(copied(f"{name}.weight", weight) if weight else ()), *_tensors_of(name, None, found)]
+    specs = {key: part.spec for key, part in found.items()}
+    return group, ModuleInfo(name, "Linear" if weight else "Attention", specs, weight.shape if weight else ())
 
 
 def _checked_model(model: Any) -> Any:
@@ -184,6 +242,7 @@ def _keeps_names(model: "PreTrainedModel", quantized: Mapping[str, object]) -> b
 def _under_original_names(model: "PreTrainedModel", tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
+    restore_conversions_(model)
     return revert_weight_conversion(model, dict(tensors))
 
 
@@ -191,7 +250,8 @@ def _config_of(model: "PreTrainedModel", has_all_ties: bool) -> dict[str, Any]:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     if not has_all_ties:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        _untie_(config)
+    vars(config).pop("quantization_config", None)
     settings = json.loads(config.to_json_string())
     if not has_all_ties and type(config).from_dict(copy.deepcopy(settings)).tie_word_embeddings:
         message = "f8sub can load this checkpoint, but transformers may not: it ties weights that quantizing has parted"
@@ -199,32 +259,5 @@ def _config_of(model: "PreTrainedModel", has_all_ties: bool) -> dict[str, Any]:
     return settings
 
 
-def _companions_of(model: "PreTrainedModel", has_tokenizer: bool) -> dict[str, Path]:
-    """The files beside the weights that the model was loaded from."""
-    source, revision = getattr(model, "_loaded_from", (model.name_or_path, getattr(model.config, "_commit_hash", None)))
-    patterns = folders.OTHER_COMPANIONS if has_tokenizer else folders.COMPANION_FILES
-    if not source:
-        return {}
-    try:
-        is_remote = folders.is_hub_name(source)
-        if is_remote and revision is None and (revision := _only_cached_revision(source)) is None and not has_tokenizer:
-            warnings.warn(
-                f"transformers does not record which revision of {source} it loaded, so the tokenizer and chat "
-                "template are those of main. For another revision's, pass tokenizer=, or use f8sub.load_pretrained.",
-                stacklevel=3,
-            )
-        folder = folders.download(source, revision, patterns) if is_remote else folders.local_folder(source)
-    except CheckpointError as error:
-        if not has_tokenizer:
-            warnings.warn(f"Saving without a tokenizer; pass tokenizer=. {error}", stacklevel=3)
-        return {}
-    return folders.files_matching(folder, patterns)
-
-
-def _only_cached_revision(name: str) -> str | None:
-    """A model's weights pass through the hub's cache, so if only one revision has weights there, it is the model's."""
-    from huggingface_hub import constants
-
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
-    commits = {file.parent.name for pattern in ("*/*.safetensors", "*/*.bin") for file in snapshots.glob(pattern)}
-    return commits.pop() if len(commits) == 1 else None
+def _untie_(config: "PreTrainedConfig") -> None:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

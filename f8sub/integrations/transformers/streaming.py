@@ -14,7 +14,7 @@ from ...core.scheme import stored_shape
 from ...quantization import selection
 from ...quantization.config import Config
 from .expert_loading import dense_experts
-from .meta_model import MetaModel, as_stored
+from .meta_model import MetaModel, as_stored, refuse_missing
 from .module_info import describe
 
 
@@ -30,7 +30,7 @@ def convert(
     """`config` has no static activations. Returns what was quantized."""
     folder, chosen = meta_model.folder, selection.select(meta_model.model, config)
     _, tensors = folder.modules(meta_model.identify)
-    meta_model.check_tensors(tensors)
+    refuse_missing(folder.path, meta_model.check_tensors(tensors))
     weights = meta_model.weights_of(chosen.slots, tensors)
     stacks = dense_experts(chosen.slots, tensors, meta_model, config).values()
     names = weights.keys() | {found.stack.slot.name for found in stacks}
@@ -51,7 +51,7 @@ def convert(
             for name, matrix in zip(own_names, matrices, strict=True):
                 quantized[name], experts[name] = QuantizedWeight(matrix, spec, spec.mx_rule, sharing), stack
     specs = {name: config._specs | {"weight": weight.spec} for name, weight in quantized.items()}
-    groups = [_copied(name, stored) for name, stored in tensors.items()]
+    groups = [copied(name, stored) for name, stored in tensors.items()]
     groups += [_quantized(name, weight) for name, weight in quantized.items()]
     patterns = [*folders.COMPANION_FILES, *(folders.CODE_FILES if with_code else ())]
 
@@ -73,7 +73,7 @@ def convert(
     return chosen._replace(slots=[slot for slot in chosen.slots if slot.name in names], skipped=chosen.skipped | left)
 
 
-def _copied(name: str, stored: Stored) -> list[Pending]:
+def copied(name: str, stored: Stored) -> list[Pending]:
     return [Pending(name, stored.dtype, stored.shape, lambda: (piece for _, piece in row_pieces(stored)))]
 
 
