@@ -11,6 +11,7 @@ from .functional import explain, linear
 from .generation import explain_generate
 from .integrations import torchao as _torchao  # noqa: F401  # It registers our configs with torchao.
 from .integrations.transformers.loading import load_pretrained
+from .integrations.transformers.registration import register_with_transformers
 from .integrations.transformers.saving import save_pretrained
 from .quantization.calibrate import calibrate_
 from .quantization.config import (
@@ -28,6 +29,7 @@ from .verification import verify
 __version__ = "0.1.0"
 
 __all__ = [
+    "F8subConfig",
     "Float8DynamicConfig",
     "Float8KVCache",
     "Float8MMConfig",
@@ -50,13 +52,21 @@ __all__ = [
     "open_checkpoint",
     "parallel",
     "quantize_",
+    "register_with_transformers",
     "save_pretrained",
     "verify",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """A subclass of transformers' cache cannot be defined without importing transformers."""
+    """A subclass of one of transformers' classes cannot be defined without importing transformers."""
+    if name == "F8subConfig":
+        from .integrations.transformers.meta_model import import_transformers
+
+        import_transformers(name)
+        from .integrations.transformers.quantizer import F8subConfig
+
+        return F8subConfig
     if name != "Float8KVCache":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .integrations.transformers.cache import Float8KVCache

@@ -24,6 +24,7 @@ MODULES = {
 
 # A name may be added here, and never removed.
 PUBLIC = {
+    "F8subConfig",
     "Float8DynamicConfig",
     "Float8KVCache",
     "Float8MMConfig",
@@ -46,6 +47,7 @@ PUBLIC = {
     "open_checkpoint",
     "parallel",
     "quantize_",
+    "register_with_transformers",
     "save_pretrained",
     "verify",
 }
@@ -58,7 +60,7 @@ SAVED = {
     "f8sub.models.subclasses": ["new_instance"],
     "f8sub.nn.fused": ["FusedLinear", "Site"],
     "f8sub.nn.parent": ["WeakModule"],
-    "f8sub.quantization.save_guard": ["SaveGuard"],
+    "f8sub.integrations.transformers.quantizer": ["F8subConfig", "F8subQuantizer", "memory_footprint"],
     "f8sub.core.scheme": ["Float8Spec"],
     "f8sub.nn.quantizer": ["Float8Quantizer", "bind_cache_scales"],
     "f8sub.nn.simulated": ["CodedEmbedding", "CodedLinear", "SimulatedLinear"],

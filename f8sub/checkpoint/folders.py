@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from .documents import LARGEST_INDEX, CheckpointError, read_json
 from .tensor_files import INDEX_FILE, SINGLE_FILE, shard_names
@@ -33,14 +34,29 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 PathOrId = str | os.PathLike[str]
 
 
-def locate(path_or_id: PathOrId, revision: str | None = None, extras: Sequence[str] = ()) -> Path:
+class Access(NamedTuple):
+    """The arguments of `from_pretrained` that say where a model's files are, and how to fetch them."""
+
+    subfolder: str = ""
+    token: str | bool | None = None
+    local_files_only: bool = False
+    cache_dir: PathOrId | None = None
+
+
+_USUAL = Access()
+
+
+def locate(
+    path_or_id: PathOrId, revision: str | None = None, extras: Sequence[str] = (), access: Access = _USUAL
+) -> Path:
     """A local folder with the config and the weights. From the hub, files that match `extras` are fetched as well."""
     if not is_hub_name(path_or_id):
-        return local_folder(path_or_id)
-    folder = download(str(path_or_id), revision, [CONFIG_FILE, MODELOPT_FILE, SINGLE_FILE, INDEX_FILE, *extras])
+        return local_folder(local_folder(path_or_id) / access.subfolder)
+    folder = download(str(path_or_id), revision, [CONFIG_FILE, MODELOPT_FILE, SINGLE_FILE, INDEX_FILE, *extras], access)
     if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():
         shards = set(shard_names(read_json(folder / INDEX_FILE, LARGEST_INDEX)).values())
-        folder = download(str(path_or_id), folder.name, sorted(shards))  # The folder is named after its commit.
+        commit = folder.parts[-1 - len(Path(access.subfolder).parts)]  # A snapshot is named after its commit.
+        folder = download(str(path_or_id), commit, sorted(shards), access)
     return folder
 
 
@@ -58,12 +74,20 @@ def local_folder(path: PathOrId) -> Path:
     return folder
 
 
-def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def download(name: str, revision: str | None, patterns: Sequence[str], access: Access = _USUAL) -> Path:
     try:
         from huggingface_hub import constants, snapshot_download
 
-        offline = constants.HF_HUB_OFFLINE  # Unless told, some releases ask the hub for a commit's files even then.
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), local_files_only=offline))
+        snapshot = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=[Path(access.subfolder, pattern).as_posix() for pattern in patterns],
+            # Unless told, some releases ask the hub for a commit's files even when it is switched off.
+            local_files_only=access.local_files_only or constants.HF_HUB_OFFLINE,
+            token=access.token,
+            cache_dir=access.cache_dir and os.fspath(access.cache_dir),
+        )
+        return Path(snapshot, access.subfolder)
     except Exception as error:  # The hub's client raises many kinds, and may not be installed.
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"There is no folder {name!r}, and huggingface.co did not give it: {cause}") from error
