@@ -24,6 +24,7 @@ MODULES = {
 
 # A name may be added here, and never removed.
 PUBLIC = {
+    "F8subConfig",
     "Float8DynamicConfig",
     "Float8KVCache",
     "Float8MMConfig",
@@ -47,6 +48,7 @@ PUBLIC = {
     "open_checkpoint",
     "parallel",
     "quantize_",
+    "register_with_transformers",
     "save_pretrained",
     "verify",
 }
@@ -59,6 +61,7 @@ SAVED = {
     "f8sub.models.subclasses": ["new_instance"],
     "f8sub.nn.fused": ["FusedLinear", "Site"],
     "f8sub.nn.parent": ["WeakModule"],
+    "f8sub.integrations.transformers.quantizer": ["F8subConfig", "F8subQuantizer", "memory_footprint"],
     "f8sub.quantization.experts": ["keep_dense_experts"],
     "f8sub.quantization.save_guard": ["SaveGuard"],
     "f8sub.core.scheme": ["Float8Spec"],
