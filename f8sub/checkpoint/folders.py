@@ -1,6 +1,7 @@
 """Finding a model's folder, here or on huggingface.co, and the files that travel with its weights."""
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Sequence
@@ -40,7 +41,9 @@ def locate(path_or_id: PathOrId, revision: str | None = None, extras: Sequence[s
     folder = download(str(path_or_id), revision, [CONFIG_FILE, MODELOPT_FILE, SINGLE_FILE, INDEX_FILE, *extras])
     if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():
         shards = set(shard_names(read_json(folder / INDEX_FILE, LARGEST_INDEX)).values())
-        folder = download(str(path_or_id), folder.name, sorted(shards))  # The folder is named after its commit.
+        folder = download(
+            str(path_or_id), folder.name, sorted(map(glob.escape, shards))
+        )  # It is named after its commit.
     return folder
 
 
@@ -65,7 +68,7 @@ def download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         offline = constants.HF_HUB_OFFLINE  # Unless told, some releases ask the hub for a commit's files even then.
         return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), local_files_only=offline))
     except Exception as error:  # The hub's client raises many kinds, and may not be installed.
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())  # How to get at a gated repository is said in the later lines.
         raise CheckpointError(f"There is no folder {name!r}, and huggingface.co did not give it: {cause}") from error
 
 

@@ -15,7 +15,7 @@ from ..tensor import Float8Tensor
 from ..tensor.float8_tensor import native_codes
 from .dialects import dialect_of
 from .documents import read_json
-from .folders import CONFIG_FILE, PathOrId, locate
+from .folders import COMPANION_FILES, CONFIG_FILE, PathOrId, files_matching, locate
 from .layout import Identify, StoredModule, find_modules
 from .tensor_files import Stored, read_headers
 from .values import read_codes, read_parts
@@ -39,6 +39,13 @@ class Folder:
 
     def modules(self, identify: Identify = lambda name: None) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
         return find_modules(self.tensors, self.dialect, identify, self.config.get("model_type", str, ""))
+
+    @property
+    def files(self) -> list[Path]:
+        """All that the model may need: the folder, the files at its top, and the weights and companions below."""
+        below = {stored.file for stored in self.tensors.values()}
+        below.update(files_matching(self.path, COMPANION_FILES).values())
+        return [self.path, *sorted(below.union(filter(Path.is_file, self.path.iterdir())))]
 
     @property
     def dtype(self) -> torch.dtype:

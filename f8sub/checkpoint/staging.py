@@ -4,34 +4,22 @@ import ctypes
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from .destinations import checked_destination, work_folders
 from .documents import CheckpointError
 from .folders import CONFIG_FILE, TOKENIZER_FILES, PathOrId, own_files
 
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
 
-def checked_destination(path: PathOrId, overwrite: bool) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise CheckpointError(f"The destination must be the name of a folder; got {path!r}")
-    folder = Path(path).expanduser().resolve()
-    if folder.exists() and not folder.is_dir():
-        raise CheckpointError(f"{folder} is a file; give the name of a folder")
-    if Path.cwd().is_relative_to(folder) or os.path.ismount(folder):
-        raise CheckpointError(f"{folder} is in use, and cannot be swapped for a new one; name a folder inside it")
-    if folder.exists() and any(folder.iterdir()) and not overwrite:
-        raise CheckpointError(f"{folder} is not empty; to replace the model in it, pass overwrite=True or --overwrite")
-    return folder
-
-
 @contextmanager
-def staged(path: PathOrId, overwrite: bool) -> Iterator[Path]:
+def staged(path: PathOrId, overwrite: bool, names: Iterable[str] = ()) -> Iterator[Path]:
     """Yield an empty folder beside `path` that takes its place at the end. What else `path` held stays in it."""
-    folder = checked_destination(path, overwrite)
-    stage, aside = (folder.with_name(f".{folder.name}.{state}") for state in ("unfinished", "replaced"))
+    folder = checked_destination(path, overwrite, names)
+    stage, aside = work_folders(folder)
     try:
         stage.mkdir(parents=True, exist_ok=True)
         with _locked(stage):
@@ -40,7 +28,8 @@ def staged(path: PathOrId, overwrite: bool) -> Iterator[Path]:
                 checked_destination(folder, overwrite)
                 yield stage
                 _flush(stage)
-                _publish(stage, checked_destination(folder, overwrite), aside)
+                written = [str(file.relative_to(stage)) for file in stage.rglob("*") if file.is_file()]
+                _publish(stage, checked_destination(folder, overwrite, written), aside)
             finally:
                 shutil.rmtree(stage, ignore_errors=True)
     except OSError as error:

@@ -55,7 +55,7 @@ def write_folder(
     config = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
     if any(module.specs for module in modules):
         config["quantization_config"] = _quantization_config(modules)
-    with staged(path, overwrite) as folder:
+    with staged(path, overwrite, copies) as folder:
         _warn_of_other_readers(modules)
         for name, source in copies.items():
             (folder / name).parent.mkdir(exist_ok=True)

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ..checkpoint import folders
+from ..checkpoint.destinations import check_spared, checked_destination
 from ..checkpoint.reader import Folder
-from ..checkpoint.staging import checked_destination
 from ..checkpoint.writer import shard_bytes
 from ..integrations.transformers.loading import load_pretrained
 from ..integrations.transformers.meta_model import MetaModel
@@ -42,8 +42,8 @@ def run(job: Job, progress: Progress) -> QuantizeReport:
     text = None if job.calibration is None else read_text(Path(job.calibration), progress)
     extras = [folders.GENERATION_FILE, *folders.COMPANION_FILES, *(folders.CODE_FILES if job.trust_remote_code else ())]
     folder = Folder(folders.locate(job.source, None, extras))
-    if folder.path.resolve().is_relative_to(destination):
-        raise UsageError("DST is the same folder as SRC, or holds it; give another, so that the source stays whole")
+    check_spared([*folder.files, *([Path(job.calibration).expanduser()] if job.calibration else [])], destination)
+    checked_destination(destination, job.overwrite, folders.files_matching(folder.path, extras))
     if folder.dialect.name != "dense":
         raise UsageError(f"{job.source} is already quantized ({folder.dialect.name}); give the model it was made from")
     meta_model = MetaModel(folder, folder.dtype, job.trust_remote_code)

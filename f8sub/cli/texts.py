@@ -1,5 +1,6 @@
 """From a text file to batches of tokens."""
 
+import codecs
 import contextlib
 import json
 import math
@@ -15,6 +16,7 @@ from .usage import Progress, UsageError, loading
 LARGEST_TEXT = 8 << 20
 MOST_CALIBRATION_WINDOWS = 128
 _WINDOW = 1024  # A text is run in pieces of this many tokens, or of the model's context if that is shorter.
+_UTF_8_CONTINUATIONS = bytes(range(0x80, 0xC0))
 _TOKENIZER_ADVICE = "; save the model's tokenizer beside it"
 
 
@@ -37,13 +39,24 @@ def _decoded(data: bytes, file: Path, progress: Progress) -> str:
     from charset_normalizer import from_bytes
 
     with contextlib.suppress(UnicodeDecodeError):
-        return data.decode(json.detect_encoding(data))  # Any UTF.
+        return _any_utf(data, file, progress)
     readings = from_bytes(data)
     best = next((reading for reading in readings if reading.encoding == "cp1252"), readings.best())  # It often ties.
     if best is None:
         return ""
     progress(f"reading {file} as {best.encoding}; if that is wrong, save it as UTF-8")
     return str(best)
+
+
+def _any_utf(data: bytes, file: Path, progress: Progress) -> str:
+    """`head -c`, `tail -c` and `split -b` cut a text inside a character."""
+    encoding = json.detect_encoding(data)
+    whole = data.lstrip(_UTF_8_CONTINUATIONS) if encoding == "utf-8" else data
+    decoder = codecs.getincrementaldecoder(encoding)()
+    text = decoder.decode(whole)
+    if len(whole) < len(data) or decoder.getstate()[0]:
+        progress(f"reading {file} as {encoding}, without a character that is cut at its start or end")
+    return text
 
 
 def load_tokenizer(name: str, config: Any, trust_remote_code: bool = False) -> Any:

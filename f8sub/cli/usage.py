@@ -20,6 +20,7 @@ def loading(what: str, advice: str = "") -> Iterator[None]:
             yield
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].strip()
-        if not cause or cause.endswith(":"):  # A line that only introduces a list says nothing by itself.
+        # A line that only introduces a list says nothing by itself, and the hub's instructions come in later lines.
+        if not cause or cause.endswith(":") or isinstance(error, OSError):
             cause = " ".join(str(error).split()) or type(error).__name__
         raise UsageError(f"cannot load {what}: {cause.removesuffix('.') if advice else cause}{advice}") from error
