@@ -1,13 +1,12 @@
 """The JSON in a model folder, read within limits and checked field by field."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-LARGEST_CONFIG = 16 << 20
-LARGEST_INDEX = 64 << 20  # Also for a safetensors header.
-DEEPEST_NESTING = 64
+from .limits import DEEPEST_NESTING, LARGEST_CONFIG, MOST_VALUES
 
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "an integer"}
 _REQUIRED = object()
@@ -26,9 +25,11 @@ class JsonObject(NamedTuple):
 
     def get(self, key: str, kinds: type | tuple[type, ...], default: Any = _REQUIRED) -> Any:
         """null counts as absent."""
-        value, kinds = self.fields.get(key), kinds if isinstance(kinds, tuple) else (kinds,)
+        if type(value := self.fields.get(key)) is kinds:
+            return value
         if value is None and default is not _REQUIRED:
             return default
+        kinds = kinds if isinstance(kinds, tuple) else (kinds,)
         if type(value) not in kinds:
             wanted = " or ".join(_JSON_NAMES.get(kind, "a number") for kind in kinds)
             self.fail(f"{key} must be {wanted}; got {shortened(value)}")
@@ -65,20 +66,33 @@ def read_json(file: Path, limit: int = LARGEST_CONFIG) -> JsonObject:
     return parse_json(file.read_bytes(), str(file))
 
 
-def parse_json(text: bytes | str, where: str) -> JsonObject:
+def parse_json(text: bytes | str, where: str, has_unique_keys: bool = False) -> JsonObject:
+    """Of a repeated key, the last value counts, as in transformers, unless the format forbids that."""
     too_deep = CheckpointError(f"{where} is nested deeper than the limit of {DEEPEST_NESTING} levels")
     try:
-        document = json.loads(text)  # From bytes, it takes UTF-8, -16 or -32, with or without a BOM.
+        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))  # Any UTF.
+        containers = text.count("[") + text.count("{")
+        if containers + text.count(",") > MOST_VALUES:
+            raise CheckpointError(f"{where} is past the limit of {MOST_VALUES:,} values for one JSON document")
+        document = json.loads(text, object_pairs_hook=_without_repeats if has_unique_keys else None)
+    except CheckpointError:
+        raise
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise CheckpointError(f"{where} is not valid JSON: {error}") from error
     if not isinstance(document, dict):
         raise CheckpointError(f"{where} must hold a JSON object; got {shortened(document)}")
-    level: list[Any] = [document]
+    level: list[Any] = [document] if containers > DEEPEST_NESTING else []
     for _ in range(DEEPEST_NESTING):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
+        level = [child for child in children if child and type(child) in (dict, list)]
     if level:
         raise too_deep
     return JsonObject(document, where)
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {shortened(Counter(key for key, _ in pairs).most_common(1)[0][0])} is repeated")
+    return fields

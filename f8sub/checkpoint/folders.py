@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from .documents import LARGEST_INDEX, CheckpointError, read_json
+from .documents import CheckpointError, read_json
+from .limits import LARGEST_INDEX
 from .tensor_files import INDEX_FILE, SINGLE_FILE, shard_names
 
 CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE = "config.json", "generation_config.json", "hf_quant_config.json"

@@ -13,6 +13,7 @@ from ..quantization.parts import float8_weight, with_input
 from ..quantization.sharded import check_rank, shard_span
 from ..tensor import Float8Tensor
 from ..tensor.float8_tensor import native_codes
+from .counts import check_counts
 from .dialects import dialect_of
 from .documents import read_json
 from .folders import COMPANION_FILES, CONFIG_FILE, PathOrId, files_matching, locate
@@ -34,6 +35,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.config = path, read_json(path / CONFIG_FILE)
+        check_counts(self.config)
         self.tensors, metadata = read_headers(path)
         self.dialect = dialect_of(path, self.config, metadata)
 

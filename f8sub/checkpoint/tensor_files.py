@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from .documents import LARGEST_INDEX, CheckpointError, JsonObject, parse_json, read_json, shortened, size_of
+from . import limits
+from .documents import CheckpointError, JsonObject, parse_json, read_json, shortened, size_of
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -30,7 +31,7 @@ _DTYPES = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _LENGTH_BYTES = 8
-_MOST_DIMENSIONS = 16
+_MOST_IN_A_FILE = limits.LARGEST_HEADER // 512  # Tensors that we write there, so that its header stays readable.
 
 
 class Stored(NamedTuple):
@@ -72,12 +73,16 @@ class Stored(NamedTuple):
 def shard_names(index: JsonObject) -> dict[str, str]:
     """The index names each tensor's file, which must lie inside the folder."""
     weight_map = index.get("weight_map", dict)
+    if len(weight_map) > limits.MOST_TENSORS:
+        index.fail(f"it lists {len(weight_map):,} tensors, past the limit of {limits.MOST_TENSORS:,}")
     for tensor, shard in weight_map.items():
         if not isinstance(shard, str):
             index.fail(f"the file of {tensor} must be a string; got {shortened(shard)}")
-    for shard, tensor in {shard: tensor for tensor, shard in weight_map.items()}.items():
+    if len(shards := {shard: tensor for tensor, shard in weight_map.items()}) > limits.MOST_SHARDS:
+        index.fail(f"it lists {len(shards)} files, past the limit of {limits.MOST_SHARDS}")
+    for shard, tensor in shards.items():
         path = PureWindowsPath(shard)  # It knows both kinds of slash, and drives.
-        if path.anchor or ".." in path.parts or "\0" in shard or not path.parts or len(shard) > 255:
+        if path.anchor or ".." in path.parts or not shard.isprintable() or not path.parts or len(shard.encode()) > 255:
             index.fail(f"{tensor} is said to be in {shortened(shard)}, which is no file inside this folder")
     return weight_map
 
@@ -87,53 +92,90 @@ def read_headers(folder: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     if (folder / SINGLE_FILE).exists():
         return _read_header(folder / SINGLE_FILE)
     if not (folder / INDEX_FILE).exists():
-        is_pickled = any(file.suffix in (".bin", ".pt", ".pth") for file in folder.iterdir())
-        advice = "; its pickled weights are never opened, so save them as safetensors" if is_pickled else ""
-        raise CheckpointError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}{advice}")
-    index = read_json(folder / INDEX_FILE, LARGEST_INDEX)
-    tensors, headers = {}, {}
+        raise CheckpointError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}{_advice_on_other_weights(folder)}")
+    weight_map = shard_names(read_json(folder / INDEX_FILE, limits.LARGEST_INDEX))
+    files = {}
+    for name, shard in weight_map.items():
+        if shard not in files:
+            files[shard] = folder / shard
+            if not files[shard].exists():
+                raise CheckpointError(f"{files[shard]} is missing, and should hold {name}; fetch it again")
+    if sum(map(_header_length, files.values())) > limits.LARGEST_HEADERS:
+        raise CheckpointError(f"The headers in {folder} are past the limit of {limits.LARGEST_HEADERS >> 20} MiB")
+    tensors: dict[str, Stored] = {}
     metadata: dict[str, Any] = {}
-    for name, shard in shard_names(index).items():
-        if shard not in headers:
-            if not (folder / shard).exists():
-                raise CheckpointError(f"{folder / shard} is missing, and should hold {name}; fetch it again")
-            headers[shard], notes = _read_header(folder / shard)
-            metadata |= notes
-        if name not in headers[shard]:
-            raise CheckpointError(f"{folder / shard} lacks {name}, which {INDEX_FILE} places there")
-        tensors[name] = headers[shard][name]
-    # transformers also loads what the index does not list.
-    return {name: stored for header in headers.values() for name, stored in header.items()} | tensors, metadata
+    for shard, file in files.items():
+        held, notes = _read_header(file)
+        metadata |= notes
+        for name, stored in held.items():
+            if weight_map.get(name, shard) != shard:
+                continue
+            if name in tensors:  # transformers also loads what the index does not list.
+                stored.fail(f"is also in {tensors[name].file.name}, and {INDEX_FILE} does not say which counts")
+            tensors[name] = stored
+        if len(tensors) > limits.MOST_TENSORS:
+            raise CheckpointError(f"{folder} is past the limit of {limits.MOST_TENSORS:,} tensors")
+    if lacking := min(weight_map.keys() - tensors.keys(), default=None):
+        raise CheckpointError(f"{files[weight_map[lacking]]} lacks {lacking}, which {INDEX_FILE} places there")
+    return tensors, metadata
 
 
-def _read_header(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+def _advice_on_other_weights(folder: Path) -> str:
+    if any(folder.glob("consolidated*.safetensors")):
+        return "; its weights are in Mistral's own layout, so convert them to that of transformers"
+    if any(file.suffix in (".bin", ".pt", ".pth") for file in folder.iterdir()):
+        return "; its pickled weights are never opened, so save them as safetensors"
+    return ""
+
+
+def _header_length(path: Path) -> int:
     size = size_of(path)
     with path.open("rb") as file:
         opening = file.read(_LENGTH_BYTES)
-        data_start = _LENGTH_BYTES + int.from_bytes(opening, "little")
-        if opening == b"version ":
-            raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
-        if data_start > size:
-            raise CheckpointError(f"{path} is truncated inside its header, or is no safetensors file; fetch it again")
-        if data_start > LARGEST_INDEX:
-            raise CheckpointError(f"{path} has a header past the limit of {LARGEST_INDEX >> 20} MiB")
-        header = parse_json(file.read(data_start - _LENGTH_BYTES), f"The header of {path}")
-    names = [name for name in header.fields if name != "__metadata__"]
-    tensors, end = [_described(path, name, header.child(name), data_start) for name in names], data_start
-    for stored in sorted(tensors, key=lambda stored: (stored.start, stored.nbytes)):
-        if stored.start < end:
-            stored.fail("overlaps another tensor; the file is damaged")
-        if (end := stored.start + stored.nbytes) > size:
+    length = int.from_bytes(opening, "little")
+    if opening == b"version ":
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights; run git lfs pull")
+    if _LENGTH_BYTES + length > size:
+        raise CheckpointError(f"{path} is truncated inside its header, or is no safetensors file; fetch it again")
+    if length > limits.LARGEST_HEADER:
+        raise CheckpointError(f"{path} has a header past the limit of {limits.LARGEST_HEADER >> 20} MiB")
+    return length
+
+
+def _read_header(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+    """The format wants UTF-8, no repeated key, only text as metadata, and every byte of data in just one tensor."""
+    length, size, where = _header_length(path), size_of(path), f"The header of {path}"
+    with path.open("rb") as file:
+        file.seek(_LENGTH_BYTES)
+        try:
+            header = parse_json(file.read(length).decode(), where, has_unique_keys=True)
+        except UnicodeDecodeError as error:
+            raise CheckpointError(f"{where} is not UTF-8 ({error}); the file is damaged") from error
+    metadata, end = header.get("__metadata__", dict, {}), _LENGTH_BYTES + length
+    if not all(isinstance(note, str) for note in metadata.values()):
+        header.fail("__metadata__ may hold only strings")
+    tensors = {name: _described(path, name, header, end) for name in header.fields if name != "__metadata__"}
+    for stored in sorted(tensors.values(), key=lambda stored: (stored.start, 0 not in stored.shape)):
+        if stored.start != end:
+            fault = "overlaps another tensor" if stored.start < end else f"follows a hole of {stored.start - end} bytes"
+            stored.fail(f"{fault}; the file is damaged")
+        if (end := end + stored.nbytes) > size:
             stored.fail(f"ends at byte {end}, but the file is truncated at {size}; fetch it again")
-    return {stored.name: stored for stored in tensors}, header.get("__metadata__", dict, {})
+    if end < size:
+        raise CheckpointError(f"{path} has {size - end} bytes after its last tensor; the file is damaged")
+    return tensors, metadata
 
 
-def _described(path: Path, name: str, entry: JsonObject, data_start: int) -> Stored:
+def _described(path: Path, name: str, header: JsonObject, data_start: int) -> Stored:
+    if len(name) > limits.LONGEST_NAME:
+        header.fail(f"the name {shortened(name)} is past the limit of {limits.LONGEST_NAME} characters")
+    entry = header.child(name)
     dtype, shape, offsets = entry.get("dtype", str), entry.get("shape", list), entry.get("data_offsets", list)
     if dtype not in _DTYPES:
         entry.fail(f"f8sub cannot read the dtype {shortened(dtype)}")
-    are_counts = all(type(count) is int and 0 <= count < 1 << 48 for count in (*shape, *offsets))
-    if not are_counts or len(offsets) != 2 or len(shape) > _MOST_DIMENSIONS:
+    is_valid = len(offsets) == 2 and len(shape) <= limits.MOST_DIMENSIONS
+    is_valid = is_valid and all(type(count) is int and 0 <= count < 1 << 48 for count in shape + offsets)
+    if not is_valid or (0 in shape and math.prod(filter(None, shape)) > limits.LARGEST_EMPTY):
         entry.fail(f"shape {shortened(shape)} at {shortened(offsets)} is not valid; the file is damaged")
     stored = Stored(path, name, _DTYPES[dtype], tuple(shape), data_start + offsets[0])
     if stored.nbytes != offsets[1] - offsets[0]:
@@ -164,7 +206,7 @@ def write_shards(folder: Path, layers: Iterable[Sequence[Pending]], largest: int
     room = largest
     for layer in layers:
         size = sum(tensor.nbytes for tensor in layer)
-        if size > room and shards[-1]:
+        if shards[-1] and (size > room or len(shards[-1]) + len(layer) > _MOST_IN_A_FILE):
             shards, room = [*shards, []], largest
         shards[-1] += layer
         room -= size

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from models import decoder, float8_names
 
 from f8sub import load_pretrained, open_checkpoint
-from f8sub.checkpoint.documents import LARGEST_CONFIG, LARGEST_INDEX
+from f8sub.checkpoint.limits import LARGEST_CONFIG, LARGEST_INDEX
 
 INDEX = "model.safetensors.index.json"
 
@@ -168,7 +168,7 @@ FILES = {
     "huge config": (lambda f: cut(f / "config.json", LARGEST_CONFIG + 1), "config.json .* limit of 16 MiB"),
     "huge index": (lambda f: cut(f / INDEX, LARGEST_INDEX + 1), "index.json .* limit of 64 MiB"),
     "deep config": (lambda f: (f / "config.json").write_text('{"a":' * 70 + "1" + "}" * 70), "limit of 64 levels"),
-    "endless index": (lambda f: (f / INDEX).write_text("[" * 10**6), "index.json is nested deeper"),
+    "endless index": (lambda f: (f / INDEX).write_text("[" * 10**5), "index.json is nested deeper"),
 }
 
 

@@ -9,9 +9,10 @@ import torch
 from ...core.formats import MX_BLOCK, dtype_name
 from ...core.scheme import ATTENTION_PARTS, Float8Spec, check_spec, rule_of
 from ...core.specs import ScaleRule
-from ...quantization.config import checked_patterns
-from ...quantization.selection import Identity, best_match, matches
+from ...quantization.selection import Identity
 from ..documents import JsonObject, shortened
+from ..limits import MOST_SCHEMES
+from ..patterns import Patterns
 from .base import CHANNEL, MX, MX_WEIGHT, TENSOR, TOKEN, Dialect, Specs, StoredLayer
 
 MX_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -41,6 +42,8 @@ class CompressedTensors(Dialect):
         for key in "sparsity_config", "moe_sparsity_config", "transform_config":
             if (machinery := settings.get(key, dict, {})) and not _is_idle(machinery):
                 settings.fail(f"{key} is set, and f8sub supports no {key.split('_')[-2]}")
+        if len(groups.fields) > MOST_SCHEMES:
+            groups.fail(f"there are {len(groups.fields)}, past the limit of {MOST_SCHEMES}")
         self.by_target: dict[str, Specs] = {}
         for name, group in groups.fields.items():
             if not isinstance(group, list):
@@ -50,24 +53,21 @@ class CompressedTensors(Dialect):
             else:
                 groups.fail(f"the preset {shortened(name)} is not supported; f8sub reads {', '.join(_PRESETS)}")
         _check_format(settings)
-        self.ignore = _patterns(settings, "ignore")
-        self.ignored_names = set(self.ignore)  # A large model lists thousands.
-        self.ignore = tuple(pattern for pattern in self.ignore if pattern.startswith("re:") or "." not in pattern)
+        self.ignore = Patterns(_patterns(settings, "ignore"), settings, "ignore")
+        self.targets = Patterns(sorted(self.by_target), settings, "targets")
+        by_class = [scheme for target, scheme in self.by_target.items() if target.isidentifier() and "weight" in scheme]
+        self.of_any_class = by_class[0] if by_class and by_class.count(by_class[0]) == len(by_class) else {}
         cache = settings.child("kv_cache_scheme")
         self.cache = dict.fromkeys("kv", _spec(cache, "k")) if cache.fields else {}
 
     def _scheme_of(self, module: Identity) -> Specs:
-        target = next((name for name in module.names if name in self.by_target), None)
-        return self.by_target.get(target or best_match(self.by_target, module) or "", {})
+        return next((self.by_target[target] for target in self.targets.matching(module)), {})
 
     def is_ignored(self, module: Identity) -> bool:
-        return not self.ignored_names.isdisjoint(module.names) or matches(self.ignore, module)
+        return bool(self.ignore.matching(module))
 
     def float8_layer(self, layer: StoredLayer) -> Specs:
-        specs = self._scheme_of(layer.identity)
-        by_class = [scheme for target, scheme in self.by_target.items() if target.isidentifier() and "weight" in scheme]
-        is_unambiguous = by_class and by_class.count(by_class[0]) == len(by_class)  # The class may have been a guess.
-        return self._checked(specs or (by_class[0] if is_unambiguous else {}), layer)
+        return self._checked(self._scheme_of(layer.identity) or self.of_any_class, layer)  # Its class may be a guess.
 
     def dense_layer(self, layer: StoredLayer) -> Specs:
         """An uncompressed checkpoint has dense weights beside their scales."""
@@ -90,9 +90,9 @@ class CompressedTensors(Dialect):
         return specs
 
     def attention(self, module: Identity) -> Specs:
-        children = Identity([f"{name}.k_proj" for name in module.names], ())
-        targets = [target for target in self.by_target if not matches([target], children)]  # Else it is meant for them.
-        specs = {} if self.is_ignored(module) else self.by_target.get(best_match(targets, module) or "", {})
+        for_children = set(self.targets.matching(Identity([f"{name}.k_proj" for name in module.names], ())))
+        targets = [target for target in self.targets.matching(module) if target not in for_children]
+        specs = self.by_target[targets[0]] if targets and not self.is_ignored(module) else {}
         if specs.keys() - {"input"}:
             self.settings.fail(f"{min(module.names)} is an attention module, which takes input settings only")
         if specs:
@@ -111,8 +111,11 @@ def _check_format(settings: JsonObject) -> None:
         settings.fail(f"the format {shortened(name)} is not supported; f8sub reads {', '.join(_FORMATS)}")
 
 
-def _patterns(settings: JsonObject, key: str) -> tuple[str, ...]:
-    return settings.checked(checked_patterns, settings.get(key, (list, str), []), key)
+def _patterns(settings: JsonObject, key: str) -> list[str]:
+    patterns = settings.get(key, (list, str), [])
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        settings.fail(f'{key} must be module names, "re:" and a regex, or classes; got {shortened(patterns)}')
+    return [patterns] if isinstance(patterns, str) else patterns
 
 
 def _specs(group: JsonObject) -> Specs:

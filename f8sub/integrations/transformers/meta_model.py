@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...checkpoint.counts import building_within
 from ...checkpoint.dialects import CONFIG_KEYS
 from ...checkpoint.documents import CheckpointError, shortened
 from ...checkpoint.reader import Folder
@@ -41,14 +42,10 @@ def import_transformers(user: str = "Loading or saving a model") -> Any:
 class MetaModel:
     def __init__(self, folder: Folder, dtype: torch.dtype, trust_remote_code: bool) -> None:
         self.folder = folder
-        for owner in folder.config, folder.config.child("text_config"):
-            layers = owner.fields.get("num_hidden_layers")
-            if isinstance(layers, int) and layers > max(len(folder.tensors), 1000):  # Building them could take hours.
-                owner.fail(f"num_hidden_layers is {layers}, but the files hold only {len(folder.tensors)} tensors")
         transformers = import_transformers()
         try:
             self.config, self.model_class = _config_and_class(transformers, folder, trust_remote_code)
-            with torch.device("meta"):
+            with torch.device("meta"), building_within(folder.config, folder.tensors.values()):
                 self.model = self.model_class._from_config(copy.deepcopy(self.config), dtype=dtype)
         except CheckpointError:
             raise

@@ -1,0 +1,17 @@
+"""What a folder may ask of its reader. docs/reference/checkpoints.md states each of these limits."""
+
+LARGEST_CONFIG = 16 << 20
+LARGEST_INDEX = 64 << 20
+LARGEST_HEADER, LARGEST_HEADERS = 16 << 20, 96 << 20  # Of one file, and of all in a folder.
+MOST_VALUES = 1_000_000  # In one JSON document. A value takes up to 30 times its bytes in memory.
+DEEPEST_NESTING = 64
+
+MOST_SHARDS, MOST_TENSORS = 4096, 600_000
+LONGEST_NAME, MOST_DIMENSIONS = 512, 16
+LARGEST_EMPTY = 1 << 24  # The product of an empty tensor's other sizes, which no file's size bounds.
+
+MOST_LAYERS, MOST_EXPERTS, MOST_LABELS = 512, 4096, 100_000
+
+MOST_SCHEMES = 4096
+MOST_REGEX_CHARACTERS = 30_000  # In one list of patterns, with counted repeats written out.
+MATCHING_SECONDS, MATCHING_SECONDS_PER_NAME = 0.5, 200e-6  # Of CPU time.
