@@ -1,13 +1,15 @@
 """Finding a model's folder, here or on huggingface.co, and the files that travel with its weights."""
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .documents import LARGEST_INDEX, CheckpointError, read_json
+from .documents import CheckpointError, read_json
+from .limits import LARGEST_INDEX
 from .tensor_files import INDEX_FILE, SINGLE_FILE, shard_names
 
 CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE = "config.json", "generation_config.json", "hf_quant_config.json"
@@ -56,7 +58,7 @@ def locate(
     if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():
         shards = set(shard_names(read_json(folder / INDEX_FILE, LARGEST_INDEX)).values())
         commit = folder.parts[-1 - len(Path(access.subfolder).parts)]  # A snapshot is named after its commit.
-        folder = download(str(path_or_id), commit, sorted(shards), access)
+        folder = download(str(path_or_id), commit, sorted(map(glob.escape, shards)), access)
     return folder
 
 
@@ -89,7 +91,7 @@ def download(name: str, revision: str | None, patterns: Sequence[str], access: A
         )
         return Path(snapshot, access.subfolder)
     except Exception as error:  # The hub's client raises many kinds, and may not be installed.
-        cause = str(error).strip().partition("\n")[0]
+        cause = " ".join(str(error).split())  # How to get at a gated repository is said in the later lines.
         raise CheckpointError(f"There is no folder {name!r}, and huggingface.co did not give it: {cause}") from error
 
 
