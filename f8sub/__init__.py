@@ -3,6 +3,7 @@
 from typing import Any
 
 from . import _moved, parallel  # noqa: F401  # Importing _moved lets old pickles load.
+from .checkpoint.any_module import load_model, save_model
 from .checkpoint.reader import open_checkpoint
 from .core.granularity import PerBlock, PerGroup, PerRow, PerTensor
 from .core.scheme import Float8Spec
@@ -49,11 +50,13 @@ __all__ = [
     "explain_generate",
     "fuse_",
     "linear",
+    "load_model",
     "load_pretrained",
     "open_checkpoint",
     "parallel",
     "quantize_",
     "register_with_transformers",
+    "save_model",
     "save_pretrained",
     "verify",
 ]

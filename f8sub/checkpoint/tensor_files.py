@@ -90,7 +90,7 @@ def shard_names(index: JsonObject) -> dict[str, str]:
 def read_headers(folder: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     """Every tensor of a folder, and its files' metadata. As in transformers, a single file comes before an index."""
     if (folder / SINGLE_FILE).exists():
-        return _read_header(folder / SINGLE_FILE)
+        return read_header(folder / SINGLE_FILE)
     if not (folder / INDEX_FILE).exists():
         raise CheckpointError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}{_advice_on_other_weights(folder)}")
     weight_map = shard_names(read_json(folder / INDEX_FILE, limits.LARGEST_INDEX))
@@ -105,7 +105,7 @@ def read_headers(folder: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     tensors: dict[str, Stored] = {}
     metadata: dict[str, Any] = {}
     for shard, file in files.items():
-        held, notes = _read_header(file)
+        held, notes = read_header(file)
         metadata |= notes
         for name, stored in held.items():
             if weight_map.get(name, shard) != shard:
@@ -142,7 +142,7 @@ def _header_length(path: Path) -> int:
     return length
 
 
-def _read_header(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     """The format wants UTF-8, no repeated key, only text as metadata, and every byte of data in just one tensor."""
     length, size, where = _header_length(path), size_of(path), f"The header of {path}"
     with path.open("rb") as file:
@@ -211,11 +211,11 @@ def write_shards(folder: Path, layers: Iterable[Sequence[Pending]], largest: int
         shards[-1] += layer
         room -= size
     if len(shards) == 1:
-        return _write_file(folder / SINGLE_FILE, shards[0])
+        return write_file(folder / SINGLE_FILE, shards[0])
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_file(folder / name, shard)
+        write_file(folder / name, shard)
         weight_map |= {tensor.name: name for tensor in shard}
     total = sum(tensor.nbytes for shard in shards for tensor in shard)
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
@@ -225,10 +225,12 @@ def write_json(file: Path, document: dict[str, Any]) -> None:
     file.write_text(json.dumps(document, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
-def _write_file(path: Path, tensors: Sequence[Pending]) -> None:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+def write_file(path: Path, tensors: Sequence[Pending], **metadata: str) -> None:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for tensor in sorted(tensors, key=lambda tensor: (-tensor.dtype.itemsize, tensor.name)):  # Keeps each aligned.
+        if tensor.dtype not in _DTYPE_NAMES:
+            raise CheckpointError(f"{tensor.name} is {tensor.dtype}, which a safetensors file cannot hold")
         start, end = end, end + tensor.nbytes
         dtype, shape = _DTYPE_NAMES[tensor.dtype], list(tensor.shape)
         header[tensor.name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
