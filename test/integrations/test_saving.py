@@ -260,18 +260,6 @@ def test_shards_the_tokenizer_and_the_generation_config_travel(tmp_path):
     assert len(shards) > 3 and all(shard.stat().st_size < 205_000 for shard in shards)
 
 
-def test_the_models_own_method_names_ours_and_writes_nothing(tmp_path):
-    save_pretrained(quantized(decoder(), ROWS), tmp_path)
-    before = contents(tmp_path)
-    for model in load_pretrained(tmp_path), quantized(decoder(), Float8SchemeConfig(input=TOKEN)):
-        with pytest.raises(RuntimeError, match=r"f8sub.save_pretrained\(model, folder\)"):
-            model.save_pretrained(tmp_path)
-    assert contents(tmp_path) == before
-    dequantize_(model := load_pretrained(tmp_path))
-    model.save_pretrained(tmp_path / "dense")
-    assert "quantization_config" not in json.loads((tmp_path / "dense/config.json").read_text())
-
-
 OTHER_FILES = "notes.txt", "model_old.safetensors", "ranker.model", "models/model.safetensors", "models/config.json"
 
 

@@ -25,10 +25,11 @@ class Draft(NamedTuple):
 
 
 def is_draft(name: str, folder: Folder) -> bool:
-    """A draft layer has a name of its own, or is numbered on from the decoder's last layer."""
-    count = _text_settings(folder.config.fields).get("num_hidden_layers")
-    numbered = _NUMBERED.match(name)
-    return bool(_NAMED.search(name) or (numbered and isinstance(count, int) and int(numbered["index"]) >= count))
+    """A draft layer has a name of its own, or the config promises it and it is numbered on from the last layer."""
+    settings, numbered = _text_settings(folder.config.fields), _NUMBERED.match(name)
+    count = settings.get("num_hidden_layers")
+    is_beyond = numbered and isinstance(count, int) and int(numbered["index"]) >= count
+    return bool(_NAMED.search(name) or (is_beyond and promises(folder.config.fields | settings)))
 
 
 def promises(settings: Mapping[str, object]) -> list[str]:

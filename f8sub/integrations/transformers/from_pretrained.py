@@ -14,18 +14,18 @@ from ...checkpoint import folders
 from ...checkpoint.documents import CheckpointError
 from ...checkpoint.reader import Folder
 from ...checkpoint.tensor_files import INDEX_FILE, SINGLE_FILE
-from ...core.formats import FORMATS
 from ...core.specs import Float8MMConfig
 from ...models.slots import WeightSlot
 from ...quantization import parts, selection
 from ...quantization.config import Config
 from ...quantization.fuse import fuse_
 from ...quantization.quantize import apply_, quantize_
+from ...tensor import Float8Tensor
 from .conversions import NOWHERE, StandIns, Withhold
 from .filling import fill_
 from .load_plan import LoadPlan, plan_for, separable
 from .meta_model import MetaModel, refuse_missing, tied_copy
-from .origins import note_origin_, origin_of
+from .origins import note_origin_
 from .placement import without_dispatch
 
 
@@ -97,7 +97,9 @@ class Load:
                 apply_(model, config, plan.chosen._replace(slots=slots, attention=attention))
             elif config is not None:
                 quantize_(model, config)
-        if fuses and not (report := fuse_(model)).fused:
+        if fuses and not any(isinstance(parameter, Float8Tensor) for parameter in model.parameters()):
+            warnings.warn("fuse=True changed nothing, because the model has no Float8Tensor weights", stacklevel=2)
+        elif fuses and not (report := fuse_(model)).fused:
             warnings.warn(f"fuse=True changed nothing. {report}", stacklevel=2)
 
     def _own(self, slot: WeightSlot) -> WeightSlot:
@@ -114,7 +116,7 @@ class Load:
             is_single = (path / SINGLE_FILE).exists()
             is_sharded = self.files[0].suffix == ".safetensors" and (path / INDEX_FILE).exists()
             if self.files[0].name == SINGLE_FILE if is_single else is_sharded:
-                folder = self._with_side_files(Folder(path))
+                folder = Folder(path)
         if folder is not None and {stored.file for stored in folder.tensors.values()} <= set(self.files):
             return folder
         if self.is_float8:
@@ -123,13 +125,6 @@ class Load:
                 "no pickles, variant= or state_dict="
             )
         return None
-
-    def _with_side_files(self, folder: Folder) -> Folder:
-        """transformers does not download the file in which ModelOpt may describe a checkpoint."""
-        if folder.dialect.name == "dense" and any(stored.dtype in FORMATS for stored in folder.tensors.values()):
-            origin_of(self.model, wants_tokenizer=False, extras=[folders.MODELOPT_FILE])
-            return Folder(folder.path)
-        return folder
 
     def _check_shapes(self) -> None:
         """With a quantizer, transformers takes a tensor of any shape."""

@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -198,6 +199,9 @@ def _config_and_class(transformers: Any, folder: Folder, trust_remote_code: bool
     is_built_in = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     if model_type not in transformers.CONFIG_MAPPING:
         if is_built_in:  # Kimi-K2 is a DeepSeek-V3. transformers finds a model's rules for loading by its type.
+            if remote.fields:
+                way = "For the code in its folder, pass trust_remote_code=True"
+                warnings.warn(f"{folder.path} runs as transformers' own {architecture}. {way}", stacklevel=4)
             own = {key: value for key, value in settings.items() if key not in ("model_type", "auto_map")}
             return named.config_class.from_dict(own), named
         way_out = "to run the code in its folder, pass trust_remote_code=True" if remote.fields else "upgrade it"

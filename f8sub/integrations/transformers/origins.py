@@ -1,7 +1,6 @@
 """The folder that a model came from, whose tokenizer and draft layers are saved along with it."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +22,7 @@ def note_origin_(model: "PreTrainedModel", folder: Path, may_download: bool = Tr
         model._loaded_from = str(folder.resolve()), None
 
 
-def origin_of(model: "PreTrainedModel", wants_tokenizer: bool, extras: Sequence[str] = ()) -> Path | None:
+def origin_of(model: "PreTrainedModel", wants_tokenizer: bool, may_download: bool = True) -> Path | None:
     """From the hub, the files that travel with the weights are fetched if they are wanted."""
     recorded = model.name_or_path, getattr(model.config, "_commit_hash", None)
     source, revision, *place = getattr(model, "_loaded_from", recorded)
@@ -40,7 +39,7 @@ def origin_of(model: "PreTrainedModel", wants_tokenizer: bool, extras: Sequence[
             )
         patterns = folders.COMPANION_FILES if wants_tokenizer else folders.OTHER_COMPANIONS
         access = folders.Access(subfolder=place[0], cache_dir=place[1]) if place else folders.Access()
-        return folders.download(source, revision, [*patterns, *extras], access)
+        return folders.download(source, revision, patterns, access._replace(local_files_only=not may_download))
     except CheckpointError as error:
         if wants_tokenizer:
             warnings.warn(f"Saving without a tokenizer; pass tokenizer=. {error}", stacklevel=3)

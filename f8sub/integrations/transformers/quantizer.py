@@ -27,14 +27,14 @@ class F8subConfig(QuantizationConfigMixin):
     """For `from_pretrained(..., quantization_config=)`, which then quantizes each weight as it is read.
 
     Args:
-        config: Applied as by `quantize_`. None is for a checkpoint that is float8 already.
+        config: Applied as by `quantize_`. None leaves the weights as the checkpoint has them.
         fuse: Also apply `fuse_`.
     """
 
     stored: dict[str, object] | None = None  # A float8 checkpoint's own settings.
     prepared: Prepared  # `load_pretrained` hands this to the quantizer.
 
-    def __init__(self, config: Config | None = None, fuse: bool = False) -> None:
+    def __init__(self, config: Config | None, fuse: bool = False) -> None:
         if config is not None:
             check_config(config)
         if not isinstance(fuse, bool):
@@ -125,7 +125,7 @@ def update_quantizer_(model: PreTrainedModel) -> None:
     present, is_wanted = getattr(model, "hf_quantizer", None), is_quantized(model)
     update_norm_hooks_(model, is_wanted)
     if is_wanted:
-        model.hf_quantizer = present or F8subQuantizer(F8subConfig())
+        model.hf_quantizer = present or F8subQuantizer(F8subConfig(None))
         model.get_memory_footprint = functools.partial(memory_footprint, WeakModule(model))
         return
     if getattr(vars(model).get("get_memory_footprint"), "func", None) is memory_footprint:

@@ -82,7 +82,8 @@ def save_pretrained(
 
 def state_to_save_(model: "PreTrainedModel") -> dict[str, torch.Tensor]:
     """The tensors of our folder, for the model's own `save_pretrained`. The model's config comes to describe them."""
-    settings, modules, groups = _contents(_checked_model(model), origin_of(model, wants_tokenizer=False))
+    origin = origin_of(_checked_model(model), wants_tokenizer=False, may_download=False)
+    settings, modules, groups = _contents(model, origin)
     quantization = _quantization_config(modules)
     _warn_of_other_readers(modules)
     state, storages = {}, set()
@@ -251,7 +252,8 @@ def _config_of(model: "PreTrainedModel", has_all_ties: bool) -> dict[str, Any]:
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     if not has_all_ties:
         _untie_(config)
-    vars(config).pop("quantization_config", None)
+    for owner in config, config.get_text_config():
+        vars(owner).pop("quantization_config", None)
     settings = json.loads(config.to_json_string())
     if not has_all_ties and type(config).from_dict(copy.deepcopy(settings)).tie_word_embeddings:
         message = "f8sub can load this checkpoint, but transformers may not: it ties weights that quantizing has parted"
