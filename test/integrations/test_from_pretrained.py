@@ -149,9 +149,9 @@ def test_fuse_says_if_it_did_nothing(config, tmp_path):
         quantizing(tmp_path, config, fuse=True)
 
 
-# To accelerate, "cpu:0" is an accelerator, from which it offloads what is on "cpu".
-SPREAD = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu:0")
-SPREAD |= {"model.layers.1": "cpu"}
+# accelerate takes a `torch.device` for an accelerator, from which it offloads what is on the string "cpu".
+RESIDENT = "model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"
+SPREAD = dict.fromkeys(RESIDENT, torch.device("cpu")) | {"model.layers.1": "cpu"}
 
 
 @pytest.mark.parametrize("device_map", ["cpu", "auto", SPREAD], ids=["cpu", "auto", "offloaded"])
