@@ -8,7 +8,7 @@ UNFINISHED := .venv/.unfinished
 TORCH := torch==2.13.0
 TRITON := triton==3.6.0
 PINS := $(TORCH) torchao==0.18.0 transformers==5.17.0 ruff==0.17.8 mypy==2.5.0 \
-	compressed-tensors==0.21.0 peft==0.22.0 accelerate==1.16.0
+	compressed-tensors==0.21.0 peft==0.22.0 accelerate==1.16.0 diffusers==0.43.0
 
 # Newer releases lie in folders of their own, which go before .venv's packages on Python's path.
 NEWER_TRITONS := .venv/triton-3.8.0 .venv/triton-3.9.0
@@ -44,7 +44,7 @@ $(READY): setup.cfg Makefile
 	$(BIN)/python -m pip install $(TORCH)
 	@# A CUDA build of torch brings the Triton that it pins. A CPU build brings none, and macOS has none.
 	if [ "$$(uname)" = Linux ] && ! $(BIN)/python -m pip show -qq triton; then $(BIN)/python -m pip install $(TRITON); fi
-	$(BIN)/python -m pip install $(PINS) --editable '.[hf,dev]'
+	$(BIN)/python -m pip install $(PINS) --editable '.[hf,diffusers,dev]'
 	@rm $(UNFINISHED) && touch $(READY)
 
 # Kernels are compiled with these, though not run.

@@ -11,9 +11,8 @@ from .core.specs import Float8MMConfig
 from .functional import explain, linear
 from .generation import explain_generate
 from .integrations import torchao as _torchao  # noqa: F401  # It registers our configs with torchao.
-from .integrations.transformers.loading import load_pretrained
+from .integrations.pretrained import load_pretrained, save_pretrained
 from .integrations.transformers.registration import register_with_transformers
-from .integrations.transformers.saving import save_pretrained
 from .quantization.calibrate import calibrate_
 from .quantization.config import (
     Float8DynamicConfig,

@@ -65,7 +65,6 @@ SAVED = {
     "f8sub.nn.parent": ["WeakModule"],
     "f8sub.integrations.transformers.quantizer": ["F8subConfig", "F8subQuantizer", "memory_footprint"],
     "f8sub.quantization.experts": ["keep_dense_experts"],
-    "f8sub.quantization.save_guard": ["SaveGuard"],
     "f8sub.quantization.torchao_tensors": ["take_torchao_tensors"],
     "f8sub.core.scheme": ["Float8Spec"],
     "f8sub.nn.quantizer": ["Float8Quantizer", "bind_cache_scales"],

@@ -114,7 +114,7 @@ def _joined(*steps: str) -> str:
 
 def _places_in(modules: Mapping[str, nn.Module]) -> dict[str, _Place]:
     """A weight with zero points or a column order is in two buffers, and counts as the one `weight`."""
-    places = {}
+    places: dict[str, _Place] = {}
     for name, owner in modules.items():
         attributes = [key for key, tensor in (owner._parameters | owner._buffers).items() if tensor is not None]
         if "weight" in quantizers_of(owner):

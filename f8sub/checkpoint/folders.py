@@ -4,15 +4,16 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from .documents import CheckpointError, read_json
 from .limits import LARGEST_INDEX
-from .tensor_files import INDEX_FILE, SINGLE_FILE, shard_names
+from .tensor_files import DIFFUSERS_STEM, STEM, file_names, shard_names
 
 CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE = "config.json", "generation_config.json", "hf_quant_config.json"
+PIPELINE_FILE = "model_index.json"
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "tiktoken.model", "tekken.json"),
@@ -53,13 +54,44 @@ def locate(
 ) -> Path:
     """A local folder with the config and the weights. From the hub, files that match `extras` are fetched as well."""
     if not is_hub_name(path_or_id):
-        return local_folder(local_folder(path_or_id) / access.subfolder)
-    folder = download(str(path_or_id), revision, [CONFIG_FILE, MODELOPT_FILE, SINGLE_FILE, INDEX_FILE, *extras], access)
-    if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():
-        shards = set(shard_names(read_json(folder / INDEX_FILE, LARGEST_INDEX)).values())
+        return _of_one_model(local_folder(local_folder(path_or_id) / access.subfolder))
+    own = [CONFIG_FILE, MODELOPT_FILE, PIPELINE_FILE, *file_names(STEM), *file_names(DIFFUSERS_STEM)]
+    folder = _of_one_model(download(str(path_or_id), revision, [*own, *extras], access))
+    single, index = file_names(_stem_in(folder))
+    if (folder / index).exists() and not (folder / single).exists():
+        shards = set(shard_names(read_json(folder / index, LARGEST_INDEX)).values())
         commit = folder.parts[-1 - len(Path(access.subfolder).parts)]  # A snapshot is named after its commit.
         folder = download(str(path_or_id), commit, sorted(map(glob.escape, shards)), access)
     return folder
+
+
+def _of_one_model(folder: Path) -> Path:
+    if (folder / PIPELINE_FILE).exists() and not (folder / CONFIG_FILE).exists():
+        components = read_json(folder / PIPELINE_FILE).fields.items()
+        names = [name for name, kind in components if isinstance(kind, list) and any(kind)]
+        raise CheckpointError(
+            f"{folder} holds a pipeline. Name one of its models with subfolder= or --subfolder; it has "
+            f"{', '.join(names)}."
+        )
+    return folder
+
+
+def stem_for(config: Mapping[str, object]) -> str:
+    """diffusers names a model's class in its config in a way of its own, and so it does the weights' files."""
+    return DIFFUSERS_STEM if "_class_name" in config and "architectures" not in config else STEM
+
+
+def _stem_in(folder: Path) -> str:
+    return stem_for(read_json(folder / CONFIG_FILE).fields) if (folder / CONFIG_FILE).exists() else STEM
+
+
+def holds_diffusers_model(path_or_id: PathOrId, revision: str | None, access: Access) -> bool:
+    """From the hub, only the config is fetched."""
+    is_remote = is_hub_name(path_or_id)
+    folder = (
+        download(str(path_or_id), revision, [CONFIG_FILE], access) if is_remote else locate(path_or_id, access=access)
+    )
+    return _stem_in(folder) == DIFFUSERS_STEM
 
 
 def is_hub_name(path_or_id: PathOrId) -> bool:
@@ -104,9 +136,12 @@ def files_matching(folder: Path, patterns: Sequence[str]) -> dict[str, Path]:
 
 def own_files(folder: Path) -> set[str]:
     """The names of a model's config and safetensors, which would mislead a reader if left beside another model."""
-    names = {CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE, SINGLE_FILE, INDEX_FILE}
-    names |= {file.name for file in folder.iterdir() if re.fullmatch(r"model-\d+-of-\d+\.safetensors", file.name)}
-    with contextlib.suppress(CheckpointError):
-        shards = shard_names(read_json(folder / INDEX_FILE, LARGEST_INDEX)).values()
-        names |= {shard for shard in shards if shard.endswith(".safetensors") and "/" not in shard}
+    names = {CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE}
+    for stem in STEM, DIFFUSERS_STEM:
+        single, index = file_names(stem)
+        numbered = re.compile(rf"{stem}-\d+-of-\d+\.safetensors")
+        names |= {single, index, *(file.name for file in folder.iterdir() if numbered.fullmatch(file.name))}
+        with contextlib.suppress(CheckpointError):
+            shards = shard_names(read_json(folder / index, LARGEST_INDEX)).values()
+            names |= {shard for shard in shards if shard.endswith(".safetensors") and "/" not in shard}
     return names

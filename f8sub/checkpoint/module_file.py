@@ -182,7 +182,7 @@ def _on_meta(stored: Stored) -> torch.Tensor:
 def _spec_in(plain: dict, part: str) -> Float8Spec:
     if part not in (*LAYER_PARTS, *ATTENTION_PARTS):
         raise ValueError(f"{shortened(part)} is no part of a layer")
-    spec = Float8Spec(**plain | {"dtype": dtype_named(plain["dtype"])})
+    spec = Float8Spec(dtype=dtype_named(plain["dtype"]), **{key: plain[key] for key in plain.keys() - {"dtype"}})
     check_spec(spec, part)
     return spec
 

@@ -16,7 +16,7 @@ from ..tensor.float8_tensor import native_codes
 from .counts import check_counts
 from .dialects import dialect_of
 from .documents import read_json
-from .folders import COMPANION_FILES, CONFIG_FILE, PathOrId, files_matching, locate
+from .folders import COMPANION_FILES, CONFIG_FILE, PathOrId, files_matching, locate, stem_for
 from .layout import Identify, StoredModule, find_modules
 from .tensor_files import Stored, read_headers
 from .values import read_codes, read_parts
@@ -36,7 +36,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self.config = path, read_json(path / CONFIG_FILE)
         check_counts(self.config)
-        self.tensors, metadata = read_headers(path)
+        self.tensors, metadata = read_headers(path, stem_for(self.config.fields))
         self.dialect = dialect_of(path, self.config, metadata)
 
     def modules(self, identify: Identify = lambda name: None) -> tuple[dict[str, StoredModule], dict[str, Stored]]:

@@ -16,7 +16,8 @@ def summary(folder: Folder) -> Iterator[str]:
     scales = {stored for _, parts, _ in modules.values() for part in parts.values() for stored in part.tensors}
     scale_bytes = sum(stored.nbytes for stored in scales)
     yield f"format   {folder.dialect.name}"
-    yield f"model    {folder.config.get('model_type', str, 'unknown')}, {dtype_name(folder.dtype)}"
+    kind = folder.config.get("model_type", str, None) or folder.config.get("_class_name", str, "unknown")
+    yield f"model    {kind}, {dtype_name(folder.dtype)}"
     yield f"size     {format_bytes(total)}: {len(tensors)} tensors in {len(files)} file{'s' * (len(files) != 1)}"
     yield f"  float8 {format_bytes(codes)}"
     yield f"  scales {format_bytes(scale_bytes)}"

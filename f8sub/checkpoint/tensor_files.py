@@ -14,6 +14,7 @@ import torch
 from . import limits
 from .documents import CheckpointError, JsonObject, parse_json, read_json, shortened, size_of
 
+STEM, DIFFUSERS_STEM = "model", "diffusion_pytorch_model"  # Of the names of a folder's files.
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 _DTYPES = {
@@ -87,13 +88,19 @@ def shard_names(index: JsonObject) -> dict[str, str]:
     return weight_map
 
 
-def read_headers(folder: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
+def file_names(stem: str) -> tuple[str, str]:
+    """The names of a folder's single file, and of the index that it has instead if there are several."""
+    return f"{stem}.safetensors", f"{stem}.safetensors.index.json"
+
+
+def read_headers(folder: Path, stem: str = STEM) -> tuple[dict[str, Stored], dict[str, Any]]:
     """Every tensor of a folder, and its files' metadata. As in transformers, a single file comes before an index."""
-    if (folder / SINGLE_FILE).exists():
-        return read_header(folder / SINGLE_FILE)
-    if not (folder / INDEX_FILE).exists():
-        raise CheckpointError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}{_advice_on_other_weights(folder)}")
-    weight_map = shard_names(read_json(folder / INDEX_FILE, limits.LARGEST_INDEX))
+    single, index = file_names(stem)
+    if (folder / single).exists():
+        return read_header(folder / single)
+    if not (folder / index).exists():
+        raise CheckpointError(f"{folder} has neither {single} nor {index}{_advice_on_other_weights(folder)}")
+    weight_map = shard_names(read_json(folder / index, limits.LARGEST_INDEX))
     files = {}
     for name, shard in weight_map.items():
         if shard not in files:
@@ -111,12 +118,12 @@ def read_headers(folder: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
             if weight_map.get(name, shard) != shard:
                 continue
             if name in tensors:  # transformers also loads what the index does not list.
-                stored.fail(f"is also in {tensors[name].file.name}, and {INDEX_FILE} does not say which counts")
+                stored.fail(f"is also in {tensors[name].file.name}, and {index} does not say which counts")
             tensors[name] = stored
         if len(tensors) > limits.MOST_TENSORS:
             raise CheckpointError(f"{folder} is past the limit of {limits.MOST_TENSORS:,} tensors")
     if lacking := min(weight_map.keys() - tensors.keys(), default=None):
-        raise CheckpointError(f"{files[weight_map[lacking]]} lacks {lacking}, which {INDEX_FILE} places there")
+        raise CheckpointError(f"{files[weight_map[lacking]]} lacks {lacking}, which {index} places there")
     return tensors, metadata
 
 
@@ -200,7 +207,7 @@ class Pending(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def write_shards(folder: Path, layers: Iterable[Sequence[Pending]], largest: int) -> None:
+def write_shards(folder: Path, layers: Iterable[Sequence[Pending]], largest: int, stem: str = STEM) -> None:
     """A layer's tensors stay in one file, which passes `largest` bytes only if that layer alone does."""
     shards: list[list[Pending]] = [[]]
     room = largest
@@ -210,15 +217,16 @@ def write_shards(folder: Path, layers: Iterable[Sequence[Pending]], largest: int
             shards, room = [*shards, []], largest
         shards[-1] += layer
         room -= size
+    single, index = file_names(stem)
     if len(shards) == 1:
-        return write_file(folder / SINGLE_FILE, shards[0])
+        return write_file(folder / single, shards[0])
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        name = f"{stem}-{number:05}-of-{len(shards):05}.safetensors"
         write_file(folder / name, shard)
         weight_map |= {tensor.name: name for tensor in shard}
     total = sum(tensor.nbytes for shard in shards for tensor in shard)
-    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+    write_json(folder / index, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
 def write_json(file: Path, document: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from ..quantization.report import grouped_names
 from .dialects import CONFIG_KEYS
 from .dialects.compressed_tensors import MX_DTYPES, PART_KEYS, args_of
 from .documents import CheckpointError
-from .folders import CONFIG_FILE, PathOrId
+from .folders import CONFIG_FILE, PathOrId, stem_for
 from .staging import staged
 from .tensor_files import Pending, write_json, write_shards
 
@@ -62,7 +62,7 @@ def write_folder(
             shutil.copyfile(source, folder / name)
         add_files(folder)
         write_json(folder / CONFIG_FILE, config)
-        write_shards(folder, tensors, largest)
+        write_shards(folder, tensors, largest, stem_for(config))
 
 
 def _quantization_config(modules: Sequence[ModuleInfo]) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def _quantization_config(modules: Sequence[ModuleInfo]) -> dict[str, Any]:
             if spec.dtype not in (MX_DTYPES if spec.mx_rule else [torch.float8_e4m3fn]):
                 raise CheckpointError(
                     f"The {part} of {module.name} is {spec.dtype}, and compressed-tensors holds only "
-                    "torch.float8_e4m3fn. Quantize to that, or use torch.save(model.state_dict(), path)."
+                    "torch.float8_e4m3fn. Quantize to that, or use f8sub.save_model(model, file)."
                 )
     by_scheme = defaultdict(list)
     for module in modules:

@@ -100,6 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     add = quantize.add_argument
     add("source", metavar="SRC", help="a model's name on huggingface.co, or a local folder")
     add("destination", metavar="DST", help="the folder to write")
+    add("--subfolder", default="", metavar="NAME", help="the model's folder in SRC, such as a pipeline's transformer")
     add("--granularity", choices=_SCHEMES, help="what shares a scale (default: row; with --calibration, tensor)")
     _add_ignore(quantize)
     activations = quantize.add_mutually_exclusive_group()
@@ -221,7 +222,7 @@ def _quantize(arguments: argparse.Namespace) -> Iterator[str]:
     with _as_usage_errors(), warnings.catch_warnings():
         warnings.showwarning = lambda message, *where: _tell(f"f8sub: warning: {message}")  # type: ignore[assignment]
         config = dataclasses.replace(config, ignore=arguments.ignore)
-        options = arguments.max_shard_size, arguments.overwrite, arguments.trust_remote_code
+        options = arguments.max_shard_size, arguments.overwrite, arguments.trust_remote_code, arguments.subfolder
         job = conversion.Job(arguments.source, arguments.destination, config, arguments.calibration, device, *options)
         report = conversion.run(job, _tell)
     yield from (*str(report).splitlines(), f"Wrote {arguments.destination}")

@@ -49,8 +49,8 @@ def _copy_(
 for _config in CONFIGS:
     register_quantize_module_handler(_config)(_quantize_for_torchao)
 
-# torchao writes a class's bare `__name__`, and looks it up in an unordered set of modules, where it has classes of these
-# two names itself. Pickles and reprs go by `__qualname__`, which stays.
+# torchao writes a class's bare `__name__`, and looks it up in an unordered set of modules, where it has classes of
+# these two names itself. Pickles and reprs go by `__qualname__`, which stays.
 Float8WeightOnlyConfig.__name__, Float8MMConfig.__name__ = "F8subWeightOnlyConfig", "F8subMMConfig"
 ALLOWED_AO_MODULES.add(__name__)
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from torch import nn
 
-from . import tables
+from . import diffusion, tables
 from .slots import WeightSlot, address_of, parameter_slots
 
 _ROUTER = "mixture-of-experts router"
@@ -16,6 +16,7 @@ class Defaults:
     def __init__(self, model: nn.Module) -> None:
         self._modules = dict(model.named_modules())
         self._heads = _output_heads(model)
+        self._of_denoisers = diffusion.dense_modules(model)
         self._owners = defaultdict(list)
         for name, module in self._modules.items():
             for slot in parameter_slots(module, name):
@@ -28,7 +29,7 @@ class Defaults:
             return "output head"
         if others := [name for name in self._owners[address_of(slot.weight)] if name != slot.name]:
             return f"tied to {others[0]}"
-        return _ROUTER if self._is_router(slot.module_name) else None
+        return _ROUTER if self._is_router(slot.module_name) else self._of_denoisers.get(slot.module)
 
     def uncovered_weights(self, module: nn.Module, name: str) -> dict[str, str]:
         """Bare parameters of routers and unknown experts get a reason, since they may be most of the model."""

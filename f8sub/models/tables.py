@@ -50,7 +50,7 @@ IN_PLACE_EXPERTS = ("eager", "grouped_mm")
 STACKING_STEPS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 TRANSPOSING_STEP = "Transpose"
 
-PRETRAINED_MODEL = "PreTrainedModel"
+PRETRAINED_MODEL, DIFFUSERS_MODEL = "PreTrainedModel", "ModelMixin"
 OUTPUT_HEAD, OUTPUT_HEAD_GETTER = "lm_head", "get_output_embeddings"
 
 ROUTER = "router"

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 from torch import nn
 
-from ..models.tables import PRETRAINED_MODEL
+from ..models.tables import DIFFUSERS_MODEL, PRETRAINED_MODEL
 from ..nn.parent import WeakModule
 from ..nn.quantizer import Float8Quantizer
 from ..tensor import Float8Tensor
 
 # The integration adds the function that gives a model its `hf_quantizer`, or takes that away. It is a higher layer.
 LISTENERS: list[Callable[[nn.Module], None]] = []
+DIFFUSERS_LISTENERS: list[Callable[[nn.Module], None]] = []
 
 
 class SaveGuard:
@@ -28,8 +29,16 @@ def is_quantized(model: nn.Module) -> bool:
     return has_quantizer or any(isinstance(parameter, Float8Tensor) for parameter in model.parameters())
 
 
+def is_of_diffusers(model: object) -> bool:
+    return any(
+        base.__name__ == DIFFUSERS_MODEL and base.__module__.startswith("diffusers.") for base in type(model).__mro__
+    )
+
+
 def update_guards_(model: nn.Module) -> None:
     for module in model.modules():
+        for listener in DIFFUSERS_LISTENERS if is_of_diffusers(module) else ():
+            listener(module)
         bases = (base for base in type(module).__mro__ if base.__module__.startswith("transformers."))
         if any(base.__name__ == PRETRAINED_MODEL for base in bases):
             if isinstance(vars(module).get("save_pretrained"), SaveGuard):

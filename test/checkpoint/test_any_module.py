@@ -170,7 +170,7 @@ def test_wrappers_of_torch_compile_do_not_change_the_names(file):
 
 
 def test_a_layer_that_was_converted_for_training_becomes_a_plain_one(file):
-    convert_(loaded := Net(), filter_fn=lambda layer, name: name == "layers.0")
+    convert_(loaded := Net(), min_features=0)
     assert type(loaded.again) is not nn.Linear
     check_round_trip(quantized(Net(), ROWS), loaded, file)
     assert type(loaded.again) is nn.Linear

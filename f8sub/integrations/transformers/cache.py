@@ -74,7 +74,7 @@ class Float8KVCache(TakesScales, Cache):
         # A graph cannot raise.
         if layer is self._first_layer and isinstance(length := layer.get_seq_length(), torch.Tensor):
             message = "This Float8KVCache is full. Give it a larger max_cache_len, or call reset()."
-            _torch.assert_async(length + key_states.shape[2] <= layer.max_length, message)
+            _torch.assert_async(length + key_states.shape[2] <= (layer.max_length or 0), message)
         return layer.update(key_states, value_states, quantizers)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:

@@ -39,7 +39,7 @@ def load_pretrained(
     cache_dir: PathOrId | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """A transformers model, in eval mode, from a folder or from huggingface.co. Float8 codes are kept as they are.
+    """A model of transformers or diffusers, in eval mode, from a folder or huggingface.co. Float8 codes are kept.
 
     The arguments that are not listed here mean what they do in transformers' `from_pretrained`.
 

@@ -150,7 +150,7 @@ def _checked_model(model: Any) -> Any:
     is_adapted = hasattr(model, "peft_config") and any("lora_" in name for name, _ in model.named_parameters())
     if is_adapted or not isinstance(model, import_transformers().PreTrainedModel):
         advice = (
-            "merge its adapter first, or save that alone" if is_adapted else "use torch.save(model.state_dict(), path)"
+            "merge its adapter first, or save that alone" if is_adapted else "use f8sub.save_model(model, file)"
         )
         raise TypeError(f"save_pretrained takes a plain transformers model, not this {type(model).__name__}; {advice}")
     stacks = {id(slot.weight) for slot in expert_slots(model)}
