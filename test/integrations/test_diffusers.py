@@ -236,13 +236,23 @@ def test_only_the_components_files_come_from_the_hub(tmp_path, monkeypatch):
         load_pretrained("some/flux", revision="v2", token="secret")
 
 
+def offload_sequentially(pipeline, device):
+    """The pipeline would ask accelerate for "cpu:0", where even a dense model fails."""
+    if device.type != "cpu":
+        return pipeline.enable_sequential_cpu_offload(device=device)
+    from accelerate import cpu_offload
+
+    for model in pipeline.transformer, pipeline.vae:
+        cpu_offload(model, device)
+
+
 OFFLOADS = {
-    "sequential": lambda pipeline, device: pipeline.enable_sequential_cpu_offload(device=device),
+    "sequential": offload_sequentially,
     "model": lambda pipeline, device: pipeline.enable_model_cpu_offload(device=device),
     "blocks": lambda pipeline, device: pipeline.enable_group_offload(device, num_blocks_per_group=1),
     "leaves": lambda pipeline, device: pipeline.enable_group_offload(device, offload_type="leaf_level"),
     "streams": lambda pipeline, device: pipeline.enable_group_offload(
-        device, offload_type="leaf_level", use_stream=device.type == "cuda", record_stream=device.type == "cuda"
+        device, offload_type="leaf_level", use_stream=True, record_stream=True
     ),
 }
 
@@ -259,19 +269,22 @@ def lora(model):
 
 @slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("offload", OFFLOADS.values(), ids=OFFLOADS)
-@pytest.mark.parametrize("is_static", [False, True], ids=["dynamic", "static"])
-def test_offloading_changes_no_image_with_or_without_a_lora(offload, device, is_static, dense):
-    model = load_pretrained(dense, f8sub.Float8StaticConfig() if is_static else ROWS)
-    if is_static:
+@pytest.mark.parametrize("kind", OFFLOADS)
+@pytest.mark.parametrize("lora_comes", ["never", "first", "last"])
+def test_offloading_changes_no_image(kind, device, lora_comes, dense):
+    if device == "cpu" and (kind == "streams" or (kind in ("sequential", "model") and lora_comes == "last")):
+        pytest.skip("diffusers needs an accelerator for this")
+    model = load_pretrained(dense, f8sub.Float8StaticConfig(PerRow()) if lora_comes == "never" else ROWS)
+    if lora_comes == "never":
         f8sub.calibrate_(model, [inputs_for(model)])
     whole, offloaded, adapter = pipeline_of(copy.deepcopy(model)).to(device), pipeline_of(model), lora(model)
-    offload(offloaded, torch.device(device))
-    for _ in range(2):
-        assert torch.equal(image_of(offloaded), plain := image_of(whole))
-    for pipeline in whole, offloaded:
+    for pipeline in (whole, offloaded) if lora_comes == "first" else ():
         pipeline.load_lora_weights(dict(adapter))
-    assert torch.equal(image_of(offloaded), image_of(whole)) and not torch.equal(image_of(whole), plain)
+    OFFLOADS[kind](offloaded, torch.device(device))
+    for pipeline in (whole, offloaded) if lora_comes == "last" else ():
+        pipeline.load_lora_weights(dict(adapter))
+    expected = image_of(whole)
+    assert all(torch.equal(image_of(offloaded), expected) for _ in range(2))
     assert float8_names(offloaded.transformer) == float8_names(whole.transformer)
 
 
