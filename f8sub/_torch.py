@@ -188,7 +188,9 @@ def unwrap_inputs_quickly(wrapper: type[torch.Tensor]) -> None:
         return
     unwrap_slowly = getattr(callers, name)
 
-    def unwrap(inputs: list[object], *, subclass_metas: Sequence[object] | None = None, **options: bool) -> list[object]:
+    def unwrap(
+        inputs: list[object], *, subclass_metas: Sequence[object] | None = None, **options: bool
+    ) -> list[object]:
         if subclass_metas is None or wrapper not in map(type, inputs):
             return unwrap_slowly(inputs, subclass_metas=subclass_metas, **options)
         flat: list[object] = []

@@ -75,6 +75,7 @@ def python_calls(function):
 
 
 @each_product
+@pytest.mark.mostly_slow(quick=1)
 def test_a_weight_costs_two_static_inputs_and_only_torchs_two_guards(product):
     def chain(layers, x):
         for linear in layers:
@@ -103,6 +104,7 @@ def test_the_parts_of_a_parameter_outside_a_module_are_static(product):
 
 
 @each_product
+@pytest.mark.mostly_slow(quick=1)
 def test_a_graph_follows_each_change_to_its_weight(product):
     linear, x = layer(), uneven(3, 64)
     compiled = torch.compile(lambda x: product(x, linear.weight), fullgraph=True, backend="aot_eager")
@@ -114,7 +116,7 @@ def test_a_graph_follows_each_change_to_its_weight(product):
         lambda: setattr(linear, "weight", layer().weight),
         lambda: setattr(linear.weight, "activation", e5m2),
         lambda: setattr(linear.weight, "mm_config", Float8MMConfig(emulate=True)),
-        lambda: setattr(linear.weight, "data", layer(PerBlock([32, 32])).weight.data),
+        lambda: setattr(linear.weight, "data", layer(PerBlock([128, 128])).weight.data),
         lambda: setattr(linear.weight, "data", static_weight(64, 64)),
         lambda: linear.weight.activation_scale.mul_(3),
     ]
@@ -156,7 +158,7 @@ def test_a_graph_that_writes_keeps_its_order(order):
             elif step == "o":
                 results.append(opaque_write(linear.weight, values))
             else:
-                results = results + [x.sum()]  # noqa: RUF005
+                results.append(x.sum())
                 torch._dynamo.graph_break()
         return results
 
@@ -167,6 +169,7 @@ def test_a_graph_that_writes_keeps_its_order(order):
     assert "b" in order or (backend.wrappers, backend.inputs) == (1, 4)
 
 
+@pytest.mark.slow
 def test_inductor_reads_before_it_writes():
     def read_and_write(linear, x):
         result = fused(x.sin(), linear.weight)
