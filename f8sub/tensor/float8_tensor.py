@@ -23,7 +23,7 @@ from ..core import formats, hardware, numerics
 from ..core.granularity import Granularity, PerRow, grid_for
 from ..core.grid import Axis, Grid
 from ..core.specs import ActivationSpec, Float8MMConfig, MxRule, ScaleRule, check_mx_rule
-from . import dispatch, tracing, unwrapped
+from . import dispatch, signatures, tracing
 from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_mx_rule, checked_settings
 
 _PER_ROW = PerRow()
@@ -271,8 +271,8 @@ class Float8Tensor(torch.Tensor):
         """This names the settings for Dynamo. It is empty for a tensor that a graph computes, which is no input."""
         if type(self.qdata) is not torch.Tensor:
             return ""
-        settings = unwrapped.Settings(self._grid, self.activation, self.mm_config, self._activation_grid)
-        return unwrapped.signature(settings)
+        settings = signatures.Settings(self._grid, self.activation, self.mm_config, self._activation_grid)
+        return signatures.sign(settings)
 
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)

@@ -6,31 +6,18 @@ torch does not know that a wrapper aliases its parts, so it would not order a wr
 graph that writes to any Float8Tensor therefore keeps its wrappers. If it has already taken parts, it is traced again.
 """
 
-import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _torch
-from ..core.grid import Grid
-from ..core.specs import ActivationSpec, Float8MMConfig, Prologue, PrologueKind
+from ..core.specs import Prologue, PrologueKind
 from ..ops.gemm.description import make_recipe, recipe_from_text
-
-if TYPE_CHECKING:
-    from .float8_tensor import Float8Tensor
-
-
-class Settings(NamedTuple):
-    """All that a recipe takes from its weight."""
-
-    grid: Grid
-    activation: ActivationSpec | None
-    mm_config: Float8MMConfig
-    activation_grid: Grid | None
+from .float8_tensor import Float8Tensor
+from .signatures import settings_of
 
 
 @dataclass
@@ -39,15 +26,7 @@ class _Compilation:
     writes: bool = False
 
 
-_signed: dict[str, Settings] = {}
 _compilations: weakref.WeakKeyDictionary[object, _Compilation] = weakref.WeakKeyDictionary()
-
-
-def signature(settings: Settings) -> str:
-    """Dynamo guards a string by comparing one pointer, where it would guard the settings field by field."""
-    text = sys.intern(repr(settings))
-    _signed[text] = settings
-    return text
 
 
 def _compilation() -> _Compilation | None:
@@ -77,7 +56,7 @@ def _recipe(signature: str, dtype: torch.dtype, kind: PrologueKind | None, eps: 
     if compilation.writes or _torch.is_transformed():
         return ""
     compilation.has_taken_parts = True
-    grid, activation, mm_config, static_grid = _signed[signature]
+    grid, activation, mm_config, static_grid = settings_of(signature)
     prologue = Prologue(kind, eps) if kind else None
     return make_recipe(grid.axes, None, activation, mm_config, dtype, static_grid, prologue).to_text()
 
@@ -93,7 +72,7 @@ def is_static(recipe: str) -> bool:
 
 
 def recipes(
-    x: Tensor, weights: Sequence["Float8Tensor"], kind: PrologueKind | None = None, eps: float = 0.0
+    x: Tensor, weights: Sequence[Float8Tensor], kind: PrologueKind | None = None, eps: float = 0.0
 ) -> list[str]:
     """The text of each weight's recipe, or nothing if the graph must take the wrappers.
 
