@@ -36,12 +36,12 @@ def _optional(name: str, stand_in: Found) -> Found:
 DisableTorchFunctionSubclass = torch._C.DisableTorchFunctionSubclass
 assert_async = torch._assert_async
 disable_current_modes = _disable_current_modes
+forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 fused_sdp_choice = torch._fused_sdp_choice
 functionalize_unsafe_set = torch._functionalize_unsafe_set
 global_hooks = torch.nn.modules.module._global_forward_hooks
 global_hooks_always_called = torch.nn.modules.module._global_forward_hooks_always_called
 global_pre_hooks = torch.nn.modules.module._global_forward_pre_hooks
-has_compatible_shallow_copy_type = torch._has_compatible_shallow_copy_type
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 scaled_mm = torch._scaled_mm
@@ -217,6 +217,25 @@ def _parts_getter(meta: Any) -> Callable[[object], Sequence[object]] | None:
         return None
     meta._f8sub_parts = operator.attrgetter(*parts)
     return meta._f8sub_parts
+
+
+def forbid_shallow_copies(wrapper: type[torch.Tensor]) -> torch.library.Library:
+    """Make torch refuse `dense.data = wrapped`, which would leave `dense` without memory, while the result lives.
+
+    torch answers its own question before it reaches `__torch_dispatch__`. This key comes earlier, and only tensors
+    that dispatch in Python have it.
+    """
+    op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, "PythonTLSSnapshot"
+    for_others = torch.library.get_kernel(op, key)
+
+    def is_compatible(keys: torch._C.DispatchKeySet, first: torch.Tensor, second: torch.Tensor) -> bool:
+        if isinstance(first, wrapper) or isinstance(second, wrapper):
+            return isinstance(first, wrapper) and isinstance(second, wrapper)
+        return for_others.call_boxed(keys, first, second)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, is_compatible, key, with_keyset=True)
+    return library
 
 
 def never_compile(*functions: Callable[..., object]) -> None:

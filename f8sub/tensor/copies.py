@@ -3,12 +3,15 @@
 from typing import Any, NoReturn
 
 import torch
+from torch.utils import dlpack
 
 from .. import _torch
 from ..core import hardware
 from ..core.formats import DENSE_DTYPES, movable, stored
 from .dispatch import aten, implements, intercepts, unsupported
 from .float8_tensor import FIELDS, Float8Tensor, native_codes
+
+_REGISTRATION = _torch.forbid_shallow_copies(Float8Tensor)
 
 
 def _dense_dtype(tensor: Float8Tensor, dtype: torch.dtype | None) -> torch.dtype:
@@ -78,13 +81,6 @@ def _is_same_size(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape
 
 
-@implements(aten._has_compatible_shallow_copy_type.default)
-@intercepts(_torch.has_compatible_shallow_copy_type)
-def _can_share_metadata(op: Any, first: torch.Tensor, second: torch.Tensor) -> bool:
-    """torch's own answer is yes, but `dense.data = float8` leaves a tensor without memory."""
-    return isinstance(first, Float8Tensor) and isinstance(second, Float8Tensor)
-
-
 @intercepts(torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(function: Any, tensor: Float8Tensor, other: torch.Tensor) -> None:
     """torch replaces only the wrapper's metadata. A dense tensor is quantized onto the present grid."""
@@ -104,9 +100,21 @@ def _set_data(function: Any, tensor: Float8Tensor, other: torch.Tensor) -> None:
 
 
 @intercepts(torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
+@intercepts(torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_)
 def _export_memory(function: Any, *args: Any, **kwargs: Any) -> NoReturn:
     """These read dense memory without asking the dispatcher."""
     raise unsupported(f"{function.__name__}()")
+
+
+def _to_dlpack(data: torch.Tensor, *args: object, **kwargs: object) -> object:
+    """torch's function asks no hook. It refuses a Float8Tensor by itself, but speaks of fake tensors."""
+    if isinstance(data, Float8Tensor):
+        raise unsupported("to_dlpack()")
+    return _torch_to_dlpack(data, *args, **kwargs)
+
+
+_torch_to_dlpack = dlpack.to_dlpack
+torch.to_dlpack = dlpack.to_dlpack = _to_dlpack  # type: ignore[assignment]
 
 
 @intercepts(torch.Tensor.share_memory_)

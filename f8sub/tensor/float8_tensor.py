@@ -3,15 +3,15 @@
 import copy
 import functools
 import hashlib
-import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import ops
 from .._torch import (
     DisableTorchFunctionSubclass,
+    forbid_data_access,
     is_traceable_wrapper_subclass_type,
     make_wrapper_subclass,
     never_compile,
@@ -24,6 +24,7 @@ from ..core.granularity import Granularity, PerRow, grid_for
 from ..core.grid import Axis, Grid
 from ..core.specs import ActivationSpec, Float8MMConfig, MxRule, ScaleRule, check_mx_rule
 from . import dispatch, signatures, tracing
+from .address import Address, refuse_reading
 from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_mx_rule, checked_settings
 
 _PER_ROW = PerRow()
@@ -307,15 +308,17 @@ class Float8Tensor(torch.Tensor):
         self._clear_non_serializable_cached_data()
         return {name: value for name, value in self.__dict__.items() if name not in FIELDS + _CACHED}
 
-    def data_ptr(self) -> int:
-        # accelerate tells tied weights apart by it. Anyone else would go on to read codes as dense numbers.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
-            return self.qdata.data_ptr()
-        _refuse_pointer()
+    def data_ptr(self) -> Address:  # type: ignore[override]
+        """Return the address of the codes, in a form that can be compared and not read through."""
+        return Address(self.qdata.data_ptr())
+
+    const_data_ptr = data_ptr  # type: ignore[assignment]
 
     def untyped_storage(self) -> torch.UntypedStorage:
         storage = super().untyped_storage()
-        storage.data_ptr = _refuse_pointer  # type: ignore[method-assign]  # safetensors asks the storage.
+        storage.data_ptr = refuse_reading  # type: ignore[method-assign]  # safetensors asks the storage.
+        if type(self.qdata) is not torch.Tensor:  # Dynamo empties a fake's storage to match, which torch would refuse.
+            storage.resize_ = lambda size: None  # type: ignore[method-assign]
         return storage
 
 
@@ -369,7 +372,9 @@ def wrap(
         storage_offset=qdata.storage_offset(),
         dtype=dtype,
         device=qdata.device,
+        storage_size=0,  # Whoever takes the storage then finds nothing to read.
     )
+    forbid_data_access(tensor)  # Else C++ that asks no dispatcher, such as to_dlpack, gets a null pointer.
     fields = tensor.__dict__  # Nothing is cached yet, so `__setattr__` would only add time.
     fields["qdata"], fields["scale"], fields["_grid"] = qdata, scale, grid
     fields["activation"], fields["mm_config"] = _interned(activation, mm_config)
@@ -429,11 +434,3 @@ def _released_from_base(result: Any) -> Any:
     if type(result) in (tuple, list) and result and isinstance(result[0], Float8Tensor):
         return type(result)(map(_released_from_base, result))
     return result
-
-
-def _refuse_pointer() -> NoReturn:
-    raise RuntimeError(
-        "A Float8Tensor has no dense memory to point to. Use its qdata and scale, or dequantize(). To save a "
-        "quantized model, use f8sub.save_pretrained(model, folder) or torch.save(model.state_dict(), path); for "
-        "other safetensors files, call dequantize_(model) first."
-    )

@@ -139,7 +139,7 @@ def test_repr_is_one_line():
         *["w.flip(0)", "w.diagonal()", "w.t_()", "w.resize_(2)", "w.view(torch.int32)", "w.long()", "w.to(w.qdata)"],
         *["torch.cat([w, d])", "d[w]", "w.__setitem__([0, 2], 1.0)", "w.copy_(d * 1j)", "torch.add(d, d, out=w)"],
         *["w[0, 0].item()", "bool(w[0, 0])", "w.tolist()", "w.numpy()", "np.asarray(w)", "torch.from_dlpack(w)"],
-        *["w.data_ptr()", "w.untyped_storage().data_ptr()", "F.conv2d(d[None], w[None, None])"],
+        *["int(w.data_ptr())", "w.untyped_storage().data_ptr()", "F.conv2d(d[None], w[None, None])"],
         *["F.embedding(torch.tensor([0]), w, max_norm=1.0)", "torch.cat([w, w], out=d)"],
     ],
 )
