@@ -58,6 +58,8 @@ SAVED = {
     "f8sub.models.subclasses": ["new_instance"],
     "f8sub.nn.fused": ["FusedLinear", "Site"],
     "f8sub.nn.parent": ["WeakModule"],
+    "f8sub.quantization.experts": ["keep_dense_experts"],
+    "f8sub.quantization.load_guard": ["check_state_dict"],
     "f8sub.quantization.save_guard": ["SaveGuard"],
     "f8sub.core.scheme": ["Float8Spec"],
     "f8sub.nn.quantizer": ["Float8Quantizer", "bind_cache_scales"],

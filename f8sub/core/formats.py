@@ -42,6 +42,11 @@ def check_dense_dtype(dtype: object, role: str) -> None:
         raise ValueError(f"{role} must be one of {', '.join(map(str, DENSE_DTYPES))}; got {dtype!r}")
 
 
+def holds_codes(dtype: torch.dtype) -> bool:
+    """Tell whether it is a float of one byte, which includes MX's scales and pairs of float4."""
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..core import numerics
+from ..core.formats import DENSE_DTYPES
 from ..core.grid import WHOLE, Axis, Grid
 from ..core.scheme import Float8Spec, QuantParams, axes_of, rule_of
 from ..core.specs import Float8MMConfig
@@ -72,7 +73,7 @@ def keep_dense_experts(model: nn.Module, state: Mapping[str, torch.Tensor], pref
     for slot in float8_stacks(model):
         saved = state.get(prefix + slot.key)
         is_dense = type(saved) in (torch.Tensor, nn.Parameter) and saved.shape == slot.shape  # type: ignore[union-attr]
-        if is_dense:
+        if is_dense and saved.dtype in DENSE_DTYPES:  # type: ignore[union-attr]
             setattr(slot.module, slot.attribute, nn.Parameter(dequantized(slot.weight), requires_grad=False))  # type: ignore[arg-type]
             names.append(slot.name)
     if names:

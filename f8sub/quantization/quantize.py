@@ -19,6 +19,7 @@ from ..nn.base import ManagedLayer
 from ..tensor import Float8Tensor
 from . import experts, parts, selection, sharded
 from .config import Config, check_config
+from .load_guard import set_load_hook_
 from .report import QuantizeReport
 from .save_guard import update_guards_
 
@@ -94,11 +95,7 @@ def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> Non
 def _update_hooks_(model: nn.Module) -> None:
     """A model has f8sub's hooks only while it needs them, so that a dense one can be unpickled without f8sub."""
     update_guards_(model)
-    hooks = model._load_state_dict_pre_hooks
-    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is experts.keep_dense_experts]:
-        del hooks[key]
-    if experts.float8_stacks(model):
-        model.register_load_state_dict_pre_hook(experts.keep_dense_experts)
+    set_load_hook_(model, experts.keep_dense_experts, bool(experts.float8_stacks(model)))
 
 
 def _problem(slot: WeightSlot, config: Config) -> str | None:

@@ -8,6 +8,7 @@ from ..models.tables import PRETRAINED_MODEL
 from ..nn.parent import WeakModule
 from ..nn.quantizer import Float8Quantizer
 from ..tensor import Float8Tensor
+from .load_guard import update_load_guards_
 
 
 class SaveGuard:
@@ -33,6 +34,7 @@ def is_quantized(model: nn.Module) -> bool:
 
 
 def update_guards_(model: nn.Module) -> None:
+    update_load_guards_(model)
     for module in model.modules():
         if any(base.__name__ == PRETRAINED_MODEL for base in type(module).__mro__):
             if is_quantized(module):

@@ -10,6 +10,7 @@ from ..core import hardware
 from ..core.formats import DENSE_DTYPES, movable, stored
 from .dispatch import aten, implements, intercepts, unsupported
 from .float8_tensor import FIELDS, Float8Tensor, native_codes
+from .writes import check_values
 
 _REGISTRATION = _torch.forbid_shallow_copies(Float8Tensor)
 
@@ -90,6 +91,7 @@ def _set_data(function: Any, tensor: Float8Tensor, other: torch.Tensor) -> None:
                 f"The data of {tensor!r} can be replaced by a Float8Tensor, or by a dense tensor of the same shape. "
                 "For anything else, assign a new nn.Parameter to the module."
             )
+        check_values(other)
         filled: Any = torch.empty_like(tensor, dtype=other.dtype, device=other.device).copy_(other.detach())
         if tensor.activation_scale is not None and not tensor.is_meta:
             filled.activation_scale.copy_(tensor.activation_scale)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._torch import is_alias_of, name_e8m0_for_inductor
-from ..core.formats import DENSE_DTYPES
+from ..core.formats import DENSE_DTYPES, holds_codes
 from . import static_scales, unwrapped
 from .dispatch import aten, implements, unsupported
 from .fitting import fit
@@ -15,6 +15,11 @@ from .float8_tensor import Float8Tensor
 @implements(aten.copy_.default)
 def _copy_(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(target, Float8Tensor):
+        if holds_codes(target.dtype):
+            raise ValueError(
+                f"A plain {target.dtype} tensor has no scales, so it cannot hold a Float8Tensor. Copy qdata and scale "
+                "each to its own place, or call dequantize() first. Nothing was changed."
+            )
         return op(target, source.dequantize(), non_blocking)
     return _write(target, source if isinstance(source, Float8Tensor) else _as_values(source, target), non_blocking)
 
@@ -23,6 +28,8 @@ def _copy_(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bo
 def _add_(op: Any, target: torch.Tensor, delta: Any, *args: Any, **alpha: Any) -> torch.Tensor:
     if not isinstance(target, Float8Tensor) or isinstance(delta, Float8Tensor):
         raise unsupported("Adding a Float8Tensor")
+    if isinstance(delta, torch.Tensor):
+        check_values(delta)
     return _write(target, op(target.dequantize(torch.float32), delta, *args, **alpha))
 
 
@@ -33,9 +40,28 @@ def _fill_(op: Any, target: torch.Tensor, value: Any = 0) -> torch.Tensor:
     return _copy_(aten.copy_.default, target, value)
 
 
+def check_values(source: torch.Tensor) -> None:
+    if holds_codes(source.dtype):
+        raise ValueError(
+            f"A plain {source.dtype} tensor holds codes without their scales, so it cannot be written into a "
+            "Float8Tensor. Nothing was changed. Load a float8 checkpoint with f8sub.load_pretrained or "
+            "f8sub.open_checkpoint, or write Float8Tensor(codes, scale, block_size). If the codes need no scale, "
+            "write codes.float()."
+        )
+
+
+def check_write(target: Float8Tensor, source: Float8Tensor) -> None:
+    """Raise as `copy_` would, and change nothing. Wrong shapes are left to torch, and shared scales to their owner."""
+    if source.shape == target.shape and target.numel() != 0:
+        fit(target, source)
+        if (static := target._static) and not static.grid.shares:
+            static_scales.after_write(target, source)
+
+
 def _as_values(source: torch.Tensor | float, target: Float8Tensor) -> torch.Tensor:
     if not isinstance(source, torch.Tensor):
         return target.scale.new_full((), source, dtype=torch.float32)
+    check_values(source)
     if source.is_complex():
         raise unsupported("Writing complex values")
     return source.to(target.device, source.dtype if source.dtype in DENSE_DTYPES else torch.float32)

@@ -1,8 +1,10 @@
 import math
+import random
 from contextlib import contextmanager
 
 import pytest
 import torch
+from chains import small_tensor
 from support import assert_exact, each_granularity, quantized, relative_error, uneven
 
 from f8sub import Float8Tensor, PerBlock, PerRow, PerTensor
@@ -13,11 +15,11 @@ BLOCKS = PerBlock([128, 128])
 
 @contextmanager
 def refused(weight, error=ValueError, match="refine"):
-    codes, scale = weight.qdata.view(torch.uint8).clone(), weight.scale.clone()
+    codes, scale = weight.qdata.view(torch.uint8).clone(), weight.scale.float().clone()
     with pytest.raises(error, match=match):
         yield
     assert_exact(weight.qdata.view(torch.uint8), codes)
-    assert_exact(weight.scale, scale)
+    assert_exact(weight.scale.float(), scale)
 
 
 @each_granularity
@@ -247,3 +249,34 @@ def test_autograd_notices_a_write_through_a_view():
     weight[:4].zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+CODE_DTYPES = [*FORMATS, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]
+WRITES = [
+    *["t.copy_(c)", "t[...] = c", "t.data = c", "t.data.copy_(c)", "t.add_(c)", "t.sub_(c)", "t += c", "t.data -= c"],
+    *["t.fill_(one)", "t.copy_(one)", "t.add_(one)", "t[...] = one", "t.copy_(torch.nn.Parameter(c, False))"],
+]
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_codes_are_never_taken_for_values(write):
+    rng = random.Random(write)
+    for dtype in CODE_DTYPES * 2:
+        weight = small_tensor(rng, rng.choice([None, "ceil", "floor"]))
+        target = rng.choice([weight, weight[-1], weight[len(weight) // 2 :], weight.transpose(0, -1)[::2]])
+        codes = torch.randint(1, 0x78, target.shape, dtype=torch.uint8)
+        names = {"t": target, "c": codes.view(dtype), "one": codes.flatten()[0].view(dtype), "torch": torch}
+        with refused(weight, match="without their scales.*load_pretrained"):
+            exec(write, names)
+
+
+def test_values_are_never_taken_for_codes():
+    weight, other = (Float8Tensor.from_hp(uneven(8, 8)) for _ in range(2))
+    with refused(weight, match="qdata and scale"):
+        weight.qdata.copy_(other)
+
+
+def test_a_compiled_write_refuses_codes():
+    weight = Float8Tensor.from_hp(uneven(8, 8))
+    with refused(weight, RuntimeError, "without their scales"):
+        torch.compile(lambda w, c: w.copy_(c), backend="aot_eager", fullgraph=True)(weight, weight.qdata.clone())
