@@ -19,10 +19,10 @@ from ..nn.base import ManagedLayer
 from ..tensor import Float8Tensor
 from . import experts, parts, selection, sharded
 from .config import Config
+from .load_guard import set_load_hook_
 from .report import QuantizeReport
 from .save_guard import update_guards_
 from .torchao_configs import AOBaseConfig, checked_config
-from .torchao_tensors import update_load_hook_
 
 
 def quantize_(model: nn.Module, config: AOBaseConfig, filter_fn: FilterFn | None = None) -> QuantizeReport:
@@ -96,12 +96,7 @@ def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> Non
 def _update_hooks_(model: nn.Module) -> None:
     """A model has f8sub's hooks only while it needs them, so that a dense one can be unpickled without f8sub."""
     update_guards_(model)
-    update_load_hook_(model)
-    hooks = model._load_state_dict_pre_hooks
-    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is experts.keep_dense_experts]:
-        del hooks[key]
-    if experts.float8_stacks(model):
-        model.register_load_state_dict_pre_hook(experts.keep_dense_experts)
+    set_load_hook_(model, experts.keep_dense_experts, bool(experts.float8_stacks(model)))
 
 
 def _problem(slot: WeightSlot, config: Config) -> str | None:

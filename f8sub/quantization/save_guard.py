@@ -8,6 +8,7 @@ from ..models.tables import DIFFUSERS_MODEL, PRETRAINED_MODEL
 from ..nn.parent import WeakModule
 from ..nn.quantizer import Float8Quantizer
 from ..tensor import Float8Tensor
+from .load_guard import update_load_guards_
 
 # The integration adds the function that gives a model its `hf_quantizer`, or takes that away. It is a higher layer.
 LISTENERS: list[Callable[[nn.Module], None]] = []
@@ -36,6 +37,7 @@ def is_of_diffusers(model: object) -> bool:
 
 
 def update_guards_(model: nn.Module) -> None:
+    update_load_guards_(model)
     for module in model.modules():
         for listener in DIFFUSERS_LISTENERS if is_of_diffusers(module) else ():
             listener(module)

@@ -62,26 +62,21 @@ def _from_mx(theirs: TorchAOBaseTensor) -> Float8Tensor:
     return Float8Tensor(codes, scale.contiguous(), blocks, theirs.dtype, activation=activation, mm_config=mm_config)
 
 
-def take_torchao_tensors(model: nn.Module, state: dict[str, torch.Tensor], prefix: str, *rest: object) -> None:
-    """A pre-hook of `load_state_dict`, which `assign=True` needs. Saved models name it, so it cannot move.
+def translate_(state: dict[str, torch.Tensor], prefix: str) -> set[str]:
+    """Make torchao's tensors in a state dict ours, which `assign=True` needs. The result has their keys."""
+    keys = {key for key, tensor in state.items() if key.startswith(prefix) and isinstance(tensor, TorchAOBaseTensor)}
+    state.update({key: as_ours(state[key]) for key in keys})
+    return keys
 
-    torchao also quantizes output heads, so a dense layer becomes float8 here. Writing its values instead would round
-    an embedding that is tied to it.
+
+def adopt_(model: nn.Module, state: dict[str, torch.Tensor], prefix: str, keys: set[str]) -> None:
+    """The dense layers among `keys` become float8.
+
+    torchao also quantizes output heads. Writing the values of one would round an embedding that is tied to it.
     """
-    theirs = [key for key, tensor in state.items() if key.startswith(prefix) and isinstance(tensor, TorchAOBaseTensor)]
-    state.update({key: as_ours(state[key]) for key in theirs})
-    for name, module in model.named_modules(prefix=prefix[:-1], remove_duplicate=False) if theirs else ():
+    for name, module in model.named_modules(prefix=prefix[:-1], remove_duplicate=False) if keys else ():
         for attribute, held in list(module._parameters.items()):
             key = f"{name}.{attribute}".removeprefix(".")
-            if type(held) is nn.Parameter and key in theirs and held.shape == state[key].shape:
+            if type(held) is nn.Parameter and key in keys and held.shape == state[key].shape:
                 weight = state[key].to(held.device, held.dtype, copy=True)
                 setattr(module, attribute, nn.Parameter(weight, requires_grad=False))
-
-
-def update_load_hook_(model: nn.Module) -> None:
-    """Leave the model with that hook if it has float8 weights, and none of its parts with one."""
-    for hooks in (module._load_state_dict_pre_hooks for module in model.modules()):
-        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is take_torchao_tensors]:
-            del hooks[key]
-    if any(isinstance(parameter, Float8Tensor) for parameter in model.parameters()):
-        model.register_load_state_dict_pre_hook(take_torchao_tensors)
