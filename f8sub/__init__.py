@@ -3,15 +3,16 @@
 from typing import Any
 
 from . import _moved, parallel  # noqa: F401  # Importing _moved lets old pickles load.
+from .checkpoint.any_module import load_model, save_model
 from .checkpoint.reader import open_checkpoint
-from .core.granularity import PerBlock, PerRow, PerTensor
+from .core.granularity import PerBlock, PerGroup, PerRow, PerTensor
 from .core.scheme import Float8Spec
 from .core.specs import Float8MMConfig
 from .functional import explain, linear
 from .generation import explain_generate
 from .integrations import torchao as _torchao  # noqa: F401  # It registers our configs with torchao.
-from .integrations.transformers.loading import load_pretrained
-from .integrations.transformers.saving import save_pretrained
+from .integrations.pretrained import load_pretrained, save_pretrained
+from .integrations.transformers.registration import register_with_transformers
 from .quantization.calibrate import calibrate_
 from .quantization.config import (
     Float8DynamicConfig,
@@ -28,6 +29,7 @@ from .verification import verify
 __version__ = "0.1.0"
 
 __all__ = [
+    "F8subConfig",
     "Float8DynamicConfig",
     "Float8KVCache",
     "Float8MMConfig",
@@ -38,6 +40,7 @@ __all__ = [
     "Float8WeightOnlyConfig",
     "MXFP8Config",
     "PerBlock",
+    "PerGroup",
     "PerRow",
     "PerTensor",
     "calibrate_",
@@ -46,17 +49,27 @@ __all__ = [
     "explain_generate",
     "fuse_",
     "linear",
+    "load_model",
     "load_pretrained",
     "open_checkpoint",
     "parallel",
     "quantize_",
+    "register_with_transformers",
+    "save_model",
     "save_pretrained",
     "verify",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    """A subclass of transformers' cache cannot be defined without importing transformers."""
+    """A subclass of one of transformers' classes cannot be defined without importing transformers."""
+    if name == "F8subConfig":
+        from .integrations.transformers.meta_model import import_transformers
+
+        import_transformers(name)
+        from .integrations.transformers.quantizer import F8subConfig
+
+        return F8subConfig
     if name != "Float8KVCache":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .integrations.transformers.cache import Float8KVCache

@@ -24,6 +24,7 @@ MODULES = {
 
 # A name may be added here, and never removed.
 PUBLIC = {
+    "F8subConfig",
     "Float8DynamicConfig",
     "Float8KVCache",
     "Float8MMConfig",
@@ -34,6 +35,7 @@ PUBLIC = {
     "Float8WeightOnlyConfig",
     "MXFP8Config",
     "PerBlock",
+    "PerGroup",
     "PerRow",
     "PerTensor",
     "calibrate_",
@@ -42,10 +44,13 @@ PUBLIC = {
     "explain_generate",
     "fuse_",
     "linear",
+    "load_model",
     "load_pretrained",
     "open_checkpoint",
     "parallel",
     "quantize_",
+    "register_with_transformers",
+    "save_model",
     "save_pretrained",
     "verify",
 }
@@ -58,8 +63,9 @@ SAVED = {
     "f8sub.models.subclasses": ["new_instance"],
     "f8sub.nn.fused": ["FusedLinear", "Site"],
     "f8sub.nn.parent": ["WeakModule"],
+    "f8sub.integrations.transformers.quantizer": ["F8subConfig", "F8subQuantizer", "memory_footprint"],
     "f8sub.quantization.experts": ["keep_dense_experts"],
-    "f8sub.quantization.save_guard": ["SaveGuard"],
+    "f8sub.quantization.load_guard": ["check_state_dict"],
     "f8sub.core.scheme": ["Float8Spec"],
     "f8sub.nn.quantizer": ["Float8Quantizer", "bind_cache_scales"],
     "f8sub.nn.simulated": ["CodedEmbedding", "CodedLinear", "SimulatedLinear"],

@@ -13,9 +13,10 @@ from ..quantization.parts import float8_weight, with_input
 from ..quantization.sharded import check_rank, shard_span
 from ..tensor import Float8Tensor
 from ..tensor.float8_tensor import native_codes
+from .counts import check_counts
 from .dialects import dialect_of
 from .documents import read_json
-from .folders import CONFIG_FILE, PathOrId, locate
+from .folders import COMPANION_FILES, CONFIG_FILE, PathOrId, files_matching, locate, stem_for
 from .layout import Identify, StoredModule, find_modules
 from .tensor_files import Stored, read_headers
 from .values import read_codes, read_parts
@@ -34,11 +35,19 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.config = path, read_json(path / CONFIG_FILE)
-        self.tensors, metadata = read_headers(path)
+        check_counts(self.config)
+        self.tensors, metadata = read_headers(path, stem_for(self.config.fields))
         self.dialect = dialect_of(path, self.config, metadata)
 
     def modules(self, identify: Identify = lambda name: None) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
         return find_modules(self.tensors, self.dialect, identify, self.config.get("model_type", str, ""))
+
+    @property
+    def files(self) -> list[Path]:
+        """All that the model may need: the folder, the files at its top, and the weights and companions below."""
+        below = {stored.file for stored in self.tensors.values()}
+        below.update(files_matching(self.path, COMPANION_FILES).values())
+        return [self.path, *sorted(below.union(filter(Path.is_file, self.path.iterdir())))]
 
     @property
     def dtype(self) -> torch.dtype:
