@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_buffer_registration_hook, register_module_module_registration_hook
 
+from . import limits
+from .dialects import CONFIG_KEYS
 from .documents import JsonObject, shortened
-from .limits import MOST_EXPERTS, MOST_LABELS, MOST_LAYERS
 from .tensor_files import Stored
 
-_LIMITS = {"layers": MOST_LAYERS, "experts": MOST_EXPERTS, "labels": MOST_LABELS}
+_LIMITS = {"layers": limits.MOST_LAYERS, "experts": limits.MOST_EXPERTS, "labels": limits.MOST_LABELS}
 _COUNT = re.compile(
     r"(?P<layers>(num|n)_(\w{1,40}_)?(layers?|blocks)|(en|de)coder_layers|depths?)"
     r"|(?P<experts>(moe_)?(num|n)_(\w{1,40}_)?experts)|(?P<labels>num_labels)"
@@ -22,15 +23,22 @@ _SPARE_MODULES, _MODULES_PER_TENSOR, _SPARE_BUFFER_BYTES = 4096, 8, 256 << 20
 
 
 def check_counts(config: JsonObject) -> None:
-    """A config's own constructor makes a list or a dict of some of these lengths."""
-    for key, value in config.fields.items():
-        if isinstance(value, dict):
-            if value and key not in ("quantization_config", "compression_config"):
-                check_counts(config.child(key))
-        elif (match := _COUNT.fullmatch(key)) and match.lastgroup:
-            limit = _LIMITS[match.lastgroup]
-            if any(type(n) is int and n > limit for n in (value if isinstance(value, list) else [value])):
-                config.fail(f"{key} is {shortened(value)}, and f8sub reads only up to the limit of {limit}")
+    """transformers copies a config many times over, and makes lists and dicts of the lengths that it names."""
+    waiting: list[tuple[str, object]] = [("text_config", config.fields)]
+    values = containers = 0
+    while waiting:
+        key, node = waiting.pop()
+        if type(node) is int and (match := _COUNT.fullmatch(key)) and node > (limit := _LIMITS[match.lastgroup or ""]):
+            config.fail(f"{key} is {shortened(node)}, past the limit of {limit:,}")
+        if not isinstance(node, dict | list) or key in CONFIG_KEYS:
+            continue
+        if key.endswith("config") and len(node) > limits.MOST_FIELDS:
+            config.fail(f"a model has {len(node):,} fields, past the limit of {limits.MOST_FIELDS:,}")
+        values, containers = values + len(node), containers + 1
+        if values > limits.MOST_MODEL_VALUES or containers > limits.MOST_MODEL_CONTAINERS:
+            limit_text = f"{limits.MOST_MODEL_VALUES:,} values or {limits.MOST_MODEL_CONTAINERS:,} lists and objects"
+            config.fail(f"with {shortened(key)}, it is past the limit of {limit_text}")
+        waiting += node.items() if isinstance(node, dict) else ((key, item) for item in node)
 
 
 @contextmanager

@@ -2,35 +2,24 @@
 
 import re
 import shutil
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..core.scheme import ATTENTION_PARTS, Float8Spec, adjusts_scales
-from ..quantization.report import grouped_names
+from ..core.scheme import ATTENTION_PARTS, Float8Spec
 from .dialects import CONFIG_KEYS
 from .dialects.compressed_tensors import MX_DTYPES, PART_KEYS, args_of
 from .documents import CheckpointError
 from .folders import CONFIG_FILE, PathOrId, stem_for
+from .other_readers import ModuleInfo, is_output_head, joined_layers, warn_of_other_readers
 from .staging import staged
 from .tensor_files import Pending, write_json, write_shards
 
 _UNITS = {"": 1, "B": 1, **{f"{p}B": 1000**n for n, p in enumerate("KMGT", 1)}}
 _UNITS |= {f"{p}IB": 1024**n for n, p in enumerate("KMGT", 1)}
-
-
-class ModuleInfo(NamedTuple):
-    """A linear layer, embedding or attention module, quantized or not."""
-
-    name: str
-    kind: str  # "Linear", "Embedding", "Conv1D", or an attention module's class.
-    specs: Mapping[str, Float8Spec]
-    shape: Sequence[int] = ()  # The weight's. Attention has none.
-    refusal: str | None = None  # What compressed-tensors cannot do, if this module is quantized.
 
 
 def shard_bytes(size: int | str) -> int:
@@ -54,9 +43,9 @@ def write_folder(
     largest = shard_bytes(max_shard_size)
     config = {key: value for key, value in config.items() if key not in CONFIG_KEYS}
     if any(module.specs for module in modules):
-        config["quantization_config"] = _quantization_config(modules)
+        config["quantization_config"] = quantization_config(modules)
     with staged(path, overwrite, copies) as folder:
-        _warn_of_other_readers(modules)
+        warn_of_readers(modules)
         for name, source in copies.items():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, folder / name)
@@ -65,7 +54,11 @@ def write_folder(
         write_shards(folder, tensors, largest, stem_for(config))
 
 
-def _quantization_config(modules: Sequence[ModuleInfo]) -> dict[str, Any]:
+def warn_of_readers(modules: Sequence[ModuleInfo]) -> None:
+    warn_of_other_readers(modules, _attention_in_groups(modules), _unscaled_attention(modules))
+
+
+def quantization_config(modules: Sequence[ModuleInfo]) -> dict[str, Any]:
     for module in modules:
         for part, spec in module.specs.items():
             if spec.dtype not in (MX_DTYPES if spec.mx_rule else [torch.float8_e4m3fn]):
@@ -73,17 +66,21 @@ def _quantization_config(modules: Sequence[ModuleInfo]) -> dict[str, Any]:
                     f"The {part} of {module.name} is {spec.dtype}, and compressed-tensors holds only "
                     "torch.float8_e4m3fn. Quantize to that, or use f8sub.save_model(model, file)."
                 )
-    by_scheme = defaultdict(list)
+    by_scheme, in_groups, aliases = defaultdict(list), set(_attention_in_groups(modules)), _aliases(modules)
     for module in modules:
-        if specs := _specs_of_group(module):
+        if specs := {"input": module.specs["q"]} if module.name in in_groups else module.shape and module.specs:
             by_scheme[module.kind, tuple(sorted(specs.items()))].append(module)
+
+    def names_of(members: Iterable[ModuleInfo]) -> list[str]:
+        return [name for member in members for name in (member.name, *aliases.get(member.name, ()))]
 
     groups: list[dict[str, Any]] = []
     for (kind, scheme), members in sorted(by_scheme.items(), key=lambda item: -len(item[1])):
         # The commonest scheme of the linear layers goes by their class, which servers match most reliably.
         is_commonest = kind == "Linear" and not any(group["targets"] == [kind] for group in groups)
         is_all_attention = not members[0].shape and len(members) == sum(module.kind == kind for module in modules)
-        groups.append(_group([kind] if is_commonest or is_all_attention else [m.name for m in members], dict(scheme)))
+        by_class = [kind, *names_of(filter(is_output_head, members))]
+        groups.append(_group(by_class if is_commonest or is_all_attention else names_of(members), dict(scheme)))
     formats = {group["format"] for group in groups} - {"dense"}
     cache = _cache_scheme([module for module in modules if not module.shape])
     return {
@@ -91,17 +88,24 @@ def _quantization_config(modules: Sequence[ModuleInfo]) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": "mixed-precision" if len(formats) > 1 else next(iter(formats), "dense"),
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": [module.name for module in modules if module.kind == "Linear" and not module.specs]
+        "ignore": names_of(module for module in modules if module.kind == "Linear" and not module.specs)
         + _unscaled_attention(modules),
         "kv_cache_scheme": cache and args_of(cache),
     }
 
 
-def _specs_of_group(module: ModuleInfo) -> Mapping[str, Float8Spec]:
-    """Attention is in a group only if it has all of q, k and v, which are then its input."""
-    if module.shape:
-        return module.specs
-    return {"input": module.specs["q"]} if "q" in module.specs else {}
+def _aliases(modules: Sequence[ModuleInfo]) -> dict[str, list[str]]:
+    """A server's names for joined layers, by the first of them. Without these, SGLang takes the class's scheme."""
+    taken = {module.name for module in modules}
+    uniform = (joined for joined in joined_layers(modules) if joined.is_uniform)
+    return {joined.members[0].name: [name for name in joined.names if name not in taken] for joined in uniform}
+
+
+def _attention_in_groups(modules: Sequence[ModuleInfo]) -> list[str]:
+    """A group declares q, k and v as its input. SGLang fails on one, so the cache's scheme stands alone if it can."""
+    attention = [module for module in modules if not module.shape]
+    is_like_the_cache = all(module.specs.get("q") == Float8Spec("tensor") for module in attention)
+    return [] if is_like_the_cache else [module.name for module in attention if "q" in module.specs]
 
 
 def _group(targets: list[str], specs: Mapping[str, Float8Spec]) -> dict[str, Any]:
@@ -126,33 +130,3 @@ def _cache_scheme(attention: Sequence[ModuleInfo]) -> Float8Spec | None:
 def _unscaled_attention(modules: Sequence[ModuleInfo]) -> list[str]:
     scaled_kinds = {module.kind for module in modules if not module.shape and module.specs}
     return [module.name for module in modules if module.kind in scaled_kinds and not module.specs]
-
-
-def _warn_of_other_readers(modules: Sequence[ModuleInfo]) -> None:
-    names_by_refusal = defaultdict(list)
-    for module in modules:
-        for refusal in dict.fromkeys(_why_not_portable(module, part, spec) for part, spec in module.specs.items()):
-            if refusal:
-                names_by_refusal[refusal].append(module.name)
-    names_by_refusal["cannot run attention that lacks the scales which others have"] = _unscaled_attention(modules)
-    for refusal, names in names_by_refusal.items():
-        message = f"f8sub can load this checkpoint, but compressed-tensors {refusal}: {', '.join(grouped_names(names))}"
-        if names:
-            warnings.warn(message, stacklevel=4)
-
-
-def _why_not_portable(module: ModuleInfo, part: str, spec: Float8Spec) -> str | None:
-    if module.refusal:
-        return module.refusal
-    if spec.dtype != torch.float8_e4m3fn:
-        return "knows only e4m3, and gives wrong results for e5m2"
-    if spec.actorder:
-        return "0.21 and later refuse activation ordering"
-    width = module.shape[0 if part == "output" and module.kind == "Linear" else 1] if module.shape else 0
-    if width % (spec.group_size or 1):
-        return "cannot run blocks or groups with ragged K, where PerRow would do"
-    if spec.group_size and not spec.dynamic and part != "weight":
-        return "cannot run static groups of activations"
-    if spec.mx_rule == "floor" and spec.dynamic:
-        return "rounds the MX scales of activations up, whatever mx_rule says"
-    return "computes its scales without amax_lower, amax_upper and rounds_up" if adjusts_scales(spec) else None

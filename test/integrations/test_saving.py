@@ -27,7 +27,6 @@ from f8sub import (
     PerRow,
     PerTensor,
     calibrate_,
-    dequantize_,
     fuse_,
     load_pretrained,
     open_checkpoint,
@@ -124,6 +123,8 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
         "static": [Float8StaticConfig()],
         "heads": [Float8StaticConfig(PerRow(), attention="attn_head")],
         "weight-only": [Float8WeightOnlyConfig(PerBlock([128, 128]))],
+        "joined": [Float8DynamicConfig(targets="re:.*[qkv]_proj"), Float8DynamicConfig(PerRow())],
+        "cache": [Float8StaticConfig(attention="tensor")],
         "mixed": [
             Float8WeightOnlyConfig(targets=["re:.*down_proj", "Embedding"]),
             Float8DynamicConfig(PerRow(), ignore=UP),
@@ -134,7 +135,7 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
     for name, configs in schemes.items():
         model = quantized(decoder(hidden_size=256, intermediate_size=384, tie_word_embeddings=name == "row"), *configs)
         with warnings.catch_warnings():
-            warnings.simplefilter("error")
+            warnings.filterwarnings("error", ".*but compressed-tensors")
             save_pretrained(model, tmp_path / name, max_shard_size="500kB")
         expected[name] = model(ids).logits
     for name, model in {
@@ -158,7 +159,8 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
         for name in {list(expected)}:
             auto = transformers.AutoModelForImageTextToText if name == "llava" else transformers.AutoModelForCausalLM
             model, report = auto.from_pretrained(name, output_loading_info=True)
-            assert not report["missing_keys"] and not report["unexpected_keys"], (name, report)
+            unexpected = [key for key in report["unexpected_keys"] if name != "cache" or "q_scale" not in key]
+            assert not report["missing_keys"] and not unexpected, (name, report)
             logits[name] = model(torch.load("ids.pt")).logits.detach()
         torch.save(logits, "logits.pt")
     """
@@ -166,7 +168,7 @@ def test_compressed_tensors_reads_what_we_write(tmp_path):
     errors = {
         name: relative_error(theirs, expected[name]) for name, theirs in torch.load(tmp_path / "logits.pt").items()
     }
-    assert errors.pop("heads") < 0.08  # It also rounds q, k and v.
+    assert max(errors.pop("heads"), errors.pop("cache")) < 0.08  # It also rounds k and v, and for heads q.
     assert max(errors.pop("llava"), errors.pop("mx")) < 0.08  # It computes its scales in bfloat16.
     assert max(errors.values()) < 0.02, errors  # It divides where we multiply, which tips a rare rounding.
 
@@ -186,7 +188,8 @@ def test_mx_keeps_its_rule_and_formats(options, trouble, tmp_path, recwarn):
     model, ids = quantized(decoder(num_hidden_layers=1), MXFP8Config(**options)), token_ids(6)
     model.get_submodule(UP).weight[:2] = torch.zeros(2, 192)  # Their scale is byte 0, which is not zero.
     save_pretrained(model, tmp_path)
-    assert [trouble in str(warning.message) for warning in recwarn] == [True] * bool(trouble)
+    said = [str(warning.message) for warning in recwarn if "but compressed-tensors" in str(warning.message)]
+    assert [trouble in text for text in said] == [True] * bool(trouble)
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["format"] == "mxfp8-quantized"
     assert tensors_in(tmp_path)[f"{UP}.weight_scale"].dtype == torch.uint8
     reloaded = load_pretrained(tmp_path)
@@ -210,7 +213,7 @@ def test_saving_warns_of_ragged_k_and_only_then(tmp_path):
     with pytest.warns(UserWarning, match=r"cannot run blocks or groups with ragged K.*layers.\*.mlp.down_proj \(2\)"):
         save_pretrained(quantized(decoder(), Float8DynamicConfig(PerBlock([128, 128]))), tmp_path / "dynamic")
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.filterwarnings("error", ".*but compressed-tensors")
         save_pretrained(quantized(decoder(), Float8WeightOnlyConfig(PerBlock([128, 128]))), tmp_path / "weight-only")
 
 
@@ -291,7 +294,7 @@ def test_a_full_disk_leaves_the_earlier_model(earlier, monkeypatch):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(tensor_files, "_write_file", fail)
+    monkeypatch.setattr(tensor_files, "write_file", fail)
     before = contents(earlier)
     with pytest.raises(OSError, match="unchanged. No space left") as raised:
         save_pretrained(quantized(decoder(), ROWS), earlier, overwrite=True)

@@ -6,8 +6,10 @@ from ...quantization import save_guard
 
 
 def _update_quantizer_(model: nn.Module) -> None:
-    from .quantizer import update_quantizer_  # It imports diffusers, which only now is sure to be there.
-
+    try:
+        from .quantizer import update_quantizer_  # It imports diffusers, which only now is sure to be there.
+    except ImportError:  # `quantize_` also takes the models of releases that have no quantizers.
+        return
     update_quantizer_(model)
 
 

@@ -13,10 +13,10 @@ from ...core.specs import Float8MMConfig, checked_mm_config
 from ...models.slots import WeightSlot
 from ...quantization import selection
 from ...quantization.config import Config
-from ...quantization.quantize import _update_hooks_, apply_, quantize_
-from ..transformers.filling import _check_device, _quantize_layer_, _read_layer_
+from ...quantization.quantize import apply_, quantize_, update_hooks_
+from ..transformers.filling import check_device, quantize_layer_, read_layer_
 from ..transformers.load_plan import separable
-from ..transformers.loading import Device, _checked_dtype
+from ..transformers.loading import Device, checked_dtype
 from .meta_model import dtype_of, meta_model_of
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def load_pretrained(
     """Only diffusers' own classes are built, so `trust_remote_code` changes nothing."""
     if given := [name for name, value in others.items() if value is not None]:
         raise TypeError(f"{', '.join(given)} can only be given for a model of transformers, and this is of diffusers")
-    target, mm_config, dtype = _device(device, device_map), checked_mm_config(mm_config), _checked_dtype(dtype)
+    target, mm_config, dtype = _device(device, device_map), checked_mm_config(mm_config), checked_dtype(dtype)
     folder = Folder(locate(path_or_id, revision, (), access))
     dtype = dtype or folder.dtype
     model, quantized, dense = meta_model_of(folder, dtype)
@@ -47,7 +47,7 @@ def load_pretrained(
     chosen = None if config is None or quantized else selection.select(model, config)
     early = {slot: dense.pop(slot.key) for slot in separable(chosen, config, model)} if chosen and config else {}
     schemes = [module.parts.keys() for module in quantized.values()] + [["weight"] for _ in early]
-    _check_device(target, schemes, mm_config if config is None else checked_mm_config(config.mm_config))
+    check_device(target, schemes, mm_config if config is None else checked_mm_config(config.mm_config))
     unquantized = {f"{name}.weight": m.weight for name, m in quantized.items() if m.weight and "weight" not in m.parts}
     for key, stored in (dense | unquantized).items():
         _read_dense_(model, key, stored, target, dtype_of(model, key, dtype))
@@ -56,14 +56,14 @@ def load_pretrained(
         if "weight" in module.parts:  # A layer that keeps its codes in buffers takes their device from its weight.
             stand_in = torch.empty((), dtype=slot.weight.dtype, device=target).expand(slot.shape)
             slot.module.weight = nn.Parameter(stand_in, requires_grad=False)
-        _read_layer_(slot, [slot], module, target, mm_config)
+        read_layer_(slot, [slot], module, target, mm_config)
     if config is not None:
         for slot, stored in early.items():
-            _quantize_layer_(slot, stored, config, target)
+            quantize_layer_(slot, stored, config, target)
     model.to(target)  # For the buffers that no file holds.
 
     if config is None:
-        _update_hooks_(model)
+        update_hooks_(model)
     elif chosen is None:
         quantize_(model, config)
     else:

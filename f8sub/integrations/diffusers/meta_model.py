@@ -72,7 +72,7 @@ def _built(folder: Folder, dtype: torch.dtype) -> "ModelMixin":
     settings = {key: value for key, value in folder.config.fields.items() if key not in (*CONFIG_KEYS, DTYPE_KEY)}
     try:
         with building_within(folder.config, folder.tensors.values()), init_empty_weights(False), _by_default(dtype):
-            model = kind.from_config(settings)
+            model = kind.from_config(settings)  # type: ignore[attr-defined]
     except CheckpointError:
         raise
     except Exception as error:  # A constructor checks few of its arguments, and fails in any way.

@@ -6,7 +6,7 @@ from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import DiffusersQuantizer
 
 from ...checkpoint.tensor_files import Pending
-from ...checkpoint.writer import _quantization_config
+from ...checkpoint.writer import quantization_config
 from ...core.formats import dtype_name
 from ...nn.parent import WeakModule
 from ...quantization.quantize import dequantize_
@@ -32,7 +32,7 @@ class F8subQuantizer(DiffusersQuantizer):
     def is_serializable(self) -> bool:
         """What cannot be saved raises here, with its cause, before any file is touched."""
         model = self._model.get()
-        settings = {"quantization_config": _quantization_config(contents_of(model)[0])}
+        settings = {"quantization_config": quantization_config(contents_of(model)[0])}
         model.register_to_config(**settings, **{DTYPE_KEY: dtype_name(model.dtype)})
         return True
 

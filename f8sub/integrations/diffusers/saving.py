@@ -22,8 +22,8 @@ from ...quantization.config import Config
 from ...quantization.sharded import is_dtensor
 from ...tensor import Float8Tensor
 from ..transformers.meta_model import as_stored
-from ..transformers.saving import _checked_parts, _codes_of, _tensors_of
-from ..transformers.streaming import _quantized, copied
+from ..transformers.saving import checked_parts, codes_of, tensors_of
+from ..transformers.streaming import copied, quantized_tensors
 from .meta_model import DTYPE_KEY, MetaModel
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ def contents_of(model: nn.Module) -> tuple[list[ModuleInfo], list[list[Pending]]
     """A folder's modules, and its tensors, layer by layer."""
     _check_model(model)
     owners = dict(model.named_modules(remove_duplicate=False))
-    quantized = {name: _checked_parts(name, found) for name, m in owners.items() if (found := parts.parts_of(m))}
-    groups = [list(_tensors_of(name, _codes_of(model, name, found), found)) for name, found in quantized.items()]
+    quantized = {name: checked_parts(name, found) for name, m in owners.items() if (found := parts.parts_of(m))}
+    groups = [list(tensors_of(name, codes_of(model, name, found), found)) for name, found in quantized.items()]
     for key, tensor in model.state_dict().items():
         name, _, leaf = key.rpartition(".")
         is_ours = isinstance(owners.get(name), Float8Quantizer) or (name in quantized and leaf == "pending")
@@ -67,7 +67,7 @@ def convert(
         path,
         folder.config.fields | {DTYPE_KEY: dtype_name(folder.dtype)},
         _described(meta_model.model, {name: config._specs | {"weight": w.spec} for name, w in weights.items()}),
-        _in_order(groups + [_quantized(name, weight) for name, weight in weights.items()]),
+        _in_order(groups + [quantized_tensors(name, weight) for name, weight in weights.items()]),
         copies=folders.files_matching(folder.path, folders.OTHER_COMPANIONS),
         add_files=lambda folder: None,
         overwrite=overwrite,

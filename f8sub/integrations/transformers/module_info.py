@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...checkpoint.writer import ModuleInfo
+from ...checkpoint.other_readers import ModuleInfo
 from ...core.scheme import Float8Spec
 from ...models.attention import is_attention
 from ...models.slots import slots_of
-from .expert_names import Stack
+from .expert_names import Stack, stacks_of
 
 
 def describe(
@@ -39,6 +39,11 @@ def describe(
         name = key.removesuffix(".weight")
         if name != key and len(shape) == 2 and "embed" not in name:
             described.setdefault(name, ModuleInfo(name, "Linear", {}, shape))
+    float8_stacks = {stack.key for stack in experts.values()}
+    for key, stack in stacks_of(model).items():
+        if stack.converter is None and key not in float8_stacks:  # The files hold it whole, and a server asks for one.
+            for name in stack.names(stack.slot.module_name)[0]:
+                described.setdefault(name, ModuleInfo(name, "Linear", {}, stack.layer_shape))
     return list(described.values())
 
 

@@ -14,10 +14,11 @@ from torch import nn
 from ...checkpoint import folders
 from ...checkpoint.folders import PathOrId
 from ...checkpoint.layout import StoredModule
+from ...checkpoint.other_readers import ModuleInfo
 from ...checkpoint.staging import checked_destination
 from ...checkpoint.tensor_files import Pending
 from ...checkpoint.values import read_parts
-from ...checkpoint.writer import ModuleInfo, _quantization_config, _warn_of_other_readers, write_folder
+from ...checkpoint.writer import quantization_config, warn_of_readers, write_folder
 from ...core.formats import E8M0, FORMATS, fits_twin, to_twin
 from ...core.scheme import QuantParams
 from ...models.slots import expert_slots, slots_of
@@ -84,8 +85,8 @@ def state_to_save_(model: "PreTrainedModel") -> dict[str, torch.Tensor]:
     """The tensors of our folder, for the model's own `save_pretrained`. The model's config comes to describe them."""
     origin = origin_of(_checked_model(model), wants_tokenizer=False, may_download=False)
     settings, modules, groups = _contents(model, origin)
-    quantization = _quantization_config(modules)
-    _warn_of_other_readers(modules)
+    quantization = quantization_config(modules)
+    warn_of_readers(modules)
     state, storages = {}, set()
     for pending in (pending for group in groups for pending in group):
         first, *others = pending.pieces()
@@ -115,15 +116,15 @@ def _contents(
     model: "PreTrainedModel", origin: Path | None
 ) -> tuple[dict[str, Any], list[ModuleInfo], list[list[Pending]]]:
     """A folder's config, its modules, and its tensors, layer by layer."""
-    quantized = {name: _checked_parts(name, found) for name, m in model.named_modules() if (found := parts.parts_of(m))}
-    groups = [list(_tensors_of(name, _codes_of(model, name, found), found)) for name, found in quantized.items()]
+    quantized = {name: checked_parts(name, found) for name, m in model.named_modules() if (found := parts.parts_of(m))}
+    groups = [list(tensors_of(name, codes_of(model, name, found), found)) for name, found in quantized.items()]
     has_all_ties, keeps_names = _has_all_ties(model), _keeps_names(model, quantized)
     dense = _dense_tensors(model, quantized, has_all_ties)
     dense = _under_original_names(model, dense) if keeps_names else dense
     stacks = {}
     for stack, name, codes, found in _expert_layers(model, keeps_names):
-        stacks[name], quantized[name] = stack, _checked_parts(name, found)
-        groups.append(list(_tensors_of(name, codes, found)))
+        stacks[name], quantized[name] = stack, checked_parts(name, found)
+        groups.append(list(tensors_of(name, codes, found)))
     groups += [[Pending.of(name, tensor)] for name, tensor in dense.items()]
     specs = {name: {key: part.spec for key, part in found.items()} for name, found in quantized.items()}
     settings, shapes = _config_of(model, has_all_ties), {name: tensor.shape for name, tensor in dense.items()}
@@ -140,7 +141,7 @@ def _contents(
 def _draft_layer(name: str, stored: StoredModule) -> tuple[list[Pending], ModuleInfo]:
     """A quantized module of another tool's files, in the form of ours. The codes are copied as they are."""
     found, weight = read_parts(stored), stored.weight
-    group = [*(copied(f"{name}.weight", weight) if weight else ()), *_tensors_of(name, None, found)]
+    group = [*(copied(f"{name}.weight", weight) if weight else ()), *tensors_of(name, None, found)]
     specs = {key: part.spec for key, part in found.items()}
     return group, ModuleInfo(name, "Linear" if weight else "Attention", specs, weight.shape if weight else ())
 
@@ -149,9 +150,7 @@ def _checked_model(model: Any) -> Any:
     model = getattr(model, "_orig_mod", model)  # From torch.compile.
     is_adapted = hasattr(model, "peft_config") and any("lora_" in name for name, _ in model.named_parameters())
     if is_adapted or not isinstance(model, import_transformers().PreTrainedModel):
-        advice = (
-            "merge its adapter first, or save that alone" if is_adapted else "use f8sub.save_model(model, file)"
-        )
+        advice = "merge its adapter first, or save that alone" if is_adapted else "use f8sub.save_model(model, file)"
         raise TypeError(f"save_pretrained takes a plain transformers model, not this {type(model).__name__}; {advice}")
     stacks = {id(slot.weight) for slot in expert_slots(model)}
     for name, parameter in model.named_parameters():
@@ -163,7 +162,7 @@ def _checked_model(model: Any) -> Any:
     return model
 
 
-def _checked_parts(name: str, found: dict[str, QuantParams]) -> dict[str, QuantParams]:
+def checked_parts(name: str, found: dict[str, QuantParams]) -> dict[str, QuantParams]:
     for key, (spec, stored, *_) in found.items():
         scale = None if stored is None else stored.float()
         if scale is not None and (key != "weight" or spec.actorder) and not scale.any():
@@ -173,7 +172,7 @@ def _checked_parts(name: str, found: dict[str, QuantParams]) -> dict[str, QuantP
     return found
 
 
-def _codes_of(model: nn.Module, name: str, found: dict[str, QuantParams]) -> torch.Tensor | None:
+def codes_of(model: nn.Module, name: str, found: dict[str, QuantParams]) -> torch.Tensor | None:
     module: Any = model.get_submodule(name)
     if "weight" not in found:
         return None
@@ -194,7 +193,7 @@ def _expert_layers(
             yield from ((stack, name, *section) for name, section in zip(names, sections, strict=True))
 
 
-def _tensors_of(name: str, codes: torch.Tensor | None, found: dict[str, QuantParams]) -> Iterator[Pending]:
+def tensors_of(name: str, codes: torch.Tensor | None, found: dict[str, QuantParams]) -> Iterator[Pending]:
     if codes is not None:
         part = found["weight"]
         if (

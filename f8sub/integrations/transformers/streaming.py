@@ -52,7 +52,7 @@ def convert(
                 quantized[name], experts[name] = QuantizedWeight(matrix, spec, spec.mx_rule, sharing), stack
     specs = {name: config._specs | {"weight": weight.spec} for name, weight in quantized.items()}
     groups = [copied(name, stored) for name, stored in tensors.items()]
-    groups += [_quantized(name, weight) for name, weight in quantized.items()]
+    groups += [quantized_tensors(name, weight) for name, weight in quantized.items()]
     patterns = [*folders.COMPANION_FILES, *(folders.CODE_FILES if with_code else ())]
 
     def add_files(stage: Path) -> None:
@@ -77,7 +77,7 @@ def copied(name: str, stored: Stored) -> list[Pending]:
     return [Pending(name, stored.dtype, stored.shape, lambda: (piece for _, piece in row_pieces(stored)))]
 
 
-def _quantized(name: str, weight: QuantizedWeight) -> list[Pending]:
+def quantized_tensors(name: str, weight: QuantizedWeight) -> list[Pending]:
     spec, shape = weight.spec, weight.weight.shape
     scale_dtype = torch.float32 if spec.mx_rule is None else torch.uint8
     return [
