@@ -64,12 +64,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """A subclass of one of transformers' classes cannot be defined without importing transformers."""
     if name == "F8subConfig":
-        from .integrations.transformers.meta_model import import_transformers
+        from .integrations.transformers.registration import config_class
 
-        import_transformers(name)
-        from .integrations.transformers.quantizer import F8subConfig
-
-        return F8subConfig
+        return config_class()
     if name != "Float8KVCache":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .integrations.transformers.cache import Float8KVCache

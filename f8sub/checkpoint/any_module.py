@@ -16,7 +16,7 @@ from ..nn import simulated
 from ..nn.base import ManagedLayer
 from ..nn.quantizer import Float8Quantizer, quantizers_of
 from ..quantization import parts
-from ..quantization.quantize import _update_hooks_
+from ..quantization.quantize import update_hooks_
 from ..quantization.report import grouped_names
 from ..tensor import Float8Tensor
 from . import module_file
@@ -97,7 +97,7 @@ def load_model(module: nn.Module, file: PathOrId, *, device: torch.device | str 
     for owner in dict.fromkeys(modules.values()):
         if isinstance(owner, ManagedLayer):
             owner.after_calibrate_()
-    _update_hooks_(modules[""])
+    update_hooks_(modules[""])
     _warn_of_tensors_left_on_meta(modules)
 
 

@@ -119,7 +119,7 @@ def download(name: str, revision: str | None, patterns: Sequence[str], access: A
             # Unless told, some releases ask the hub for a commit's files even when it is switched off.
             local_files_only=access.local_files_only or constants.HF_HUB_OFFLINE,
             token=access.token,
-            cache_dir=access.cache_dir and os.fspath(access.cache_dir),
+            cache_dir=os.fspath(access.cache_dir) if access.cache_dir else None,
         )
         return Path(snapshot, access.subfolder)
     except Exception as error:  # The hub's client raises many kinds, and may not be installed.

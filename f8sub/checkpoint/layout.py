@@ -14,6 +14,7 @@ from ..core.scheme import ATTENTION_PARTS, Float8Spec, stored_shape
 from ..models.attention import KEY_PROJECTIONS
 from ..quantization.selection import Identity
 from .dialects.base import Dialect, Specs, StoredLayer
+from .stacks import unstacked
 from .tensor_files import Stored
 
 _SCALE_NAMES = {
@@ -68,7 +69,7 @@ def find_modules(
     tensors: dict[str, Stored], dialect: Dialect, identify: Identify, model_type: str
 ) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
     """Return the quantized modules by name, and the tensors that belong to none."""
-    left = {plain_name(name): stored for name, stored in tensors.items()}
+    left = {plain_name(name): stored for name, stored in unstacked(tensors, dialect.has_blocks).items()}
     weights = {
         name.removesuffix(".weight"): stored
         for name, stored in left.items()
@@ -209,7 +210,7 @@ def _unclaimed(left: dict[str, Stored], modules: dict[str, StoredModule]) -> dic
         if owner in modules and modules[owner].weight is not None and leaf != "bias":
             stored.fail("belongs to a quantized layer, but has no place in its scheme")
         if stored.dtype in FORMATS and not leaf.endswith("_zero_point"):
-            stacked = "f8sub reads float8 experts only as one tensor for each"
+            stacked = "f8sub knows a stack of experts only as gate_up_proj, gate_proj, up_proj or down_proj"
             stored.fail(f"is float8, but {stacked if len(stored.shape) > 2 else 'not a weight'}")
         dense[name] = stored
     return dense

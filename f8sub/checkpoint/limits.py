@@ -7,11 +7,14 @@ MOST_VALUES = 1_000_000  # In one JSON document. A value takes up to 30 times it
 DEEPEST_NESTING = 64
 
 MOST_SHARDS, MOST_TENSORS = 4096, 600_000
+MOST_STACKED = 100_000  # Matrices in all the float8 stacks of experts.
 LONGEST_NAME, MOST_DIMENSIONS = 512, 16
 LARGEST_EMPTY = 1 << 24  # The product of an empty tensor's other sizes, which no file's size bounds.
 
-MOST_LAYERS, MOST_EXPERTS, MOST_LABELS = 512, 4096, 100_000
+MOST_LAYERS, MOST_EXPERTS, MOST_LABELS = 512, 4096, 50_000
+MOST_FIELDS = 4096  # Of a model's config, each of which becomes an attribute.
+MOST_MODEL_VALUES, MOST_MODEL_CONTAINERS = 200_000, 10_000  # Outside its quantization config.
 
-MOST_SCHEMES = 4096
+MOST_SCHEMES, MOST_PATTERNS, MOST_GLOBS = 4096, 300_000, 256
 MOST_REGEX_CHARACTERS = 30_000  # In one list of patterns, with counted repeats written out.
 MATCHING_SECONDS, MATCHING_SECONDS_PER_NAME = 0.5, 200e-6  # Of CPU time.

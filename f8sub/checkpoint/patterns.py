@@ -8,14 +8,17 @@ from collections.abc import Iterable, Iterator
 from ..quantization.config import checked_patterns
 from ..quantization.selection import Identity
 from .documents import JsonObject, shortened
-from .limits import MATCHING_SECONDS, MATCHING_SECONDS_PER_NAME, MOST_REGEX_CHARACTERS
+from .limits import MATCHING_SECONDS, MATCHING_SECONDS_PER_NAME, MOST_PATTERNS, MOST_REGEX_CHARACTERS
+
+_FEW_CLASSES = 64  # These take less time than a look at the clock.
 
 
 class Patterns:
     """Names, `re:` and a regex, and classes, as `selection.best_match` reads them. A large model lists thousands."""
 
     def __init__(self, patterns: Iterable[str], settings: JsonObject, role: str) -> None:
-        given = list(patterns)
+        if len(given := list(patterns)) > MOST_PATTERNS:
+            settings.fail(f"{role} has {len(given):,} patterns, past the limit of {MOST_PATTERNS:,}")
         self._settings, self._role, self._seconds_left = settings, role, MATCHING_SECONDS
         self._names = {p for p in given if not p.startswith("re:")}
         self._classes = sorted(name for name in self._names if name.isidentifier())
@@ -37,9 +40,11 @@ class Patterns:
         """Names come first, then regexes in their given order, and then classes."""
         self._seconds_left += MATCHING_SECONDS_PER_NAME
         found = [name for name in module.names if name in self._names]
-        return found + list(self._slowly_matching(module))
+        if self._regexes or len(self._classes) > _FEW_CLASSES:
+            return found + list(self._matching_in_time(module))
+        return found + [name for name in self._classes if name in module.classes]
 
-    def _slowly_matching(self, module: Identity) -> Iterator[str]:
+    def _matching_in_time(self, module: Identity) -> Iterator[str]:
         deadline = time.thread_time() + self._seconds_left
         for pattern, compiled in self._regexes.items():
             try:

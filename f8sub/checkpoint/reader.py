@@ -66,7 +66,7 @@ class Checkpoint:
     """Iterate over it for the names that `read` takes.
 
     Attributes:
-        format: "compressed-tensors", "fp8", "fbgemm_fp8", "modelopt", "torchao" or "dense".
+        format: "compressed-tensors", "fp8", "fbgemm_fp8", "w8a8_fp8", "modelopt", "quark", "torchao" or "dense".
         config: config.json.
         dtype: What a Float8Tensor stands for, unless `read` is told otherwise.
         schemes: For each quantized module, the Float8Spec of each part: weight, input and output, or q, k and v.

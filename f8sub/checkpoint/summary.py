@@ -9,12 +9,12 @@ from .reader import Folder
 
 
 def summary(folder: Folder) -> Iterator[str]:
-    modules, _ = folder.modules()
+    modules, others = folder.modules()
     tensors = folder.tensors.values()
     total, files = sum(stored.nbytes for stored in tensors), {stored.file for stored in tensors}
     codes = sum(weight.nbytes for weight, *_ in modules.values() if weight is not None and weight.dtype in FORMATS)
-    scales = {stored for _, parts, _ in modules.values() for part in parts.values() for stored in part.tensors}
-    scale_bytes = sum(stored.nbytes for stored in scales)
+    scales = (stored for _, parts, _ in modules.values() for part in parts.values() for stored in part.tensors)
+    scale_bytes = sum({(stored.file, stored.start): stored.nbytes for stored in scales}.values())
     yield f"format   {folder.dialect.name}"
     kind = folder.config.get("model_type", str, None) or folder.config.get("_class_name", str, "unknown")
     yield f"model    {kind}, {dtype_name(folder.dtype)}"
@@ -30,8 +30,5 @@ def summary(folder: Folder) -> Iterator[str]:
         yield ""
         yield from (f"{part:<8} {spec!r}" for part, spec in scheme)
         yield from (f"  {group}" for group in grouped_names(sorted(names)))
-    matrices = (
-        stored.name.removesuffix(".weight") for stored in tensors if len(stored.shape) > 1 and stored not in scales
-    )
-    if dense := sorted(name for name in matrices if name.removesuffix("._weight_qdata") not in modules):
+    if dense := sorted(name.removesuffix(".weight") for name, stored in others.items() if len(stored.shape) > 1):
         yield from ("", "dense", *(f"  {group}" for group in grouped_names(dense)))

@@ -43,16 +43,22 @@ class Stored(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     start: int
+    is_transposed: bool = False  # The file holds this matrix column by column.
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> torch.Tensor:
+        if self.is_transposed:
+            return self.read_span(1, 0, self.shape[1])
         return self._replace(shape=(math.prod(self.shape),)).read_span(0, 0, math.prod(self.shape)).view(self.shape)
 
     def read_span(self, dim: int, start: int, length: int) -> torch.Tensor:
         """The arguments are those of `narrow`. No other bytes are read."""
+        if self.is_transposed:
+            in_file = self._replace(shape=self.shape[::-1], is_transposed=False)
+            return in_file.read_span(1 - dim, start, length).t().contiguous()
         step = math.prod(self.shape[dim + 1 :]) * self.dtype.itemsize
         out = torch.empty(*self.shape[:dim], length, *self.shape[dim + 1 :], dtype=self.dtype, device="cpu")
         if out.numel() == 0:
@@ -178,6 +184,8 @@ def _described(path: Path, name: str, header: JsonObject, data_start: int) -> St
         header.fail(f"the name {shortened(name)} is past the limit of {limits.LONGEST_NAME} characters")
     entry = header.child(name)
     dtype, shape, offsets = entry.get("dtype", str), entry.get("shape", list), entry.get("data_offsets", list)
+    if len(entry.fields) > 3:
+        entry.fail("a tensor has only dtype, shape and data_offsets; the file is damaged")
     if dtype not in _DTYPES:
         entry.fail(f"f8sub cannot read the dtype {shortened(dtype)}")
     is_valid = len(offsets) == 2 and len(shape) <= limits.MOST_DIMENSIONS

@@ -88,8 +88,8 @@ def _convert_for_diffusers(job: Job, folder: Folder, destination: Path, progress
 
 
 def _report(chosen: selection.Selection, folder: Folder, destination: Path) -> QuantizeReport:
-    sizes = (sum(stored.nbytes for stored in read.tensors.values()) for read in (folder, Folder(destination)))
-    return QuantizeReport(chosen.names, chosen.skipped, *sizes)
+    before, after = (sum(stored.nbytes for stored in read.tensors.values()) for read in (folder, Folder(destination)))
+    return QuantizeReport(chosen.names, chosen.skipped, before, after)
 
 
 def _ignored(patterns: list[str], meta_model: MetaModel) -> list[str]:

@@ -51,7 +51,10 @@ TENSORS = {
     "wrong norm": ({"model.norm.weight": torch.ones(100)}, r"model.norm.weight has shape \[100\].*\[192\]"),
     "unknown scale": ({f"{UP}.pre_quant_scale": torch.ones(192)}, "pre_quant_scale .* no place in its scheme"),
     "order for channels": ({f"{UP}.weight_g_idx": torch.zeros(192).int()}, "weight_g_idx .* in groups"),
-    "stacked experts": ({"experts.up_proj": torch.ones(2, 4, 4).to(torch.float8_e4m3fn)}, "experts.up_proj .* experts"),
+    "stacked experts": (
+        {"experts.up_proj": torch.ones(2, 4, 4).to(torch.float8_e4m3fn)},
+        "experts.0.up_proj.weight needs",
+    ),
 }
 
 
@@ -99,6 +102,11 @@ SCHEMES = {
     "weights on attention": (
         compressed(None, config_groups={"FP8_DYNAMIC": ["Linear", "LlamaAttention"]}),
         "input settings only",
+    ),
+    "fp4 as fmt": ({"quant_method": "fp8", "fmt": "e2m1"}, "fmt 'e2m1'"),
+    "quark fp4": (
+        {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4", "qscheme": "per_group"}}},
+        "dtype 'fp4'",
     ),
     "gptq": ({"quant_method": "gptq"}, "quant_method 'gptq' is not supported"),
     "fp4 experts": ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
@@ -226,7 +234,10 @@ def test_a_config_cannot_name_a_kernel_to_download(tmp_path):
     assert load_pretrained(fixture.write(tmp_path)).config._attn_implementation == "sdpa"
 
 
-@pytest.mark.parametrize(("change", "cause"), [({"num_hidden_layers": 10**9}, "only"), ({"hidden_size": "a"}, "build")])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"num_hidden_layers": 10**9}, "limit"), ({"num_hidden_layers": 500}, "only"), ({"hidden_size": "a"}, "build")],
+)
 def test_an_impossible_model(change, cause, tmp_path):
     fixture = static()
     fixture.config |= change

@@ -123,7 +123,52 @@ def uncompressed():
     return fixture
 
 
+def quark(weight, inputs, block, stored=lambda scale: scale, **options):
+    scheme = {
+        "weight": weight and {"dtype": "fp8_e4m3", **weight},
+        "input_tensors": inputs and {"dtype": "fp8_e4m3", **inputs},
+    }
+    other = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_block", "block_size": [7, 7]}}
+    named = {"*self_attn*": scheme, **{f"model.layers.{layer}.mlp.up_proj": scheme for layer in range(2)}}
+    settings = {
+        "layer_quant_config": named,
+        "layer_type_quant_config": {"Linear": scheme},
+        "global_quant_config": other,
+    }
+    return Fixture.float8({"quant_method": "quark", **settings}, block, stored=stored, **options)
+
+
 FORMATS = {
+    "quark static": (
+        lambda: quark(*[{"qscheme": "per_tensor"}] * 2, TENSOR, lambda s: s[0, 0], per_layer={"input_scale": SCALE}),
+        STATIC,
+    ),
+    "quark rows": (
+        lambda: quark(
+            {"qscheme": "per_channel", "ch_axis": 0},
+            {"qscheme": "per_channel", "ch_axis": 1, "is_dynamic": True},
+            *(CHANNEL, lambda s: s[:, 0]),
+        ),
+        TOKEN,
+    ),
+    "quark blocks": (
+        lambda: quark(
+            {"qscheme": "per_block", "block_size": [128, 128]},
+            {"qscheme": "per_group", "group_size": 128, "ch_axis": -1, "is_dynamic": True},
+            BLOCK,
+        ),
+        GROUPS,
+    ),
+    "sglang's w8a8": (lambda: Fixture.float8({"quant_method": "w8a8_fp8"}, CHANNEL), TOKEN),
+    "fmt as torch spells it": (lambda: blocks(fmt="float8_e4m3fn", expert_dtype="fp8_e4m3"), GROUPS),
+    "vllm's deepseek v4": (lambda: blocks(quant_method="deepseek_v4_fp8", scale_fmt="e8m0"), POWERS),
+    "modelopt block scales": (
+        lambda: Fixture.float8(
+            {"quant_method": "modelopt_fp8", "quantization": {"quant_algo": "FP8_BLOCK_SCALES"}},
+            *(BLOCK, "weight_scale_inv"),
+        ),
+        GROUPS,
+    ),
     "ct static": (
         lambda: Fixture.float8(
             compressed(args(), args()),

@@ -7,8 +7,9 @@ from ..documents import JsonObject, read_json, shortened
 from ..folders import MODELOPT_FILE
 from .base import Dialect
 from .compressed_tensors import CompressedTensors
-from .fp8 import Fbgemm, Fp8
+from .fp8 import Fbgemm, Fp8, W8a8
 from .modelopt import ModelOpt
+from .quark import Quark
 from .torchao import Torchao
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -19,7 +20,10 @@ _BY_METHOD: dict[str, type[Dialect]] = {
     "fp8": Fp8,
     "mxfp8": Fp8,
     "fbgemm_fp8": Fbgemm,
-    "modelopt": ModelOpt,
+    "deepseek_v4_fp8": Fp8,
+    "w8a8_fp8": W8a8,
+    **dict.fromkeys(["modelopt", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"], ModelOpt),
+    "quark": Quark,
     "torchao": Torchao,
 }
 
@@ -28,7 +32,7 @@ def dialect_of(folder: Path, config: JsonObject, metadata: dict[str, Any]) -> Di
     places = [(owner, key) for owner in (config, config.child("text_config")) for key in CONFIG_KEYS]
     settings = next((owner.child(key) for owner, key in places if owner.child(key).fields), None)
     method = settings and settings.get("quant_method", str, None)
-    if method in (None, "modelopt") and (folder / MODELOPT_FILE).exists():
+    if (method is None or method.startswith("modelopt")) and (folder / MODELOPT_FILE).exists():
         return ModelOpt(read_json(folder / MODELOPT_FILE).child("quantization"), metadata)
     if settings is None:
         return Dialect(config, metadata)

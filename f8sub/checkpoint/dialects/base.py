@@ -27,6 +27,7 @@ class StoredLayer(NamedTuple):
 class Dialect:
     name = "dense"
     needs_attention_scales = False  # Else they are used where the files have them.
+    has_blocks = True  # False if the settings rule them out.
 
     def __init__(self, settings: JsonObject, metadata: dict[str, Any]) -> None:
         self.settings, self.metadata = settings, metadata

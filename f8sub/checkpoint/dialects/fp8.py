@@ -1,6 +1,7 @@
-"""`quant_method: fp8`, as DeepSeek, Qwen, transformers and AutoFP8 write it; mxfp8; and fbgemm_fp8."""
+"""`quant_method: fp8`, as DeepSeek, Qwen, transformers and AutoFP8 write it; mxfp8; w8a8_fp8; and fbgemm_fp8."""
 
 import math
+import re
 from dataclasses import replace
 
 from ...core.formats import MX_BLOCK
@@ -8,29 +9,32 @@ from ...quantization.selection import Identity
 from ..documents import shortened
 from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Specs, StoredLayer
 
+# The tensors' own dtype says which float8 they are, so any spelling of one will do.
+_FLOAT8 = r"(torch\.)?(?=.)(float8|fp8|f8)?[_-]?(e4m3|e5m2)?(fn)?(uz)?", "e4m3 and e5m2"
+_SPELLINGS = {
+    "activation_scheme": ("dynamic|static", "dynamic and static"),
+    "scale_fmt": ("float|float32|fp32|u?e8m0|float8_e8m0fnu", "float and ue8m0"),
+    **dict.fromkeys(["fmt", "expert_dtype", "store_dtype"], _FLOAT8),
+}
+
 
 class Fp8(Dialect):
     name = "fp8"
 
     def parse(self) -> None:
         settings = self.settings
-        for key, allowed in {
-            "activation_scheme": ("dynamic", "static"),
-            "scale_fmt": ("float", "ue8m0"),
-            "fmt": ("e4m3", "e5m2"),
-            "expert_dtype": ("fp8",),
-            "store_dtype": ("fp8",),
-        }.items():
-            if (value := settings.get(key, str, allowed[0]).lower()) not in allowed:
-                settings.fail(f"{key} {shortened(value)} is not supported; f8sub reads {' and '.join(allowed)}")
+        for key, (spellings, advice) in _SPELLINGS.items():
+            if (value := settings.get(key, str, None)) is not None and not re.fullmatch(spellings, value.lower()):
+                settings.fail(f"{key} {shortened(value)} is not supported; f8sub reads {advice}")
         self.is_static = settings.get("activation_scheme", str, "").lower() == "static"
-        self.rounds_up = settings.get("scale_fmt", str, "").lower() == "ue8m0"
+        self.rounds_up = "e8m0" in settings.get("scale_fmt", str, "").lower()
         self.needs_attention_scales = bool(settings.get("kv_cache_scheme", (str, dict), None))
         self.block = settings.get("weight_block_size", list, None)
         is_named_mx = settings.get("quant_method", str, "").lower() == "mxfp8"
         if is_named_mx and self.block not in (None, [1, MX_BLOCK]):
             settings.fail(f"mxfp8 has blocks of [1, {MX_BLOCK}]; got weight_block_size {shortened(self.block)}")
         self.is_mx = is_named_mx or (self.block == [1, MX_BLOCK] and self.rounds_up)
+        self.has_blocks = self.block is not None or "weight_block_size" not in settings.fields
         if self.block is not None:
             self.spec("block", block_structure=self.block)
 
@@ -53,6 +57,15 @@ class Fp8(Dialect):
 
     def attention(self, module: Identity) -> Specs:
         return {"k": TENSOR, "v": TENSOR}
+
+
+class W8a8(Dialect):
+    """SGLang's name for rows and tokens."""
+
+    name = "w8a8_fp8"
+
+    def float8_layer(self, layer: StoredLayer) -> Specs:
+        return {"weight": CHANNEL, "input": TOKEN}
 
 
 class Fbgemm(Dialect):

@@ -5,10 +5,12 @@ from ...quantization.selection import Identity
 from ..documents import JsonObject, shortened
 from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Specs, StoredLayer
 
+_BLOCKS = Float8Spec("block", block_structure=(128, 128))
 _ALGORITHMS: dict[str, Specs] = {
     "FP8": {"weight": TENSOR, "input": TENSOR},
     "FP8_PER_CHANNEL_PER_TOKEN": {"weight": CHANNEL, "input": TOKEN},
-    "FP8_PB_WO": {"weight": Float8Spec("block", block_structure=(128, 128))},
+    "FP8_PB_WO": {"weight": _BLOCKS},  # ModelOpt means dense activations, though servers cast them.
+    "FP8_BLOCK_SCALES": {"weight": _BLOCKS, "input": Float8Spec("group", dynamic=True, group_size=128)},
     "MXFP8": MX,
 }
 
@@ -17,7 +19,8 @@ class ModelOpt(Dialect):
     name = "modelopt"
 
     def parse(self) -> None:
-        settings, layers = self.settings, self.settings.child("quantized_layers")
+        settings = self.settings.child("quantization") if "quantization" in self.settings.fields else self.settings
+        layers = settings.child("quantized_layers")
         is_mixed = settings.get("quant_algo", str, "").upper() == "MIXED_PRECISION"
         self.default = {} if is_mixed else _specs(settings)
         self.by_name = {name: _specs(layers.child(name)) for name in layers.fields}
@@ -27,7 +30,8 @@ class ModelOpt(Dialect):
             settings.fail(f"a KV cache in {shortened(cache)} is not supported; f8sub reads FP8")
 
     def float8_layer(self, layer: StoredLayer) -> Specs:
-        return next((self.by_name[name] for name in layer.identity.names if name in self.by_name), self.default)
+        names = *layer.identity.names, layer.name.rsplit(".", 2)[0]  # One entry serves all of a layer's experts.
+        return next((self.by_name[name] for name in names if name in self.by_name), self.default)
 
     def attention(self, module: Identity) -> Specs:
         return {"k": TENSOR, "v": TENSOR}

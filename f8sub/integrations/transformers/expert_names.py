@@ -69,7 +69,7 @@ def stack_holding(
         return None
     keys = (key_of(f"{match['prefix']}.{attribute}")[0] for attribute in EXPERTS.weights)
     for stack in (stacks[key] for key in keys if key in stacks):
-        for leaves in stack.leaves, _plain_leaves(stack.slot):
+        for leaves in stack.leaves, _plain_leaves(stack.slot), [stack.slot.attribute]:
             if (match["leaf"] or "weight") in leaves:
                 return stack._replace(leaves=leaves), match["prefix"]
     return None

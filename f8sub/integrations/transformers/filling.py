@@ -1,6 +1,6 @@
 """Reading float8 weights into a model that transformers has loaded with stand-ins for them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import cast
 
 import torch
@@ -26,7 +26,7 @@ def fill_(
 ) -> None:
     """Each weight goes straight to `device`, or else to where its stand-in is."""
     for place in [device] if device else {parameter.device for parameter in model.parameters()}:
-        _check_device(place, plan.schemes, mm_config if config is None else checked_mm_config(config.mm_config))
+        check_device(place, plan.schemes, mm_config if config is None else checked_mm_config(config.mm_config))
     holders = holders_of(model)
     keys = [*plan.stacks, *(f"{name}.weight" for name, module in plan.modules.items() if module.weight)]
     ties = {key: holders[id(model.get_parameter(key))] for key in keys}
@@ -40,11 +40,11 @@ def fill_(
         if plan.modules[name].weight is None:
             parts.set_attention_(slot.module, read_parts(plan.modules[name]))
         else:
-            _read_layer_(slot, ties[slot.key], plan.modules[name], device or device_of(slot.module), mm_config)
+            read_layer_(slot, ties[slot.key], plan.modules[name], device or device_of(slot.module), mm_config)
 
     def dense_layer(name: str) -> None:
         slot = WeightSlot(name, model.get_submodule(name), "weight")
-        _quantize_layer_(slot, plan.dense_layers[name], config, device or slot.weight.device)  # type: ignore[arg-type]
+        quantize_layer_(slot, plan.dense_layers[name], config, device or slot.weight.device)  # type: ignore[arg-type]
 
     # Of a tie's two ends, the linear layer has the input's scheme, so it comes last.
     names = sorted(plan.modules, key=lambda name: not isinstance(model.get_submodule(name), nn.Embedding))
@@ -66,7 +66,7 @@ def _put_(ends: list[WeightSlot], weight: torch.Tensor) -> None:
         setattr(end.module, end.attribute, parameter)
 
 
-def _quantize_layer_(slot: WeightSlot, stored: Stored, config: Config, device: torch.device) -> None:
+def quantize_layer_(slot: WeightSlot, stored: Stored, config: Config, device: torch.device) -> None:
     """A GPU casts a whole weight in one kernel. A CPU needs float32 copies, so it takes a few rows at a time."""
     spec, dtype = config._specs["weight"], slot.weight.dtype
     if device.type != "cpu" or (spec.mx_rule and slot.is_transposed):
@@ -81,7 +81,7 @@ def _quantize_layer_(slot: WeightSlot, stored: Stored, config: Config, device: t
     _put_([slot], parts.float8_weight(codes, QuantParams(weight.spec, weight.take_scale()), dtype, slot.is_transposed))
 
 
-def _read_layer_(
+def read_layer_(
     slot: WeightSlot, ends: list[WeightSlot], stored: StoredModule, device: torch.device, mm_config: Float8MMConfig
 ) -> None:
     found, file = read_parts(stored), cast(Stored, stored.weight)
@@ -98,7 +98,7 @@ def _read_layer_(
     parts.set_activations_(slot, found)
 
 
-def _check_device(device: torch.device, schemes: list[Collection[str]], mm_config: Float8MMConfig) -> None:
+def check_device(device: torch.device, schemes: Sequence[Collection[str]], mm_config: Float8MMConfig) -> None:
     """`schemes` names the quantized parts of each module."""
     gpu, needs_hardware = hardware.describe(device), schemes and not is_emulated(mm_config)
     only_decodes = not any("weight" in names and "input" in names for names in schemes)

@@ -55,7 +55,7 @@ def load_pretrained(
         check_config(config)
     if device is not None and device_map is not None:
         raise ValueError("Give device or device_map, not both")
-    dtype, mm_config = _checked_dtype(dtype), checked_mm_config(mm_config)
+    dtype, mm_config = checked_dtype(dtype), checked_mm_config(mm_config)
     target = torch.empty(0, device="cpu" if device is None else device).device if device_map is None else None
     # A model keeps no token, so what `save_pretrained` will copy is fetched now.
     extras = [GENERATION_FILE, *(CODE_FILES if trust_remote_code else ()), *(COMPANION_FILES if token else ())]
@@ -90,7 +90,7 @@ def load_pretrained(
     return model
 
 
-def _checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+def checked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is None or dtype == "auto":
         return None
     named: Any = next((dense for dense in DENSE_DTYPES if dtype == dtype_name(dense)), dtype)

@@ -1,8 +1,9 @@
-"""`F8subConfig`, and the `HfQuantizer` through which transformers loads and saves our models. Saved models name both."""
+"""`F8subConfig`, and the `HfQuantizer` by which transformers loads and saves our models. Saved models name both."""
 
 import copy
 import functools
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from transformers import PreTrainedModel
@@ -66,7 +67,9 @@ class F8subQuantizer(HfQuantizer):
         """This is the first call of a load. It comes again once a `device_map` like "auto" is worked out."""
         settings = self.quantization_config
         if self._load is None:
-            self._load = Load(settings.config, vars(settings).pop("prepared", Prepared()), settings.stored is not None)
+            self._load = Load(
+                settings.config, settings.__dict__.pop("prepared", Prepared()), settings.stored is not None
+            )
         if isinstance(device_map, Mapping):
             if on_disk := [name or "the model" for name, device in device_map.items() if device == "disk"]:
                 raise ValueError(
@@ -98,7 +101,7 @@ class F8subQuantizer(HfQuantizer):
         return Quantize(self._load.to_convert, self.quantization_config.config)  # type: ignore[union-attr]
 
     def postprocess_model(self, model: PreTrainedModel, **others: object) -> None:
-        load = vars(self).pop("_load")
+        load, self._load = cast(Load, self._load), None
         vars(model.config.get_text_config(decoder=True)).pop("quantization_config", None)
         model.config.quantization_config = self.quantization_config
         load.finish(self.quantization_config.fuse)
@@ -137,5 +140,5 @@ def update_quantizer_(model: PreTrainedModel) -> None:
 
 
 def memory_footprint(model: WeakModule, return_buffers: bool = True) -> int:
-    """transformers has no hook for this, and would count a float8 weight at the size of the dtype that it stands for."""
+    """transformers has no hook for this, and would count a float8 weight at the size of its dense dtype."""
     return model_bytes(model.get()) - (0 if return_buffers else sum(buffer.nbytes for buffer in model.get().buffers()))

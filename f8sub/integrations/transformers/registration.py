@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ...checkpoint.dialects import _BY_METHOD, CONFIG_KEYS
 from ...checkpoint.documents import CheckpointError, JsonObject, read_json
@@ -40,6 +40,21 @@ def register_with_transformers(*, fuse: bool = False) -> None:
         configs[method] = _Chooser(method, former.former if isinstance(former, _Chooser) else former, fuse)
     if getattr(read := base.get_config_dict.__func__, "func", None) is not _read_config:
         base.get_config_dict = classmethod(functools.update_wrapper(functools.partial(_read_config, read), read))
+
+
+def config_class() -> Callable[..., object]:
+    """`F8subConfig`. `from f8sub import *` must work without transformers, so then only calling it raises."""
+    try:
+        import_transformers("F8subConfig")
+        from .quantizer import F8subConfig
+    except ImportError as error:
+        cause = error
+
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise ImportError("F8subConfig needs transformers 5.17 or later: pip install 'f8sub[hf]'") from cause
+
+        return refuse
+    return F8subConfig
 
 
 class _Chooser(NamedTuple):
@@ -87,10 +102,10 @@ def _read_config(
     """
     config, unused = read(cls, pretrained_model_name_or_path, **options)
     owners = [owner for owner in (config, config.get("text_config")) if isinstance(owner, dict)]
-    found = next((owner[key] for owner in owners for key in CONFIG_KEYS if owner.get(key)), {})
+    found: Settings = next((owner[key] for owner in owners for key in CONFIG_KEYS if owner.get(key)), {})
     if not config or not isinstance(found, dict):
         return config, unused
-    if found.get("quant_method") in (None, "modelopt"):
+    if str(found.get("quant_method") or "modelopt").startswith("modelopt"):
         found = _side_file(pretrained_model_name_or_path, options) or found
     implied = "modelopt" if "quant_algo" in found else "compressed-tensors" if "config_groups" in found else None
     method = str(found.get("quant_method") or implied).lower()

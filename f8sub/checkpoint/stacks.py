@@ -1,0 +1,94 @@
+"""Float8 experts that a file holds as one 3-D tensor, presented as a linear layer for each expert."""
+
+import math
+from collections.abc import Iterator
+
+from ..core.formats import FORMATS
+from ..models.tables import JOINED_WEIGHTS
+from .limits import MOST_STACKED
+from .tensor_files import Stored
+
+_STACKS = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
+# What follows a stack's name in that of its scale, and what a linear layer calls that scale.
+_SCALES = {
+    "_scale_inv": "weight_scale_inv",
+    "_weight_scale_inv": "weight_scale_inv",
+    "_weight_scale": "weight_scale",
+    "_scale": "weight_scale",
+    "_input_scale": "input_scale",
+    "_activation_scale": "input_scale",
+}
+
+
+def unstacked(tensors: dict[str, Stored], has_blocks: bool) -> dict[str, Stored]:
+    """`experts.down_proj` becomes `experts.0.down_proj.weight` and so on, and its scales likewise."""
+    stacks = [s for s in tensors.values() if s.dtype in FORMATS and len(s.shape) == 3 and s.name.endswith(_STACKS)]
+    if sum(stack.shape[0] for stack in stacks) > MOST_STACKED:
+        stacks[0].fail(f"and the other stacks are past the limit of {MOST_STACKED:,} matrices")
+    result = dict(tensors)
+    for stack in stacks:
+        del result[stack.name]
+        scales = {leaf: result.pop(stack.name + end) for end, leaf in _SCALES.items() if stack.name + end in result}
+        for part in _layers(stack, scales, _is_k_first(stack, tensors), has_blocks):
+            if result.setdefault(part.name, part) is not part:
+                stack.fail(f"holds every expert, but the files also have {part.name}")
+    names = {stack.name for stack in stacks}
+    for name, stored in tensors.items() if stacks else ():
+        owner, joint, suffix = name.rpartition("_proj_")
+        if name in result and joint and f"{owner}_proj" in names and suffix != "bias":
+            stored.fail("belongs to float8 experts, but has no place in its scheme")
+    return result
+
+
+def _is_k_first(stack: Stored, tensors: dict[str, Stored]) -> bool:
+    """One stack may be square, but gate and up together are twice as wide as down's input in only one orientation.
+
+    Experts without a joint gate are K-last in every tool that stacks them.
+    """
+    prefix = stack.name.rpartition(".")[0]
+    gate_up, down = tensors.get(f"{prefix}.gate_up_proj"), tensors.get(f"{prefix}.down_proj")
+    if gate_up is None:
+        return False
+    if down is not None and len(gate_up.shape) == len(down.shape) == 3:
+        _, rows, columns = down.shape
+        for is_k_first, shape in (False, (2 * columns, rows)), (True, (columns, 2 * rows)):
+            if gate_up.shape[1:] == shape:
+                return is_k_first
+    gate_up.fail(f"has shape {list(gate_up.shape)}, and no {prefix}.down_proj fits it")
+
+
+def _layers(stack: Stored, scales: dict[str, Stored], is_k_first: bool, has_blocks: bool) -> Iterator[Stored]:
+    prefix, _, attribute = stack.name.rpartition(".")
+    experts, outputs = stack.shape[0], stack.shape[2 if is_k_first else 1]
+    # Without blocks, transformers keeps one scale for gate and one for up.
+    has_two = not (is_k_first or has_blocks) and any(scale.shape == (experts, 2, 1) for scale in scales.values())
+    layers = JOINED_WEIGHTS.get(attribute, [attribute]) if has_two else [attribute]
+    parts = {"weight": _matrix(stack, is_k_first)} | {
+        leaf: _scale_of_one(scale, experts, outputs, is_k_first) for leaf, scale in scales.items()
+    }
+    for leaf, first in parts.items():
+        is_shared = leaf != "weight" and math.prod(scales[leaf].shape) == 1
+        is_split = len(layers) > 1 and leaf != "input_scale"
+        section = first._replace(shape=(first.shape[0] // len(layers), *first.shape[1:])) if is_split else first
+        for expert in range(experts):
+            for index, layer in enumerate(layers):
+                start = first.start + (0 if is_shared else expert * first.nbytes) + is_split * index * section.nbytes
+                yield section._replace(name=f"{prefix}.{expert}.{layer}.{leaf}", start=start)
+
+
+def _matrix(stack: Stored, is_transposed: bool) -> Stored:
+    """The first of a stack, with K last."""
+    return stack._replace(shape=stack.shape[:0:-1] if is_transposed else stack.shape[1:], is_transposed=is_transposed)
+
+
+def _scale_of_one(scale: Stored, experts: int, outputs: int, is_k_first: bool) -> Stored:
+    if math.prod(scale.shape) == 1:
+        return scale._replace(shape=())
+    if scale.shape[0] != experts:
+        scale.fail(f"has shape {list(scale.shape)}, and must be one number or start with the {experts} experts")
+    shape = scale.shape[1:]
+    if len(shape) == 4 and shape[1::2] == (1, 1):  # ModelOpt's blocks.
+        shape = shape[::2]
+    if sorted(shape) == [1, outputs]:  # FBGEMM lays the scales of rows either way.
+        return scale._replace(shape=(outputs, 1))
+    return _matrix(scale._replace(shape=(experts, *shape)), is_k_first and len(shape) == 2)

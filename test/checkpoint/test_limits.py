@@ -1,0 +1,131 @@
+"""A hostile or damaged folder gets an exact answer or a CheckpointError."""
+
+import json
+
+import pytest
+import torch
+from folders import CHANNEL, UP, Fixture, args, compressed
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load
+from support import assert_exact
+
+from f8sub import open_checkpoint
+from f8sub.checkpoint import limits
+from f8sub.checkpoint.documents import CheckpointError
+
+
+@pytest.fixture
+def fixture():
+    sizes = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+    return Fixture.float8(compressed(args("channel"), args("token", dynamic=True)), CHANNEL, **sizes)
+
+
+def split(file):
+    data = file.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    return data[8:end].rstrip(), data[end:]
+
+
+def join(file, header, body):
+    file.write_bytes(len(header).to_bytes(8, "little") + header + body)
+
+
+def with_entry(name, **entry):
+    entry = {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]} | entry
+    return lambda header, body: (header[:-1] + f',"{name}":{json.dumps(entry)}}}'.encode(), body)
+
+
+def after_a_hole(header, body):
+    return with_entry("extra", shape=[1], data_offsets=[len(body) + 1, len(body) + 2])(header, body + b"00")
+
+
+HEADERS = {
+    "after its last tensor": lambda header, body: (header, body + b"0"),
+    "hole of 1 bytes": after_a_hole,
+    "overlaps": with_entry("extra", shape=[1], data_offsets=[0, 1]),
+    "is repeated": with_entry("lm_head.weight"),
+    "limit of 512 characters": with_entry("x" * 513),
+    "is not valid": with_entry("extra", shape=[0, 1 << 40]),
+    "limit of 16 MiB": lambda header, body: (header + b" " * limits.LARGEST_HEADER, body),
+    "limit of 1,000,000 values": lambda header, body: (b'{"a":[' + b"[]," * 600_000 + b"[]]}", body),
+    "limit of 100,000 matrices": with_entry("experts.down_proj", dtype="F8_E4M3", shape=[1 << 20, 0, 1]),
+}
+
+
+@pytest.mark.parametrize("cause", HEADERS)
+def test_a_header_that_breaks_the_format_or_a_limit(cause, fixture, tmp_path):
+    file = fixture.write(tmp_path) / "model.safetensors"
+    join(file, *HEADERS[cause](*split(file)))
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(tmp_path)
+
+
+def ignoring(*patterns):
+    return {"quantization_config": compressed(args("channel"), ignore=["lm_head", *patterns])}
+
+
+CONFIGS = {
+    "num_labels is 100000000": {"num_labels": 10**8},
+    "num_experts is 5000": {"text_config": {"num_experts": 5000}},
+    "10,000 lists and objects": {"extra": [[]] * 20_000},
+    "limit of 30000 characters": ignoring("re:((a{999}){999}){999}"),
+    "limit on time": ignoring("re:((.|.)*)*(?!)"),
+    "limit of 256": {
+        "quantization_config": {"quant_method": "quark", "layer_quant_config": {f"*{i}": {} for i in range(300)}}
+    },
+}
+
+
+@pytest.mark.mostly_slow(quick=3)
+@pytest.mark.parametrize("cause", CONFIGS)
+def test_a_config_past_a_limit(cause, fixture, tmp_path):
+    fixture.config |= CONFIGS[cause]
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(fixture.write(tmp_path))
+
+
+@st.composite
+def mutated(draw, text):
+    start = draw(st.integers(0, len(text) - 1))
+    new = draw(st.sampled_from([b"", b"0", b"9", b"-", b'"', b",", b"[", b"}", b"null", b"1e9", b"\xff", text[:9]]))
+    return text[:start] + new + text[start + draw(st.integers(0, 3)) :]
+
+
+def test_a_mutated_header_reads_as_safetensors_reads_it_or_is_refused(fixture, tmp_path):
+    file = fixture.write(tmp_path) / "model.safetensors"
+    header, body = split(file)
+
+    @settings(max_examples=150)
+    @given(mutated(header))
+    def check(text):
+        join(file, text, body)
+        try:
+            checkpoint = open_checkpoint(tmp_path)
+            read = {name: checkpoint.read(name) for name in checkpoint}
+        except CheckpointError:
+            return
+        theirs = load(file.read_bytes())
+        for name, tensor in read.items():
+            is_float8 = hasattr(tensor, "qdata")
+            expected = theirs[name].float() * theirs[f"{name}_scale"] if is_float8 else theirs[name]
+            assert_exact(tensor.dequantize(torch.float32) if is_float8 else tensor, expected)
+
+    check()
+
+
+def test_a_mutated_config_gives_the_same_weights_or_is_refused(fixture, tmp_path):
+    fixture.config = {key: fixture.config[key] for key in ("model_type", "dtype", "quantization_config")}
+    file = fixture.write(tmp_path) / "config.json"
+
+    @settings(max_examples=150)
+    @given(mutated(file.read_bytes()))
+    def check(text):
+        file.write_bytes(text)
+        try:
+            weight = open_checkpoint(tmp_path).read(f"{UP}.weight")
+        except CheckpointError:
+            return
+        assert_exact(weight.dequantize(torch.float32), fixture.weights[UP])
+
+    check()
