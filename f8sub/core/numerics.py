@@ -113,6 +113,8 @@ def encode(
     """Under a NaN scale the codes are zero, so that every backend agrees on their bits."""
     largest = FORMATS[dtype].largest
     scaled = values.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    if rule.mx_rule == "ceil":
+        scaled.clamp_(-last_finite(values.dtype), last_finite(values.dtype))
     scaled *= spread(reciprocal(scale, rule), values.shape, axes)
     return scaled.nan_to_num_(0.0).clamp_(-largest, largest).to(dtype)
 
@@ -138,8 +140,30 @@ def quantize(
     return codes.masked_fill_(~is_good, FORMATS[dtype].nan_byte).view(dtype), scale
 
 
-def dequantize(codes: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
-    return codes.float().mul_(spread(scale.float(), codes.shape, axes))
+def dequantize(
+    codes: torch.Tensor, scale: torch.Tensor, axes: Sequence[Axis], dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    scale = scale.float()
+    values = codes.float().mul_(spread(scale + scale * 0, codes.shape, axes))  # An infinite scale becomes NaN.
+    values = saturated(values, dtype)
+    return (
+        values if codes.dtype != torch.float8_e5m2 else torch.where(codes.to(dtype).isinf(), values * math.inf, values)
+    )
+
+
+def saturated(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Rounding to a code can carry a finite value past the largest of its dtype. It stops there instead."""
+    return values.clamp_(-_largest(dtype), _largest(dtype)).to(dtype)
+
+
+def last_finite(dtype: torch.dtype) -> float:
+    """Under a power-of-two scale, this rounds to the last code whose value the dtype can hold, in every format."""
+    return 0.92 * _largest(dtype)
+
+
+def _largest(dtype: torch.dtype) -> float:
+    """All arithmetic here is in float32."""
+    return torch.finfo(torch.float32 if dtype == torch.float64 else dtype).max
 
 
 def apply_prologue(x: torch.Tensor, prologue: Prologue | None, norm_weight: torch.Tensor | None) -> torch.Tensor:

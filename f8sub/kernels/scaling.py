@@ -25,12 +25,14 @@ class Rule(NamedTuple):
     mx_rule: tl.constexpr
     largest_code: tl.constexpr
     largest_bits: tl.constexpr
+    last_finite: tl.constexpr
 
 
-def kernel_rule(rule: ScaleRule, dtype: torch.dtype) -> Rule:
+def kernel_rule(rule: ScaleRule, dtype: torch.dtype, dense: torch.dtype = torch.float32) -> Rule:
     largest = FORMATS[dtype].largest
     bits = torch.tensor(largest, dtype=torch.float32, device="cpu").view(torch.int32).item()
-    return Rule(*rule[:2], *map(tl.constexpr, (rule.rounds_up, rule.mx_rule or "", largest, bits)))
+    last_finite = numerics.last_finite(dense) if rule.mx_rule == "ceil" else 0.0
+    return Rule(*rule[:2], *map(tl.constexpr, (rule.rounds_up, rule.mx_rule or "", largest, bits, last_finite)))
 
 
 @triton.jit
@@ -75,7 +77,11 @@ def in_code_units(values: tl.tensor, scale: tl.tensor, rule: Rule, IS_GIVEN: tl.
         reciprocal = tl.where(
             scale < _SMALLEST_SCALE, 1 / _SMALLEST_SCALE if rule.mx_rule == "floor" else 1.0, reciprocal
         )
-    scaled = tl.clamp(values * reciprocal, -rule.largest_code, rule.largest_code)
+    if rule.mx_rule == "ceil":
+        largest = tl.minimum(rule.last_finite * reciprocal, rule.largest_code)
+        scaled = tl.minimum(tl.maximum(values * reciprocal, -largest), largest)
+    else:
+        scaled = tl.clamp(values * reciprocal, -rule.largest_code, rule.largest_code)
     if IS_GIVEN:
         scaled = tl.where(magnitude_bits(values) < _INFINITY_BITS, scaled, float("nan"))
     return tl.where(scale > 0, scaled, float("nan") if IS_GIVEN else 0.0)

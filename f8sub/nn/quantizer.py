@@ -46,7 +46,7 @@ class Float8Quantizer(nn.Module):
         self.check_is_set()
         stored = self.scale, self.zero_point
         scale, zero = fit_range(*cell_range(matrix, self.spec, self.part), self.spec) if self.spec.dynamic else stored
-        rounded = self.decode(self.encode(matrix, scale, zero), scale, zero).to(x.dtype).view(x.shape)
+        rounded = self.decode(self.encode(matrix, scale, zero), scale, zero, x.dtype).view(x.shape)
         return rounded + (x - x.detach()) if x.requires_grad else rounded  # Gradients pass straight through.
 
     def encode(self, matrix: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None) -> torch.Tensor:
@@ -55,9 +55,11 @@ class Float8Quantizer(nn.Module):
         largest = FORMATS[self.spec.dtype].largest
         return torch.where(matrix.isfinite(), scaled.clamp(-largest, largest), torch.nan).to(self.spec.dtype)
 
-    def decode(self, codes: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None) -> torch.Tensor:
+    def decode(
+        self, codes: torch.Tensor, scale: torch.Tensor, zero: torch.Tensor | None, dtype: torch.dtype
+    ) -> torch.Tensor:
         values = codes.float() if zero is None else codes.float() - self._spread(zero, codes.shape)
-        return values * self._spread(scale.float(), codes.shape)
+        return numerics.saturated(values * self._spread(scale.float(), codes.shape), dtype)
 
     def _spread(self, stored: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         axes = axes_of(self.spec, self.part)

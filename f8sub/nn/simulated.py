@@ -85,7 +85,7 @@ class _CodedWeight(ManagedLayer):
             return self.pending
         quantizer.check_is_set()
         codes = self.codes.dequantize(torch.float32)
-        return quantizer.decode(codes, quantizer.scale, quantizer.zero_point).to(self.pending.dtype)
+        return quantizer.decode(codes, quantizer.scale, quantizer.zero_point, self.pending.dtype)
 
     @property
     def weight(self) -> torch.Tensor:

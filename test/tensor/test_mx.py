@@ -50,6 +50,14 @@ def blocks_under(amax):
     return (amax.float()[:, None] * fractions).to(amax.dtype)
 
 
+def torchaos_bits(values, rule, code_dtype):
+    """Where its code stands for infinity, ours is the one below."""
+    scale, codes = to_mx(values, code_dtype, 32, MODES[rule])
+    overflows = (codes.float() * scale.float()).isinf()
+    assert rule == "ceil" or not overflows.any()
+    return scale, raw(codes) - overflows.to(torch.uint8)
+
+
 def every_byte(code_dtype=E4M3):
     """A row for each scale byte. Codes are at most 1, so that no value overflows."""
     codes = torch.rand(256, 32).mul(2).sub(1).to(code_dtype)
@@ -62,7 +70,7 @@ def every_byte(code_dtype=E4M3):
 @each_format
 def test_every_bf16_amax_gives_torchaos_bits(device, rule, code_dtype):
     values = blocks_under(torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16))
-    scale, codes = to_mx(values, code_dtype, 32, MODES[rule])
+    scale, codes = torchaos_bits(values, rule, code_dtype)
     ours = mx(values.to(device), rule, code_dtype)
     assert torch.equal(raw(ours.scale), raw(scale)) and torch.equal(raw(ours.qdata), raw(codes))
 
@@ -76,7 +84,7 @@ def test_float32_gives_torchaos_bits_unless_its_log2_clips(device, rule, code_dt
     near_edges = (edges[:, None] + torch.arange(-2, 60, dtype=torch.int32)).flatten()
     amax = torch.cat([near_edges, torch.randint(0x7F800000, (5000,), dtype=torch.int32)]).view(torch.float32)
     values = blocks_under(amax)
-    scale, codes = to_mx(values, code_dtype, 32, MODES[rule])
+    scale, codes = torchaos_bits(values, rule, code_dtype)
     ours = mx(values.to(device), rule, code_dtype).cpu()
 
     excess = amax.double() / (scale.float()[:, 0].double() * largest) - 1

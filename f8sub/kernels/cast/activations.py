@@ -166,7 +166,7 @@ class Cast:
             scale_row_stride=codes.scale_strides[0],
             scale_group_stride=codes.scale_strides[1],
             static_row_stride=static_row_stride,
-            rule=kernel_rule(rule, codes.dtype),
+            rule=kernel_rule(rule, codes.dtype, x.dtype),
             CODE=triton_dtype(codes.dtype),
             ONE_SCALE=tile.has_one_scale,
             PARTIALS=tile.partial_amax,

@@ -284,7 +284,7 @@ def plan_cast_both(
         padded_rows=padded[0],
         padded_columns=padded[1],
         source=_source(x, tile),
-        rule=kernel_rule(rule, dtype),
+        rule=kernel_rule(rule, dtype, x.dtype),
         CODE=triton_dtype(dtype),
         ONE_SCALE=row_block == WHOLE,
     )
