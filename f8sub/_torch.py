@@ -13,9 +13,11 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis, UnspecializeRestartAnalysis
+from torch._dynamo.symbolic_convert import tls as dynamo_state
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import CompileContext
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorException
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass_type
@@ -155,6 +157,23 @@ def is_written_view(tensor: torch.Tensor) -> bool:
 def is_functional(tensor: torch.Tensor) -> bool:
     """Whether AOTAutograd is tracing it, which it does once Dynamo has recorded a graph."""
     return type(tensor) is FunctionalTensor
+
+
+def graph_inputs() -> list[tuple[torch.Tensor, bool]]:
+    """The fake inputs of the graph that is being compiled, and whether torch knows of a write to each."""
+    output = getattr(getattr(dynamo_state, "current_tx", None), "output", None)
+    nodes = () if output is None else output.graph.find_nodes(op="placeholder")
+    values = (node.meta.get("example_value") for node in nodes)
+    return [(v, not v.is_inference() and v._version > 0) for v in values if isinstance(v, torch.Tensor)]
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def leave_uncompiled(reason: str) -> NoReturn:
+    """Dynamo takes this from a backend as a graph break, and so as an error under `fullgraph`."""
+    raise UnsupportedFakeTensorException(reason)
 
 
 def current_compilation() -> object | None:

@@ -1,5 +1,6 @@
 """Copies, moves and allocations, and the rest of what torch asks of a parameter."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -115,7 +116,7 @@ def _to_dlpack(data: torch.Tensor, *args: object, **kwargs: object) -> object:
     return _torch_to_dlpack(data, *args, **kwargs)
 
 
-_torch_to_dlpack = dlpack.to_dlpack
+_torch_to_dlpack: Callable[..., object] = dlpack.to_dlpack
 torch.to_dlpack = dlpack.to_dlpack = _to_dlpack  # type: ignore[assignment]
 
 

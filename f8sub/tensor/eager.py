@@ -28,9 +28,11 @@ def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any
     """Go straight to the cached plan, where the dispatcher would add only time."""
     if out or type(weight) is not Float8Tensor or not _are_plain(input, bias) or _is_observed(input, weight, bias):
         return _product(function, input, weight, bias, **out)
-    parts = input, weight.activation_scale, weight.qdata, weight.scale
-    operands = Operands(*parts, NO_EPILOGUE if bias is None else Epilogue(bias))
-    tensors = [tensor for tensor in (*parts, bias) if tensor is not None]
+    codes, scale, static = weight.qdata, weight.scale, weight.activation_scale
+    operands = Operands(input, static, codes, scale, NO_EPILOGUE if bias is None else Epilogue(bias))
+    tensors = [input, codes, scale] if static is None else [input, static, codes, scale]
+    if bias is not None:
+        tensors.append(bias)
     settings = weight._grid, weight.activation, weight.mm_config, weight._activation_grid, len(tensors)
     if last := _last_calls.get(id(weight)):
         last_settings, device, entry = last

@@ -12,6 +12,7 @@ from .. import ops
 from .._torch import (
     DisableTorchFunctionSubclass,
     forbid_data_access,
+    is_functional,
     is_traceable_wrapper_subclass_type,
     make_wrapper_subclass,
     never_compile,
@@ -23,7 +24,7 @@ from ..core import formats, hardware, numerics
 from ..core.granularity import Granularity, PerRow, grid_for
 from ..core.grid import Axis, Grid
 from ..core.specs import ActivationSpec, Float8MMConfig, MxRule, ScaleRule, check_mx_rule
-from . import dispatch, signatures, tracing
+from . import aliases, dispatch, signatures, tracing
 from .address import Address, refuse_reading
 from .checks import check_per_dimension, checked_activation_scale, checked_grid, checked_mx_rule, checked_settings
 
@@ -156,7 +157,7 @@ class Float8Tensor(torch.Tensor):
         """Return the dense tensor, computed in float32 and rounded to `dtype` (by default this tensor's)."""
         dtype = dtype or self.dtype
         formats.check_dense_dtype(dtype, "dtype")
-        return numerics.dequantize(self.qdata, self.scale, self._grid.axes).to(dtype)
+        return numerics.dequantize(self.qdata, self.scale, self._grid.axes, dtype)
 
     def refine(self, block_size: Sequence[int]) -> "Float8Tensor":
         """Return a copy with the same values and smaller blocks, each of which lies inside one present block."""
@@ -256,6 +257,8 @@ class Float8Tensor(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         if type(self.qdata) is not torch.Tensor:
             tracing.refuse_written_view(self.qdata)
+            if is_functional(self.qdata):
+                aliases.check_graph()
         return self._flattened
 
     @functools.cached_property  # torch's guards flatten each weight twice before every compiled call.
@@ -291,6 +294,7 @@ class Float8Tensor(torch.Tensor):
 
     def _stable_hash_for_caching(self) -> str:
         """Return this tensor's part in the key of torch.compile's cache on disk."""
+        aliases.check_graph()  # A graph that is found there is not traced.
         layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in self._inner_tensors]
         described = repr((layouts, self.__tensor_flatten__()[1], self.requires_grad, self.is_inference()))
         return hashlib.sha256(tracing.source_digest() + described.encode()).hexdigest()

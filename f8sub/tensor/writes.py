@@ -1,15 +1,25 @@
 """Writes: exact or refused, and never changing a value outside their target."""
 
+import warnings
 from typing import Any
 
 import torch
 
 from .._torch import is_alias_of, name_e8m0_for_inductor
 from ..core.formats import DENSE_DTYPES, holds_codes
-from . import static_scales, unwrapped
+from . import aliases, static_scales, unwrapped
 from .dispatch import aten, implements, unsupported
 from .fitting import fit
-from .float8_tensor import Float8Tensor
+from .float8_tensor import Float8Tensor, has_values
+
+_STAYS_DENSE = (
+    "A dense parameter was filled from a Float8Tensor, and stays dense. Call quantize_ before loading a float8 state "
+    "dict, and again after diffusers' fuse_qkv_projections."
+)
+_DRIFTS = (
+    "Each write to a Float8Tensor rounds it anew, so subtracting does not undo an addition: merging and unmerging a "
+    "LoRA makes the weight drift by a few percent each time. Leave the adapter unmerged, or load the weights again."
+)
 
 
 @implements(aten.copy_.default)
@@ -20,6 +30,8 @@ def _copy_(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bo
                 f"A plain {target.dtype} tensor has no scales, so it cannot hold a Float8Tensor. Copy qdata and scale "
                 "each to its own place, or call dequantize() first. Nothing was changed."
             )
+        if type(target) is torch.nn.Parameter and isinstance(source, Float8Tensor) and has_values(source.qdata):
+            warnings.warn(_STAYS_DENSE, stacklevel=1)
         return op(target, source.dequantize(), non_blocking)
     return _write(target, source if isinstance(source, Float8Tensor) else _as_values(source, target), non_blocking)
 
@@ -30,6 +42,8 @@ def _add_(op: Any, target: torch.Tensor, delta: Any, *args: Any, **alpha: Any) -
         raise unsupported("Adding a Float8Tensor")
     if isinstance(delta, torch.Tensor):
         check_values(delta)
+        if op is aten.sub_.Tensor and delta.dim() > 1 and has_values(target.qdata):
+            warnings.warn(_DRIFTS, stacklevel=1)
     return _write(target, op(target.dequantize(torch.float32), delta, *args, **alpha))
 
 
@@ -78,8 +92,9 @@ def _write(target: Float8Tensor, source: torch.Tensor, non_blocking: bool = Fals
     static_scale = static_scales.after_write(target, source)
     if is_alias_of(codes, target.qdata):  # The two may overlap.
         codes, scale = codes.clone(), scale.clone()
-    target.qdata.copy_(codes, non_blocking)  # First: if torch refuses the target, nothing has changed.
-    target.scale.copy_(scale, non_blocking)
-    if target.activation_scale is not None and static_scale is not None:
-        target.activation_scale.copy_(static_scale)
+    # The codes go first: if torch refuses the target, nothing has changed.
+    for part, value in zip(target._inner_tensors, (codes, scale, static_scale), strict=False):
+        if value is not None:
+            part.copy_(value, non_blocking)
+            aliases.note_write(part)
     return target
