@@ -1,6 +1,7 @@
 """The layers that `quantize_` leaves dense unless it is told otherwise."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 from torch import nn
 
@@ -8,6 +9,7 @@ from . import diffusion, tables
 from .slots import WeightSlot, address_of, parameter_slots
 
 _ROUTER = "mixture-of-experts router"
+NO_LAYER = "it is no linear layer or embedding"
 
 
 class Defaults:
@@ -31,19 +33,22 @@ class Defaults:
             return f"tied to {others[0]}"
         return _ROUTER if self._is_router(slot.module_name) else self._of_denoisers.get(slot.module)
 
-    def uncovered_weights(self, module: nn.Module, name: str) -> dict[str, str]:
-        """Bare parameters of routers and unknown experts get a reason, since they may be most of the model."""
+    def uncovered_weights(self, module: nn.Module, name: str, is_chosen: Callable[[], bool]) -> dict[str, str]:
+        """Bare parameters get a reason if the user chose them, or if they may be most of the model."""
+        matrices = [
+            slot.name
+            for slot in parameter_slots(module, name)
+            if not nn.parameter.is_lazy(slot.weight) and slot.weight.dim() > 1 and "bias" not in slot.attribute
+        ]
         if self._is_router(name):
             reason = _ROUTER
         elif "expert" in (name + type(module).__name__).lower():
             reason = "experts whose layout f8sub does not know"
+        elif matrices and is_chosen():
+            reason = NO_LAYER
         else:
             return {}
-        return {
-            slot.name: reason
-            for slot in parameter_slots(module, name)
-            if not nn.parameter.is_lazy(slot.weight) and slot.weight.dim() > 1 and "bias" not in slot.attribute
-        }
+        return dict.fromkeys(matrices, reason)
 
     def _is_router(self, name: str) -> bool:
         parent_name, _, leaf = name.rpartition(".")

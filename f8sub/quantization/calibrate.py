@@ -1,5 +1,7 @@
 """Setting static scales from the activations of sample batches."""
 
+import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from numbers import Real
@@ -26,9 +28,10 @@ from .report import grouped_names
 class _Statistic:
     """The amax of each batch, combined over the batches. It is negative where no value was seen."""
 
-    def __init__(self, name: str, freeze: Callable[[torch.Tensor], None]) -> None:
-        self.name, self.freeze = name, freeze
-        self.total: Any = None
+    def __init__(
+        self, name: str = "", freeze: Callable[[torch.Tensor], None] = lambda total: None, total: Any = None
+    ) -> None:
+        self.name, self.freeze, self.total = name, freeze, total
         self._in_batch: torch.Tensor | None = None
 
     def add(self, magnitudes: torch.Tensor) -> None:
@@ -71,8 +74,8 @@ def calibrate_(
         raise ValueError(f"averaging_constant must be above 0 and at most 1; got {averaging_constant!r}")
 
     with ExitStack() as stack:
-        statistics = _watch_weights(model, stack) + _watch_quantizers(model, stack)
-        if not statistics:
+        inputs, ranges = _WeightInputs(model, stack), _watch_quantizers(model, stack)
+        if not inputs.by_storage and not ranges:
             raise ValueError("This model has no static scales; call quantize_(model, Float8StaticConfig()) first")
         for context in torch.no_grad(), _evaluating(model), torch.compiler.set_stance("force_eager"):
             stack.enter_context(context)
@@ -80,8 +83,9 @@ def calibrate_(
         for batch in batches:
             _run(model, batch)
             count += 1
-            for statistic in statistics:
+            for statistic in (*inputs.by_storage.values(), *ranges):
                 statistic.end_batch(float(averaging_constant) if observer == "moving_average" else None)
+    statistics = inputs.by_weight() + ranges
     _check(statistics, count)
     for statistic in statistics:
         with torch.inference_mode(False), torch.no_grad():  # Else no later load could write to the new buffers.
@@ -123,36 +127,58 @@ def _without_zeros(amax: torch.Tensor) -> torch.Tensor:
     return torch.where(amax <= 0, amax.max(), amax)
 
 
-def _watch_weights(model: nn.Module, stack: ExitStack) -> list[_Statistic]:
-    """The GEMMs are watched, because attention layers and fused ones use a weight without calling its module."""
-    watched: dict[torch.UntypedStorage, _Statistic] = {}
-    for name, parameter in model.named_parameters():
-        weight = local_part(parameter)
-        if not isinstance(weight, Float8Tensor) or weight.activation is None or weight.activation_scale is None:
-            continue
-        if weight is not parameter or weight.is_meta:
-            raise ValueError(f"{name} is sharded, offloaded or not loaded; calibrate while the model is whole")
+class _WeightInputs:
+    """The GEMMs are watched, because attention layers and fused ones use a weight without calling its module.
 
-        def freeze(amax: torch.Tensor, scale: Any = weight.activation_scale, spec: Any = weight.activation) -> None:
-            with torch.inference_mode(scale.is_inference()):
-                scale.copy_(numerics.scale_for(_without_zeros(_placed_like(scale, amax)), spec.dtype))
+    A product may take a view of a weight, and weights may share memory. So each storage of scales has one statistic.
+    """
 
-        watched.setdefault(weight.activation_scale.untyped_storage(), _Statistic(name.removesuffix(".weight"), freeze))
+    def __init__(self, model: nn.Module, stack: ExitStack) -> None:
+        self.by_storage: dict[torch.UntypedStorage, _Statistic] = {}
+        self._scales: dict[str, tuple[torch.Tensor, torch.dtype]] = {}
+        self._others: list[weakref.ref[torch.UntypedStorage]] = []
+        for name, parameter in model.named_parameters():
+            weight = local_part(parameter)
+            if not isinstance(weight, Float8Tensor) or weight.activation is None or weight.activation_scale is None:
+                continue
+            if weight is not parameter or weight.is_meta:
+                raise ValueError(f"{name} is sharded, offloaded or not loaded; calibrate while the model is whole")
+            self._scales[name.removesuffix(".weight")] = weight.activation_scale, weight.activation.dtype
+            self.by_storage[weight.activation_scale.untyped_storage()] = _Statistic()
+        for slot in expert_slots(model):  # Other implementations multiply by copies of the experts.
+            config: Any = getattr(slot.module, "config", None)
+            if (chosen := getattr(config, "_experts_implementation", None)) not in (None, *IN_PLACE_EXPERTS):
+                stack.callback(setattr, config, "_experts_implementation_internal", chosen)
+                config._experts_implementation_internal = "eager"
+        stack.callback(observer.reset, observer.set(self._observe))
 
-    def observe(x: torch.Tensor, scale: torch.Tensor, groups: Axis) -> None:
-        if len(x) and (statistic := watched.get(storage := scale.untyped_storage())):
-            # The product may have had a view of the weight, such as one expert.
+    def _observe(self, x: torch.Tensor, scale: torch.Tensor, groups: Axis) -> None:
+        if (storage := scale.untyped_storage()) not in self.by_storage:
+            self._others.append(weakref.ref(storage))
+        elif len(x):
             amax = scale.new_full([storage.nbytes() // scale.itemsize], -1)
             _placed_like(scale, amax).copy_(numerics.cell_amax(x, (Axis(WHOLE), groups))[0])
-            statistic.add(amax)
+            self.by_storage[storage].add(amax)
 
-    for slot in expert_slots(model):  # A copy of an expert has scales of its own, which are not watched.
-        config: Any = getattr(slot.module, "config", None)
-        if (chosen := getattr(config, "_experts_implementation", None)) not in (None, *IN_PLACE_EXPERTS):
-            stack.callback(setattr, config, "_experts_implementation_internal", chosen)
-            config._experts_implementation_internal = "eager"
-    stack.callback(observer.reset, observer.set(observe))
-    return list(watched.values())
+    def by_weight(self) -> list[_Statistic]:
+        """A weight that is no parameter keeps its own scale. One that did not outlive the batches was a copy."""
+        if any(storage() is None for storage in self._others):
+            raise ValueError(
+                "The model multiplies by a copy of a static weight, such as weight[indices] or weight.to(dtype), whose "
+                "input cannot be traced to that weight. Use the weight itself or a slice of it, or give that layer a "
+                "dynamic config. No scale was changed."
+            )
+        statistics = []
+        for name, (scale, dtype) in self._scales.items():
+            total = self.by_storage[scale.untyped_storage()].total
+            own = None if total is None or (_placed_like(scale, total) < 0).all() else _placed_like(scale, total)
+            statistics.append(_Statistic(name, functools.partial(_set_scale, scale, dtype), own))
+        return statistics
+
+
+def _set_scale(scale: torch.Tensor, dtype: torch.dtype, amax: torch.Tensor) -> None:
+    with torch.inference_mode(scale.is_inference()):
+        scale.copy_(numerics.scale_for(_without_zeros(amax), dtype))
 
 
 def _placed_like(scale: torch.Tensor, flat: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from ..core import hardware
 from ..core.formats import FORMATS
 from ..core.scheme import ATTENTION_PARTS, QuantParams, is_plain
 from ..core.specs import checked_mm_config, is_emulated
+from ..models.offloading import check_not_offloaded
 from ..models.slots import FilterFn, WeightSlot, check_model, local_part, memory_key
 from ..nn import simulated
 from ..nn.base import ManagedLayer
@@ -39,13 +40,16 @@ def quantize_(model: nn.Module, config: AOBaseConfig, filter_fn: FilterFn | None
         raise TypeError(f"filter_fn must be None or a function of (module, name); got {filter_fn!r}")
     selection.warn_of_unused_patterns(model, config)
     chosen, bytes_before = selection.select(model, config, filter_fn), model_bytes(model)
+    check_not_offloaded(model, [slot.module for slot in chosen.slots], "quantize")
+    empty = tuple(slot.name for slot in chosen.slots if not slot.is_coded and slot.weight.is_meta)
     apply_(model, config, chosen)
-    return QuantizeReport(chosen.names, chosen.skipped, bytes_before, model_bytes(model))
+    return QuantizeReport(chosen.names, chosen.skipped, bytes_before, model_bytes(model), empty)
 
 
 def dequantize_(model: nn.Module) -> None:
     """Replace, in place, every float8 weight with the dense tensor that it stands for, and drop all static scales."""
     check_model(model)
+    check_not_offloaded(model, [module for module in model.modules() if _holds_float8(module)], "dequantize")
     for module in list(model.modules()):
         parts.clear_activations_(module)
         if "weight" in parts.quantizers_of(module):
@@ -57,7 +61,12 @@ def dequantize_(model: nn.Module) -> None:
         if isinstance(local_part(parameter), Float8Tensor)
     ]
     _replace(slots, lambda slot: nn.Parameter(_dequantized(slot.weight), slot.weight.requires_grad))
-    _update_hooks_(model)
+    update_hooks_(model)
+
+
+def _holds_float8(module: nn.Module) -> bool:
+    own = (local_part(parameter) for parameter in module.parameters(recurse=False))
+    return bool(parts.quantizers_of(module)) or any(isinstance(parameter, Float8Tensor) for parameter in own)
 
 
 def model_bytes(model: nn.Module) -> int:
@@ -90,10 +99,10 @@ def apply_(model: nn.Module, config: Config, chosen: selection.Selection) -> Non
     for attention in chosen.attention.values():
         spec = chosen.attention_spec
         parts.set_attention_(attention, {} if spec is None else dict.fromkeys(ATTENTION_PARTS, QuantParams(spec)))
-    _update_hooks_(model)
+    update_hooks_(model)
 
 
-def _update_hooks_(model: nn.Module) -> None:
+def update_hooks_(model: nn.Module) -> None:
     """A model has f8sub's hooks only while it needs them, so that a dense one can be unpickled without f8sub."""
     update_guards_(model)
     set_load_hook_(model, experts.keep_dense_experts, bool(experts.float8_stacks(model)))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, repr=False)
@@ -14,12 +14,14 @@ class QuantizeReport:
         skipped: The reason for each layer that was not, by name.
         bytes_before: The size of the model's parameters and buffers on this rank; tied ones count once.
         bytes_after: The same, afterwards.
+        empty: Those of `quantized` that are on the meta device, and so have no values yet.
     """
 
     quantized: list[str]
     skipped: dict[str, str]
     bytes_before: int
     bytes_after: int
+    empty: tuple[str, ...] = field(default=(), compare=False)
 
     def __repr__(self) -> str:
         lines = [
@@ -27,6 +29,8 @@ class QuantizeReport:
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         ]
         lines += [f"  quantized {names}" for names in grouped_names(self.quantized)]
+        if self.empty:
+            lines.append(f"  {len(self.empty)} of them are on the meta device, and have no values until you load some")
         return "\n".join(lines + grouped_notes("skipped", self.skipped))
 
 

@@ -3,6 +3,7 @@
 A pattern chooses modules as compressed-tensors does: by exact name, by `re:` and a regex, or by the name of a class.
 """
 
+import functools
 import re
 import warnings
 from collections.abc import Collection, Container, Iterable, Sequence
@@ -12,8 +13,8 @@ from torch import nn
 
 from ..core.scheme import Float8Spec, check_spec
 from ..models.attention import check_observable, is_attention
-from ..models.defaults import Defaults
-from ..models.slots import FilterFn, WeightSlot, expert_slots, slots_of, why_impossible
+from ..models.defaults import NO_LAYER, Defaults
+from ..models.slots import FilterFn, WeightSlot, expert_slots, parameter_slots, slots_of, why_impossible
 from ..nn.quantizer import Float8Quantizer, quantizers_of
 from .config import Config, Float8DynamicConfig, Float8SchemeConfig, Float8WeightOnlyConfig, MXFP8Config
 from .parts import needs_quantizers
@@ -78,11 +79,19 @@ def select(model: nn.Module, config: Config, filter_fn: FilterFn | None = None) 
             return "experts take only schemes that a Float8Tensor holds"
         return defaults.why_left(slot) if filter_fn is None and targeted is None and not slot.is_quantized else None
 
+    def is_chosen(module: nn.Module, name: str) -> bool:
+        if module in ignored or (targeted is not None and module not in targeted):
+            return False
+        try:
+            return targeted is not None if filter_fn is None else bool(filter_fn(module, name))
+        except Exception:  # A filter that was written for linear layers can fail on another kind in any way.
+            return False
+
     slots: list[WeightSlot] = []
     skipped: dict[str, str] = {}
     for name, module in modules.items():
         if not (own := slots_of(module, name)):
-            skipped |= defaults.uncovered_weights(module, name)
+            skipped |= defaults.uncovered_weights(module, name, functools.partial(is_chosen, module, name))
         refusal = _refusal_of(filter_fn, own[0]) if own and filter_fn is not None else None
         for slot in own:
             if reason := why_left(slot, refusal):
@@ -175,7 +184,7 @@ def _left_with_a_warning(targets: dict[str, nn.Module], config: Config) -> dict[
                 f"{spec.strategy} scales need two dimensions, and the weight of {name} has {weight.dim()}; take it "
                 "out of the targets"
             )
-        reasons[name] = "it has no weight" if weight is None else "it is no linear layer or embedding"
+        reasons[name] = NO_LAYER if parameter_slots(module, name) else "it has no weight"
     for reason in dict.fromkeys(reasons.values()):
         names = grouped_names([name or "the model" for name in reasons if reasons[name] == reason])
         warnings.warn(f"Skipping the target {', '.join(names)}: {reason}", stacklevel=4)

@@ -1,5 +1,6 @@
 """Small models of diffusers, one for each row of the table, and inputs for them."""
 
+import pytest
 import torch
 
 _HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
@@ -24,7 +25,7 @@ FLUX, WAN = "FluxTransformer2DModel", "WanTransformer3DModel"
 
 
 def denoiser(name=FLUX, **options):
-    import diffusers  # It takes seconds, which only the tests that need it should pay.
+    diffusers = pytest.importorskip("diffusers")  # It takes seconds, which only the tests that need it should pay.
 
     return getattr(diffusers, name)(**SETTINGS[name] | options).eval()
 

@@ -275,13 +275,14 @@ def test_a_subclass_sees_the_updates_of_a_model_with_stored_scales():
 
 
 def test_an_old_pickle_that_awaits_its_first_call_leaves_other_models_fused():
-    fused, x = decoder(), torch.randn(3, decoder().config.hidden_size)
+    fused = decoder()
     f8sub.quantize_(fused, f8sub.Float8DynamicConfig(PerRow()))
     f8sub.fuse_(fused)
-    expected, old = fused.model.layers[0].input_layernorm(x), calibrated("tensor")
+    old = calibrated("tensor")
     del old.model.layers[0].self_attn.k_quantizer.is_bound
     old = copy.deepcopy(old)
-    assert expected.shape != x.shape and torch.equal(fused.model.layers[0].input_layernorm(x), expected)
+    assert torch.nn.modules.module._global_forward_pre_hooks
+    assert f8sub.explain_generate(fused, token_ids(3)).loop == "f8sub"
     old(token_ids(3))
     assert_no_global_hook_is_left(old)
 

@@ -128,9 +128,8 @@ def test_a_layer_that_reads_another_layers_keys_is_not_given_its_q_scale():
 
 
 @pytest.mark.slow
-def test_only_making_one_needs_transformers():
-    script = (
-        "import sys; sys.modules['transformers'] = None\nfrom f8sub import *\nprint('imported')\nFloat8KVCache(None)"
-    )
+@pytest.mark.parametrize("name", ["Float8KVCache", "F8subConfig"])
+def test_only_making_one_needs_transformers(name):
+    script = f"import sys; sys.modules['transformers'] = None\nfrom f8sub import *\nprint('imported')\n{name}(None)"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert run.stdout == "imported\n" and "ImportError: Float8KVCache needs transformers" in run.stderr
+    assert run.stdout == "imported\n" and f"ImportError: {name} needs transformers" in run.stderr

@@ -184,8 +184,8 @@ def pipeline_of(transformer):
     return pipeline
 
 
-def image_of(pipeline):
-    inputs = inputs_for(pipeline.transformer)
+def image_of(pipeline, device="cpu"):
+    inputs = inputs_for(pipeline.transformer, device)
     prompt = {"prompt_embeds": inputs["encoder_hidden_states"], "pooled_prompt_embeds": inputs["pooled_projections"]}
     options = {"height": 8, "width": 8, "num_inference_steps": 2, "output_type": "pt"}
     return pipeline(**prompt, **options, generator=torch.Generator().manual_seed(0)).images.cpu()
@@ -283,8 +283,8 @@ def test_offloading_changes_no_image(kind, device, lora_comes, dense):
     OFFLOADS[kind](offloaded, torch.device(device))
     for pipeline in (whole, offloaded) if lora_comes == "last" else ():
         pipeline.load_lora_weights(dict(adapter))
-    expected = image_of(whole)
-    assert all(torch.equal(image_of(offloaded), expected) for _ in range(2))
+    expected = image_of(whole, device)
+    assert all(torch.equal(image_of(offloaded, device), expected) for _ in range(2))
     assert float8_names(offloaded.transformer) == float8_names(whole.transformer)
 
 
@@ -387,3 +387,31 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers.models.modeling_utils", None)
     with pytest.raises(ImportError, match=re.escape("pip install 'f8sub[diffusers]'")):
         load_pretrained(tmp_path)
+
+
+@slow
+def test_unfusing_a_lora_warns_of_the_drift(dense):
+    pipeline = pipeline_of(model := load_pretrained(dense, ROWS))
+    pipeline.load_lora_weights(lora(model))
+    pipeline.fuse_lora()
+    with pytest.warns(UserWarning, match="drift"):
+        pipeline.unfuse_lora()
+
+
+def test_joining_projections_warns_and_can_be_quantized_again(dense):
+    model = load_pretrained(dense, ROWS)
+    expected = denoise(model)
+    with pytest.warns(UserWarning, match="stays dense.*fuse_qkv_projections"):
+        model.fuse_qkv_projections()
+    assert "transformer_blocks.0.attn.to_qkv" in quantize_(model, ROWS).quantized
+    assert error(denoise(model), expected) < 0.02
+
+
+@slow
+def test_a_model_that_is_offloaded_to_disk_is_refused(tmp_path):
+    model = denoiser()
+    expected = denoise(model)
+    model.enable_group_offload("cpu", offload_type="leaf_level", offload_to_disk_path=str(tmp_path))
+    with pytest.raises(ValueError, match="enable group offloading afterwards"):
+        quantize_(model, ROWS)
+    assert torch.equal(denoise(model), expected)

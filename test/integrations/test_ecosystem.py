@@ -113,3 +113,25 @@ def test_lora_trains_and_merges_on_experts():
     merged = adapted.merge_and_unload()
     assert name in float8_names(merged) and not torch.equal(merged.get_parameter(name).dequantize(), base)
     assert merged(ids, labels=ids).loss < before
+
+
+@pytest.mark.parametrize("preload", [None, ["LlamaDecoderLayer"]])
+@pytest.mark.parametrize("change", [lambda model: quantize_(model, Float8DynamicConfig()), dequantize_])
+def test_an_offloaded_model_is_refused_unchanged(change, preload):
+    model, ids = quantized_model(PerRow()) if change is dequantize_ else decoder(), token_ids(4)
+    expected = model(ids).logits
+    pytest.importorskip("accelerate").cpu_offload(model, torch.device("cpu"), preload_module_classes=preload)
+    with pytest.raises(ValueError, match="is offloaded; call accelerate.hooks.remove_hook_from_submodules"):
+        change(model)
+    assert_exact(model(ids).logits, expected)
+    pytest.importorskip("accelerate.hooks").remove_hook_from_submodules(model)
+    change(model)
+    assert relative_error(model(ids).logits, expected) < 0.2
+
+
+def test_unmerging_an_adapter_warns_of_the_drift():
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(quantized_model(PerRow()), peft.LoraConfig(r=4, target_modules=["up_proj"]))
+    adapted.merge_adapter()
+    with pytest.warns(UserWarning, match="drift"):
+        adapted.unmerge_adapter()

@@ -178,8 +178,8 @@ def test_device_map(device_map, door, dense, tmp_path, register):
 @pytest.mark.parametrize("fuse", [False, True])
 @torch.no_grad()
 def test_device_map_on_a_gpu(fuse, dense):
-    expected, ids = afterwards(dense, device_map="cuda", dtype=torch.bfloat16), token_ids(6, "cuda")
-    model = quantizing(dense, fuse=fuse, device_map="cuda", dtype=torch.bfloat16)
+    expected, ids = afterwards(dense, device_map="cuda"), token_ids(6, "cuda")
+    model = quantizing(dense, fuse=fuse, device_map="cuda")
     if fuse:
         fuse_(expected)
     assert_exact(model(ids).logits, expected(ids).logits)

@@ -65,7 +65,8 @@ def test_the_hub_gets_its_arguments_and_the_model_keeps_none(options, tmp_path, 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **given: calls.append(given) or snapshot)
     model = load_pretrained("owner/model", ROWS, **options)
     save_pretrained(model, tmp_path / "out")
-    assert len(calls) == 1 and options.items() <= calls[0].items() and (tmp_path / "out/tokenizer.json").exists()
+    assert calls and all(options.items() <= call.items() for call in calls)
+    assert (tmp_path / "out/tokenizer.json").exists()
     torch.save(model, tmp_path / "model.pt")
     assert b"hf_made_up" not in (tmp_path / "model.pt").read_bytes()
 

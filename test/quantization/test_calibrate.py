@@ -3,6 +3,9 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from models import decoder, gpt2, token_ids
 from support import assert_exact, relative_error, uneven
 from torch import nn
@@ -14,6 +17,7 @@ from f8sub import (
     Float8SchemeConfig,
     Float8Spec,
     Float8StaticConfig,
+    Float8Tensor,
     Float8WeightOnlyConfig,
     PerTensor,
     calibrate_,
@@ -190,3 +194,38 @@ def test_the_way_out_for_an_unreached_layer_works():
     quantize_(model, Float8DynamicConfig(targets=["spare"]))
     calibrate_(model, [batch])
     assert model(torch.ones(2, 8)).isfinite().all()
+
+
+@settings(max_examples=12)
+@given(st.permutations(range(3)), st.sampled_from(["minmax", "moving_average"]))
+def test_weights_whose_scales_share_a_storage_each_get_their_own(order, observer):
+    stack = torch.stack([Float8Tensor.from_hp(uneven(32, 32), PerTensor()) for _ in order])
+    casts = {"activation": Float8StaticConfig().activation, "activation_scale": torch.full((3, 1), 1e-3)}
+    stack, batches = Float8Tensor(stack.qdata, stack.scale, stack.block_size, **casts), torch.randn(2, 4, 32).unbind()
+    shared, apart = (nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in order)) for _ in range(2))
+    for first, second, index in zip(shared, apart, order, strict=True):
+        first.weight, second.weight = (nn.Parameter(w, False) for w in (stack[index], stack[index].clone()))
+    for model in shared, apart:
+        calibrate_(model, batches, observer=observer)
+    assert scales_of(shared) == scales_of(apart) and len(set(scales_of(shared).values())) == 3
+
+    shared.forward = shared[0].forward
+    with pytest.raises(ValueError, match="No batch reached"):
+        calibrate_(shared, batches)
+
+
+@pytest.mark.parametrize("copy_of", [torch.clone, lambda w: w[torch.arange(16)], lambda w: torch.cat([w, w])[:16]])
+def test_a_product_on_a_copy_of_a_weight_is_refused(copy_of):
+    layer = static(nn.Linear(16, 16))
+    layer.register_forward_hook(lambda _, inputs, out: out + F.linear(50 * inputs[0], copy_of(layer.weight)))
+    with pytest.raises(ValueError, match="a copy of a static weight"):
+        calibrate_(layer, [torch.ones(2, 16)])
+    assert scales_of(layer) == {"weight": 0}
+
+
+def test_a_product_on_a_view_counts_and_one_on_another_models_weight_does_not():
+    layer, other = static(nn.Linear(16, 16)), static(nn.Linear(16, 16))
+    calibrate_(other, [torch.ones(2, 16)])
+    layer.register_forward_hook(lambda _, inputs, out: other(F.linear(448 * inputs[0], layer.weight[:])))
+    calibrate_(layer, [torch.ones(2, 16)])
+    assert (scales_of(layer), scales_of(other)) == ({"weight": pytest.approx(1)}, {"weight": pytest.approx(1 / 448)})

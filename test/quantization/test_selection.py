@@ -168,3 +168,30 @@ def test_real_routers_are_left_alone_and_experts_are_not(model_type, routers):
 )
 def test_a_gate_is_a_router_only_where_it_routes(make, routers):
     assert skipped_by(make()) == dict.fromkeys(routers, ROUTER)
+
+
+class Cube(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w1 = nn.Parameter(torch.ones(2, 16, 16))
+
+
+@pytest.mark.filterwarnings("ignore:Skipping the target")
+@pytest.mark.parametrize("by", ["filter_fn", "targets", None])
+def test_a_chosen_weight_of_unknown_layout_is_listed(by):
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), Cube(), nn.Conv1d(16, 16, 1), nn.Linear(16, 16))
+    config = Float8DynamicConfig(targets=["0", "1", "3"] if by == "targets" else None)
+    report = quantize_(model, config, (lambda module, name: name != "2") if by == "filter_fn" else None)
+    listed = {name.removesuffix(".w1"): reason for name, reason in report.skipped.items()}
+    assert listed == dict.fromkeys("01" if by else "", "it is no linear layer or embedding")
+    assert report.quantized == ["3"]
+
+
+def test_a_filter_for_linear_layers_may_fail_on_others():
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Linear(16, 16))
+    assert quantize_(model, Float8DynamicConfig(), lambda module, name: module.in_features > 8).quantized == ["1"]
+
+
+def test_the_report_says_which_layers_have_no_values():
+    report = quantize_(nn.Sequential(nn.Linear(16, 16, device="meta"), nn.Linear(16, 16)), Float8DynamicConfig())
+    assert report.empty == ("0",) and "1 of them are on the meta device" in repr(report)
