@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_exact, relative_error
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from f8sub.core.specs import Prologue
 from f8sub.kernels.attention.operands import Heads, RotaryInputs, Slots, StaticScales, StepSettings, step_header
@@ -145,7 +146,8 @@ def test_a_decoding_step(case, is_masked, device):
         caches.append(step_cache(heads, batch, capacity, length, origin, stored, mask, device))
 
     actual = by_kernel(STEP, settings, qkv, inputs, static, caches[0])
-    expected = STEP.reference(settings, qkv, inputs, static, caches[1])
+    with sdpa_kernel(SDPBackend.MATH):  # cuDNN reads past a mask of odd length, which would stop compute-sanitizer.
+        expected = STEP.reference(settings, qkv, inputs, static, caches[1])
     assert relative_error(actual, expected) < 2 * ROUNDING[BF16 if stored == E4M3 else dtype]
     assert_exact(actual[batch:], actual[batch - 1].expand_as(actual[batch:]))
     slot = (length - origin) % capacity

@@ -109,6 +109,6 @@ def test_another_backend_runs_what_torch_refuses(monkeypatch):
     x, weight = uneven(173, 256, device="cuda"), quantized(uneven(112, 256, device="cuda"), PerRow())
     monkeypatch.setattr(gluon, "refusal", lambda product: "as on another card")
     assert explain(x, weight).backend == "scaled_mm"
-    monkeypatch.setattr(torch, "_scaled_mm", refuse)
+    monkeypatch.setattr("f8sub._torch.scaled_mm", refuse)
     assert relative_error(F.linear(x, weight), F.linear(x.cpu(), weight.cpu())) < 5e-4
     assert "CUBLAS_STATUS_NOT_SUPPORTED" in explain(x, weight).passed_over["scaled_mm"]
