@@ -2,51 +2,44 @@
 
 from pathlib import Path
 
+MODELS = {"8B": "Llama-3.1-8B's shape", "Experts": "12 layers of Qwen3-30B-A3B's shape"}
 BARS = {
-    ("f8sub", "PerRow"): "#0b5fa5",
-    ("torchao", "PerRow"): "#9cc3e6",
-    ("f8sub", "blocks"): "#b4500a",
-    ("torchao", "blocks"): "#f0bf98",
+    "f8sub": ("f8sub, after quantize_ and fuse_", "#0b5fa5"),
+    "vLLM": ("stock vLLM, float8", "#9cc3e6"),
+    "bf16": ("bf16, compiled with a static cache", "#bbbbbb"),
 }
-LEFT, BASELINE, UNIT, BAR, GROUP = 20, 290, 100, 27, 126  # In pixels. UNIT is the height of bf16.
+WIDTH, LEFT, LONGEST, BAR, GROUP = 720, 250, 400, 24, 116  # In pixels.
 
 
-def table_of(granularity, page):
-    """The leading number of each cell, by row. The header's row is called "tokens"."""
-    lines = page[page.index(f"| {granularity}, tokens |") :].partition("\n\n")[0].splitlines()
-    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return {"tokens": header[1:]} | {name: [float(cell.split()[0]) for cell in cells if cell] for name, *cells in rows}
+def token_ms(model, page):
+    """The time of a token at batch 1, by contender."""
+    header, _, first = page[page.index(f"| {model}, ms |") :].splitlines()[:3]
+    cells = ([cell.strip() for cell in line.split("|")] for line in (header, first))
+    return {name: float(cell) for name, cell in zip(*cells, strict=True) if name in BARS}
 
 
 def text(x, y, words, size=13, anchor="start"):
-    return f'<text x="{x}" y="{y:.0f}" font-size="{size}" text-anchor="{anchor}">{words}</text>'
+    return f'<text x="{x}" y="{y}" font-size="{size}" text-anchor="{anchor}">{words}</text>'
 
 
 def box(x, y, width, height, colour):
-    return f'<rect x="{x}" y="{y:.0f}" width="{width}" height="{height:.0f}" fill="{colour}"/>'
+    return f'<rect x="{x}" y="{y}" width="{width}" height="{height}" fill="{colour}"/>'
 
 
 def main():
     page = (Path(__file__).parents[1] / "docs/reference/speed.md").read_text(encoding="utf-8")
-    token_counts = table_of("PerRow", page)["tokens"]
-    width, height = 2 * LEFT + GROUP * len(token_counts) + 20, BASELINE + 35
-    print(f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif">')
-    print(box(0, 0, width, height, "white"))
-    print(text(LEFT, 26, "Speed-up over bf16: the linears of a Llama-3.1-8B block on an H100, cast included", 15))
-    print(box(LEFT, BASELINE - UNIT, width - 2 * LEFT, 1, "gray"))
-    print(text(width - LEFT, BASELINE - UNIT - 5, "bf16", anchor="end"))
-    for place, ((contender, granularity), colour) in enumerate(BARS.items()):
-        print(box(LEFT + 150 * place, 42, 12, 12, colour))
-        print(text(LEFT + 150 * place + 17, 53, f"{contender}, {granularity}"))
-        times = table_of(granularity, page)
-        for group, (time, dense) in enumerate(zip(times[contender], times["bf16"], strict=True)):
-            x, length = LEFT + GROUP * group + BAR * place, round(UNIT * dense / time)
-            print(box(x, BASELINE - length, BAR - 2, length, colour))
-            print(text(x + BAR // 2 - 1, BASELINE - length - 4, f"{dense / time:.1f}", 11, "middle"))
-    for group, tokens in enumerate(token_counts):
-        print(
-            text(LEFT + GROUP * group + 2 * BAR, BASELINE + 20, f"{tokens} token{'s' * (tokens != '1')}", 13, "middle")
-        )
+    height = 44 + GROUP * len(MODELS)
+    print(f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" font-family="sans-serif">')
+    print(box(0, 0, WIDTH, height, "white"))
+    print(text(20, 26, "Tokens a second from generate at batch 1, on an H100", 16))
+    for group, (model, title) in enumerate(MODELS.items()):
+        times, top = token_ms(model, page), 60 + GROUP * group
+        print(text(20, top, title, 14))
+        for place, (contender, (label, colour)) in enumerate(BARS.items()):
+            y, length = top + 10 + BAR * place, round(LONGEST * min(times.values()) / times[contender])
+            print(text(LEFT - 8, y + 15, label, anchor="end"))
+            print(box(LEFT, y, length, BAR - 4, colour))
+            print(text(LEFT + length + 6, y + 15, f"{1000 / times[contender]:.0f}"))
     print("</svg>")
 
 

@@ -32,7 +32,7 @@ def generate(folder, layers):
     for shard in set(weight_map.values()):
         names = [name for name in state if weight_map[name] == shard]
         save_file({name: torch.randn(state[name].shape, dtype=torch.bfloat16) for name in names}, folder / shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return 2 * sum(tensor.numel() for tensor in state.values())
 
 

@@ -12,16 +12,22 @@ import torch.nn.functional as F
 from model import WORST_LOGIT_ERROR
 from model_workloads import Steps, stored_bytes
 from timer import prepare_together_measure_alone
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import sdpa_mask
 
 import f8sub
-from f8sub.models.grouped_attention import group_heads_
 
 CONTENDERS = {
     "grouped": "bf16, grouped SDPA under the mask",
     "unmasked": "bf16, grouped SDPA without a mask",
     "float8": "f8sub, fused PerRow and `Float8KVCache`",
 }
+
+
+def grouped_attention(module, query, key, value, attention_mask, scaling, **options):
+    """Under a mask, transformers' own would copy the cache for each query head."""
+    out = F.scaled_dot_product_attention(query, key, value, attention_mask, scale=scaling, enable_gqa=True)
+    return out.transpose(1, 2), None
 
 
 def unmasked_attention(module, query, key, value, attention_mask, scaling, **options):
@@ -36,9 +42,10 @@ class LongSteps(Steps):
         if variant == "unmasked":
             AttentionInterface.register("unmasked", unmasked_attention)
             self.config._attn_implementation = "unmasked"
-        elif variant == "grouped":  # Else transformers copies the cache for each query head.
-            for layer in self.model.model.layers:
-                group_heads_(layer.self_attn)
+        elif variant == "grouped":
+            AttentionInterface.register("grouped", grouped_attention)
+            AttentionMaskInterface.register("grouped", sdpa_mask)
+            self.config._attn_implementation = "grouped"
 
     def _build_cache(self):
         super()._build_cache()

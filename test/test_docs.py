@@ -83,6 +83,12 @@ def test_every_benchmark_is_listed():
     assert not [script.name for script in ROOT.glob("bench/*.py") if not re.search(rf"[`/]{script.name}", listing)]
 
 
+@pytest.mark.slow
+def test_every_benchmark_imports(tmp_path):
+    imports = [f"import {script.stem}" for script in ROOT.glob("bench/*.py")]
+    run_python(f"import sys; sys.path.insert(0, {str(ROOT / 'bench')!r})", *imports, cwd=tmp_path)
+
+
 def test_the_chart_shows_the_current_figures(capsys):
     runpy.run_path(str(ROOT / "bench/chart.py"), run_name="__main__")
     assert capsys.readouterr().out == (ROOT / "docs/reference/speed.svg").read_text(encoding="utf-8")
