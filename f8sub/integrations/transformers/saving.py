@@ -48,15 +48,7 @@ def save_pretrained(
     max_shard_size: int | str = SHARD_SIZE,
     overwrite: bool = False,
 ) -> None:
-    """Write a transformers model as a compressed-tensors folder, which appears whole or not at all.
-
-    Args:
-        model: Quantized and, if it has static scales, calibrated.
-        path: The folder.
-        tokenizer: A tokenizer or processor. By default, the files of the one that the model was loaded with.
-        max_shard_size: In bytes, or like "5GB".
-        overwrite: Replace the model in a folder that is not empty. Other files there are kept.
-    """
+    """The public `save_pretrained`, for a model of transformers."""
     model = _checked_model(model)
     checked_destination(path, overwrite)
     origin = origin_of(model, wants_tokenizer=tokenizer is None)
