@@ -1,8 +1,10 @@
 """The JSON in a model folder, read within limits and checked field by field."""
 
+import gc
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -47,6 +49,18 @@ class JsonObject(NamedTuple):
 
     def fail(self, cause: str) -> NoReturn:
         raise CheckpointError(f"{self.where}: {cause}")
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """A large folder's headers are a million objects in no cycle, which the garbage collector would scan many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def shortened(value: object) -> str:

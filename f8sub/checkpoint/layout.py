@@ -1,5 +1,6 @@
 """Which tensors of a checkpoint form which quantized layer, from the headers alone. It knows every tool's spellings."""
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -37,6 +38,8 @@ _HARMLESS = re.compile(
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _SCALE_DTYPES = (*DENSE_DTYPES, *FORMATS, torch.float8_e8m0fnu, torch.uint8)
 
+_stored_shape = functools.lru_cache(stored_shape)  # A large model asks a hundred thousand times, for a few shapes.
+
 Identify = Callable[[str], Identity | None]  # From a module's name in the files.
 
 
@@ -62,7 +65,7 @@ class StoredModule(NamedTuple):
 
 def plain_name(name: str) -> str:
     """torchao has a name of its own for a weight's codes."""
-    return re.sub(r"\._weight_qdata$", ".weight", name)
+    return f"{name.removesuffix('._weight_qdata')}.weight" if name.endswith("._weight_qdata") else name
 
 
 def find_modules(
@@ -110,7 +113,7 @@ def _claim_layer(left: dict[str, Stored], layer: StoredLayer, specs: Specs, is_s
         weight.fail(f"is {dtype_name(weight.dtype)}, where its scheme means float8")
     outputs, inputs = weight.shape[::-1] if is_embedding or "Conv1D" in layer.identity.classes else weight.shape
     shapes = {"weight": weight.shape, "input": (1, inputs), "output": (1, outputs)}
-    if weight.dtype in FORMATS:
+    if weight.dtype in FORMATS and (specs["weight"].dtype != weight.dtype or specs["weight"].dynamic):
         specs = specs | {"weight": replace(specs["weight"], dtype=weight.dtype, dynamic=False)}
     parts = {}
     for part, spec in specs.items():
@@ -125,7 +128,7 @@ def _claim_part(
     module: str,
     part: str,
     spec: Float8Spec,
-    shape: Sequence[int],
+    shape: tuple[int, ...],
     beside: Stored,
     is_swizzled: bool = False,
 ) -> StoredPart:
@@ -145,7 +148,7 @@ def _claim_part(
     required(global_scale, spec.strategy == "tensor_group", "global_scale")
     required(zero_point, not spec.symmetric, "zero_point")
     required(g_idx, spec.actorder, "g_idx")
-    expected = stored_shape(spec, part, shape)
+    expected = _stored_shape(spec, part, shape)
     in_file = (math.ceil(expected[0] / 128) * 32, math.ceil(expected[1] / 4) * 16) if is_swizzled else expected
     for stored, wanted in (scale, in_file), (zero_point, expected), (global_scale, (1,)), (g_idx, (shape[1],)):
         if stored is not None and stored.shape not in _spellings(wanted):
@@ -158,6 +161,7 @@ def _claim_part(
     return StoredPart(spec, expected, scale, global_scale, zero_point, g_idx, is_swizzled)
 
 
+@functools.lru_cache
 def _spellings(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     if all(size == 1 for size in shape):
         return [(1,) * ndim for ndim in range(5)]

@@ -7,7 +7,7 @@ MOST_VALUES = 1_000_000  # In one JSON document. A value takes up to 30 times it
 DEEPEST_NESTING = 64
 
 MOST_SHARDS, MOST_TENSORS = 4096, 600_000
-MOST_STACKED = 100_000  # Matrices in all the float8 stacks of experts.
+MOST_STACKED, BYTES_PER_STACKED = 100_000, 64 << 10  # Matrices in all the float8 stacks of experts.
 LONGEST_NAME, MOST_DIMENSIONS = 512, 16
 LARGEST_EMPTY = 1 << 24  # The product of an empty tensor's other sizes, which no file's size bounds.
 

@@ -15,7 +15,7 @@ from ..tensor import Float8Tensor
 from ..tensor.float8_tensor import native_codes
 from .counts import check_counts
 from .dialects import dialect_of
-from .documents import read_json
+from .documents import read_json, without_collecting
 from .folders import COMPANION_FILES, CONFIG_FILE, PathOrId, files_matching, locate, stem_for
 from .layout import Identify, StoredModule, find_modules
 from .tensor_files import Stored, read_headers
@@ -33,12 +33,14 @@ def open_checkpoint(path_or_id: PathOrId, *, revision: str | None = None) -> "Ch
 class Folder:
     """A folder's config and headers are read at once, and its weights on demand."""
 
+    @without_collecting()
     def __init__(self, path: Path) -> None:
         self.path, self.config = path, read_json(path / CONFIG_FILE)
         check_counts(self.config)
         self.tensors, metadata = read_headers(path, stem_for(self.config.fields))
         self.dialect = dialect_of(path, self.config, metadata)
 
+    @without_collecting()
     def modules(self, identify: Identify = lambda name: None) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
         return find_modules(self.tensors, self.dialect, identify, self.config.get("model_type", str, ""))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ..core.formats import FORMATS
 from ..models.tables import JOINED_WEIGHTS
-from .limits import MOST_STACKED
+from .limits import BYTES_PER_STACKED, MOST_EXPERTS, MOST_STACKED
 from .tensor_files import Stored
 
 _STACKS = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
@@ -23,8 +23,9 @@ _SCALES = {
 def unstacked(tensors: dict[str, Stored], has_blocks: bool) -> dict[str, Stored]:
     """`experts.down_proj` becomes `experts.0.down_proj.weight` and so on, and its scales likewise."""
     stacks = [s for s in tensors.values() if s.dtype in FORMATS and len(s.shape) == 3 and s.name.endswith(_STACKS)]
-    if sum(stack.shape[0] for stack in stacks) > MOST_STACKED:
-        stacks[0].fail(f"and the other stacks are past the limit of {MOST_STACKED:,} matrices")
+    allowed = min(MOST_STACKED, MOST_EXPERTS + sum(stack.nbytes for stack in stacks) // BYTES_PER_STACKED)
+    if sum(stack.shape[0] for stack in stacks) > allowed:
+        stacks[0].fail(f"and the other stacks are past the limit of {allowed:,} matrices for their size")
     result = dict(tensors)
     for stack in stacks:
         del result[stack.name]

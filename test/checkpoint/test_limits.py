@@ -49,7 +49,7 @@ HEADERS = {
     "is not valid": with_entry("extra", shape=[0, 1 << 40]),
     "limit of 16 MiB": lambda header, body: (header + b" " * limits.LARGEST_HEADER, body),
     "limit of 1,000,000 values": lambda header, body: (b'{"a":[' + b"[]," * 600_000 + b"[]]}", body),
-    "limit of 100,000 matrices": with_entry("experts.down_proj", dtype="F8_E4M3", shape=[1 << 20, 0, 1]),
+    "limit of 4,096 matrices": with_entry("experts.down_proj", dtype="F8_E4M3", shape=[1 << 20, 0, 1]),
 }
 
 

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 
 from ...core.formats import MX_BLOCK
+from ...core.scheme import Float8Spec
 from ...quantization.selection import Identity
 from ..documents import shortened
 from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Specs, StoredLayer
@@ -35,25 +36,27 @@ class Fp8(Dialect):
             settings.fail(f"mxfp8 has blocks of [1, {MX_BLOCK}]; got weight_block_size {shortened(self.block)}")
         self.is_mx = is_named_mx or (self.block == [1, MX_BLOCK] and self.rounds_up)
         self.has_blocks = self.block is not None or "weight_block_size" not in settings.fields
-        if self.block is not None:
-            self.spec("block", block_structure=self.block)
+        # A large model has a hundred thousand layers, so each scheme is made once.
+        block = [128, 128] if self.block is None else self.block
+        in_blocks = self.spec("block", block_structure=block)
+        self.blocks = self._with_input(in_blocks, self.spec("group", dynamic=True, group_size=block[1]))
+        self.tensor, self.rows = (
+            self._with_input(TENSOR, replace(TENSOR, dynamic=True)),
+            self._with_input(CHANNEL, TOKEN),
+        )
+
+    def _with_input(self, weight: Float8Spec, dynamic: Float8Spec) -> Specs:
+        return {"weight": weight, "input": TENSOR if self.is_static else replace(dynamic, rounds_up=self.rounds_up)}
 
     def float8_layer(self, layer: StoredLayer) -> Specs:
         if self.is_mx:
             return MX | {"input": TENSOR} if self.is_static else MX
-        block, scale = self.block, layer.scale
-        is_one_scale = scale is None or math.prod(scale.shape) == 1
+        scale = layer.scale
         # Without the key, transformers' spelling of the scale means its default blocks, and AutoFP8's means none.
         is_spelled_as_blocks = scale is not None and len(scale.shape) == 2 and not scale.name.endswith("weight_scale")
-        if "weight_block_size" not in self.settings.fields and is_spelled_as_blocks:
-            block = [128, 128]
-        if block is not None:
-            weight = self.spec("block", block_structure=block)
-            dynamic = self.spec("group", dynamic=True, group_size=block[1])
-        else:
-            weight, dynamic = (TENSOR, replace(TENSOR, dynamic=True)) if is_one_scale else (CHANNEL, TOKEN)
-        dynamic = replace(dynamic, rounds_up=self.rounds_up)
-        return {"weight": weight, "input": TENSOR if self.is_static else dynamic}
+        if self.block is not None or (self.has_blocks and is_spelled_as_blocks):
+            return self.blocks
+        return self.tensor if scale is None or math.prod(scale.shape) == 1 else self.rows
 
     def attention(self, module: Identity) -> Specs:
         return {"k": TENSOR, "v": TENSOR}
