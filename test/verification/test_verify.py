@@ -25,6 +25,7 @@ from f8sub import (
 )
 from f8sub.ops import plans
 from f8sub.ops.gemm import choose
+from f8sub.ops.gemm.choose import GEMM
 
 pytestmark = [pytest.mark.usefixtures("without_gradients"), pytest.mark.filterwarnings("error:f8sub.verify")]
 
@@ -235,7 +236,7 @@ def test_each_layer_has_its_own_line(mode):
     run = torch.compile(model, backend="aot_eager", fullgraph=True) if "compiled" in mode else model
     ids, products = token_ids(20), []
     run(ids, use_cache=False)
-    counting = plans.watching(lambda *_: products.append(1))
+    counting = plans.watching(lambda operation, *_: operation is GEMM and products.append(1))
     with verify(run, against="bf16", original=original) as report, verify(tolerance=0) as unnamed, counting:
         run(ids, use_cache=False)
     assert len(products) == (4 if "fused" in mode else 7)
