@@ -7,11 +7,12 @@ from torch import nn
 from torchao.core.config import ALLOWED_AO_MODULES
 from torchao.quantization.transform_module import register_quantize_module_handler
 
+from ..core import specs
 from ..core.scheme import Float8Spec
-from ..core.specs import Float8MMConfig
 from ..models.slots import ALREADY_QUANTIZED, slots_of, why_impossible
+from ..quantization import config as configs
 from ..quantization import selection
-from ..quantization.config import CONFIGS, Config, F8subPair, Float8WeightOnlyConfig
+from ..quantization.config import CONFIGS, Config, F8subPair
 from ..quantization.quantize import apply_
 from ..quantization.torchao_tensors import as_ours
 from ..tensor.dispatch import intercepts
@@ -50,14 +51,14 @@ for _config in CONFIGS:
     register_quantize_module_handler(_config)(_quantize_for_torchao)
 
 # torchao writes a class's bare `__name__`, and looks it up in an unordered set of modules, where it has classes of
-# these two names itself. Pickles and reprs go by `__qualname__`, which stays.
-Float8WeightOnlyConfig.__name__, Float8MMConfig.__name__ = "F8subWeightOnlyConfig", "F8subMMConfig"
+# these two names itself. So this module must not import them by name. Pickles and reprs go by `__qualname__`.
+configs.Float8WeightOnlyConfig.__name__, specs.Float8MMConfig.__name__ = "F8subWeightOnlyConfig", "F8subMMConfig"
 ALLOWED_AO_MODULES.add(__name__)
 
 
 def __getattr__(name: str) -> type:
     """`config_from_dict` finds our classes here."""
-    for kind in *CONFIGS, Float8MMConfig, Float8Spec, F8subPair:
+    for kind in *CONFIGS, specs.Float8MMConfig, Float8Spec, F8subPair:
         if kind.__name__ == name:
             return kind
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import io
 import json
 import pickle
@@ -197,3 +198,11 @@ def test_torchaos_own_configs_still_come_back_as_its_own():
     for config in weight_only(), dynamic():
         assert config_from_dict(config_to_dict(config)) == config
     assert type(config_from_dict(config_to_dict(dynamic())).mm_config) is ao.Float8MMConfig
+
+
+def test_no_class_of_torchaos_is_shadowed_whichever_module_it_asks_first():
+    ours = importlib.import_module("f8sub.integrations.torchao")
+    theirs = importlib.import_module("torchao.quantization")
+    classes = {name: value for name, value in vars(theirs).items() if isinstance(value, type)}
+    assert {"Float8WeightOnlyConfig", "Float8MMConfig"} <= classes.keys()
+    assert [name for name, kind in classes.items() if getattr(ours, name, kind) is not kind] == []
