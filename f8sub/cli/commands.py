@@ -25,10 +25,10 @@ from ..checkpoint.reader import Folder
 from ..checkpoint.summary import summary as checkpoint_summary
 from ..core import hardware
 from ..core.formats import MX_BLOCK
-from ..core.granularity import PerBlock, PerRow, PerTensor
+from ..core.granularity import PerBlock
 from ..functional import explain
 from ..integrations.transformers.saving import SHARD_SIZE
-from ..quantization.config import Config, Float8DynamicConfig, Float8StaticConfig, Float8WeightOnlyConfig, MXFP8Config
+from ..quantization.config import GRANULARITIES, SCHEMES, Config, Float8StaticConfig, named_config
 from ..quantization.report import format_bytes
 from ..tensor import Float8Tensor
 from . import comparison, conversion
@@ -38,8 +38,6 @@ from .usage import UsageError
 
 Command = Callable[[argparse.Namespace], Iterator[str]]
 
-_GRANULARITIES = {"tensor": PerTensor(), "row": PerRow(), "block": PerBlock([128, 128])}
-_SCHEMES = [*_GRANULARITIES, "mxfp8"]
 _INFO_WIDTH = 4096  # `info` asks about a square weight of this size,
 _INFO_TOKENS = (1, 4096)  # for decoding and for a long prompt.
 
@@ -88,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     add = compare.add_argument
     add("model", metavar="MODEL", help="a model's name on huggingface.co, or a local folder")
     text = "what shares a scale: one or more of tensor, row, block and mxfp8 (default: row)"
-    add("--granularity", nargs="+", action="extend", choices=_SCHEMES, metavar="NAME", help=text)
+    add("--granularity", nargs="+", action="extend", choices=SCHEMES, metavar="NAME", help=text)
     _add_ignore(compare)
     add("--layers", action="store_true", help="also print each layer's error, worst first")
     add("--weight-only", action="store_true", help="leave the activations in bf16")
@@ -101,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     add("source", metavar="SRC", help="a model's name on huggingface.co, or a local folder")
     add("destination", metavar="DST", help="the folder to write")
     add("--subfolder", default="", metavar="NAME", help="the model's folder in SRC, such as a pipeline's transformer")
-    add("--granularity", choices=_SCHEMES, help="what shares a scale (default: row; with --calibration, tensor)")
+    add("--granularity", choices=SCHEMES, help="what shares a scale (default: row; with --calibration, tensor)")
     _add_ignore(quantize)
     activations = quantize.add_mutually_exclusive_group()
     activations.add_argument("--weight-only", action="store_true", help="leave the activations dense")
@@ -123,13 +121,7 @@ def _add_ignore(command: argparse.ArgumentParser) -> None:
 
 
 def _configs(schemes: Sequence[str], weight_only: bool) -> dict[str, Config]:
-    return {f"{name} weight-only" if weight_only else name: _config(name, weight_only) for name in schemes}
-
-
-def _config(scheme: str, weight_only: bool) -> Config:
-    if scheme == "mxfp8":
-        return MXFP8Config(weight_only=weight_only)
-    return (Float8WeightOnlyConfig if weight_only else Float8DynamicConfig)(_GRANULARITIES[scheme])
+    return {f"{name} weight-only" if weight_only else name: named_config(name, weight_only) for name in schemes}
 
 
 def _info(arguments: argparse.Namespace) -> Iterator[str]:
@@ -156,12 +148,12 @@ def _installed_version(package: str) -> str:
 
 def _backends_on(device: torch.device) -> Iterator[str]:
     """What `explain` says of some typical products, with equal answers given once."""
-    configs = _configs(_SCHEMES, weight_only=False) | _configs(["row"], weight_only=True)
+    configs = _configs(SCHEMES, weight_only=False) | _configs(["row"], weight_only=True)
     cases = defaultdict(list)
     for tokens in _INFO_TOKENS:
         x = torch.empty(tokens, _INFO_WIDTH, dtype=torch.bfloat16, device=device)
         for label, config in configs.items():
-            granularity = _GRANULARITIES.get(label.split()[0], PerBlock([1, MX_BLOCK]))
+            granularity = GRANULARITIES.get(label.split()[0], PerBlock([1, MX_BLOCK]))
             settings: dict[str, Any] = {"activation": config.activation, "mx_rule": getattr(config, "mx_rule", None)}
             weight = Float8Tensor.empty((_INFO_WIDTH,) * 2, granularity, dtype=x.dtype, device=device, **settings)
             answer = explain(x, weight)
@@ -212,11 +204,11 @@ def _quantize(arguments: argparse.Namespace) -> Iterator[str]:
     if arguments.calibration is None:
         if arguments.attention:
             raise UsageError("--attention needs --calibration")
-        config = _config(name, arguments.weight_only)
+        config = named_config(name, arguments.weight_only)
     elif name in ("block", "mxfp8"):
         raise UsageError("blocks have dynamic activation scales; drop --calibration, or use another --granularity")
     else:
-        config = Float8StaticConfig(_GRANULARITIES[name], attention=arguments.attention)
+        config = Float8StaticConfig(GRANULARITIES[name], attention=arguments.attention)
         device = _device(arguments.device)
     _hide_progress_bars()
     with _as_usage_errors(), warnings.catch_warnings():

@@ -10,7 +10,7 @@ import torch
 from torchao.core.config import AOBaseConfig
 
 from ..core.formats import MX_BLOCK, check_code_dtype
-from ..core.granularity import PerTensor, grid_for, normalize_for_weight, normalize_pair
+from ..core.granularity import PerBlock, PerRow, PerTensor, grid_for, normalize_for_weight, normalize_pair
 from ..core.scheme import (
     LAYER_PARTS,
     Float8Spec,
@@ -219,6 +219,16 @@ class MXFP8Config(Config):
 
 
 CONFIGS = Float8DynamicConfig, Float8WeightOnlyConfig, Float8StaticConfig, MXFP8Config, Float8SchemeConfig
+
+# The names by which a command line asks for a config.
+GRANULARITIES = {"tensor": PerTensor(), "row": PerRow(), "block": PerBlock([128, 128])}
+SCHEMES = [*GRANULARITIES, "mxfp8"]
+
+
+def named_config(scheme: str, weight_only: bool) -> Config:
+    if scheme == "mxfp8":
+        return MXFP8Config(weight_only=weight_only)
+    return (Float8WeightOnlyConfig if weight_only else Float8DynamicConfig)(GRANULARITIES[scheme])
 
 
 def check_config(config: object) -> None:
