@@ -1,6 +1,16 @@
 """Operations on plain tensors, each of which picks a kernel for its operands. Importing this registers them."""
 
 from .attention.library import append, decode, resized
-from .gemm.library import add_linear_, grouped_linear, linear, linear_to_float8, quantize
+from .gemm.library import add_linear_, grouped_linear, linear, linear_to_float8, quantize, residual_linear
 
-__all__ = ["add_linear_", "append", "decode", "grouped_linear", "linear", "linear_to_float8", "quantize", "resized"]
+__all__ = [
+    "add_linear_",
+    "append",
+    "decode",
+    "grouped_linear",
+    "linear",
+    "linear_to_float8",
+    "quantize",
+    "residual_linear",
+    "resized",
+]

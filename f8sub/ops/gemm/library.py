@@ -47,6 +47,21 @@ def _linear(
     return out
 
 
+def _residual_linear(
+    residual: Tensor,
+    x: Tensor,
+    x_scale: Tensor | None,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    recipe: str,
+) -> Tensor:
+    """Compute residual + `_linear`, for one weight. No gradient flows through it."""
+    epilogue, prologue = Epilogue(bias, residual.contiguous()), PrologueInputs(norm_weight)
+    return run_gemm(recipe_from_text(recipe), Operands(x, x_scale, weight, weight_scale, epilogue, prologue))
+
+
 def _is_like_experts(recipe: GemmRecipe, operands: Operands) -> bool:
     """Whether one grouped GEMM can stand for a launch for each matrix of a batch."""
     x, is_dense = operands.x, recipe.cast is not None or recipe.x_axes is None
@@ -149,6 +164,11 @@ linear = define(
     _linear,
     _empty_output,
     (_save_for_gradient, _gradient),
+)
+residual_linear = define(
+    f"residual_linear(Tensor residual, {_OPERANDS}, Tensor? bias, Tensor? norm_weight, str recipe) -> Tensor",
+    _residual_linear,
+    lambda residual, *arguments: _empty_output(*arguments),
 )
 grouped_linear = define(
     f"grouped_linear({_OPERANDS}, Tensor offsets, str recipe) -> Tensor",
