@@ -16,6 +16,11 @@ NEWEST_TRANSFORMERS := .venv/transformers-5.27.1
 ITS_REQUIREMENTS := huggingface_hub==2.8.0 kernels==0.19.3 httpx2==2.18.2 httpcore2==2.18.2 tomlkit==0.15.3 \
 	truststore==0.10.5
 
+# Each vLLM has a Python of its own, which sees its wheel and its requirements before .venv's packages.
+OLDEST_VLLM := .venv/vllm-0.26.0
+NEWEST_VLLM := .venv/vllm-0.36.0
+FOR_VLLM := .venv/for-vllm
+
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 USE_TRANSFORMERS = $(sort $(shell grep -rlE --include='test_*.py' 'transformers|from models import' test))
 
@@ -56,4 +61,20 @@ $(READY): setup.cfg Makefile
 .venv/transformers-%/.ready: $(READY)
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --no-deps --target $(@D) transformers==$* $(ITS_REQUIREMENTS)
+	@touch $@
+
+$(FOR_VLLM)/.ready: $(READY) test/integrations/vllm/engine/requirements.txt
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --no-deps --no-compile --target $(@D) -r $(lastword $^)
+	@touch $@
+
+$(NEWEST_VLLM)/.ready: ITS_TRANSFORMERS := $(NEWEST_TRANSFORMERS)
+$(NEWEST_VLLM)/.ready: $(NEWEST_TRANSFORMERS)/.ready
+
+.venv/vllm-%/.ready: $(FOR_VLLM)/.ready
+	rm -rf $(@D)
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D)/bin/python install --no-deps --no-compile vllm==$*
+	printf 'import site; site.addsitedir("%s")\n' $(abspath $(ITS_TRANSFORMERS) $(FOR_VLLM)) \
+		"$(CURDIR)"/.venv/lib/*/site-packages > "$$(echo $(@D)/lib/*/site-packages)/outer.pth"
 	@touch $@
