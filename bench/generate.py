@@ -26,9 +26,9 @@ DEFAULT_JOBS = [
 TOKEN = "A token at batch 1"
 
 
-def work(contender, model, pipe):
+def work(contenders, contender, model, pipe):
     try:
-        figures = JOBS[contender](model)
+        figures = contenders[contender](model)
         next(figures)
         pipe.send("ready")
         pipe.recv()
@@ -39,11 +39,11 @@ def work(contender, model, pipe):
     pipe.send(None)
 
 
-def measure(jobs, patience):
+def measure(contenders, jobs, patience):
     context, running, start = multiprocessing.get_context("spawn"), {}, time.monotonic()
     for job in jobs:
         ours, theirs = context.Pipe()
-        running[job] = context.Process(target=work, args=(*job, theirs)), ours
+        running[job] = context.Process(target=work, args=(contenders, *job, theirs)), ours
         running[job][0].start()
     for job, (process, pipe) in list(running.items()):
         if not (pipe.poll(max(0, start + patience - time.monotonic())) and pipe.recv()):
@@ -81,7 +81,7 @@ def main():
     parser.add_argument("--jobs", nargs="+", choices=names, default=DEFAULT_JOBS, metavar="CONTENDER:MODEL")
     parser.add_argument("--patience", type=float, default=300, help="seconds after which a job is given up")
     options = parser.parse_args()
-    for model, figures in measure([tuple(job.split(":")) for job in options.jobs], options.patience).items():
+    for model, figures in measure(JOBS, [tuple(job.split(":")) for job in options.jobs], options.patience).items():
         print_table(model, figures)
 
 

@@ -146,31 +146,44 @@ def randomize_vllm(model):
             parameter.data.fill_(2e-4)
 
 
-def vllm_float8(name):
-    """Stock vLLM on a PerRow checkpoint, with its engine in this process."""
+def float8(strategy, **more):
+    is_dynamic = strategy in ("token", "group")
+    return {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy, "dynamic": is_dynamic, **more}
+
+
+CHECKPOINTS = {
+    "rows": {"weights": float8("channel"), "input_activations": float8("token")},
+    "blocks": {
+        "weights": float8("block", block_structure=[128, 128]),
+        "input_activations": float8("group", group_size=128),
+    },
+}
+
+
+def vllm_timer(name, scheme, batches, cache_gib, quantization=None):
+    """Starts vLLM in this process, on a float8 checkpoint. Returns a function like `call_seconds`."""
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    os.environ |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
+    os.environ |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
+    os.environ["VLLM_USE_DEEP_GEMM"] = str(int(scheme == "blocks"))
     from vllm import LLM, SamplingParams
 
-    def float8(strategy):
-        return {"type": "float", "num_bits": 8, "symmetric": True, "strategy": strategy, "dynamic": strategy == "token"}
-
-    scheme = {"targets": ["Linear"], "weights": float8("channel"), "input_activations": float8("token")}
-    quantization = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {"all": scheme}}
-    config = config_of(name, quantization_config=quantization | {"ignore": ["lm_head", "re:.*mlp.gate$"]})
+    groups = {"all": {"targets": ["Linear"], **CHECKPOINTS[scheme]}}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+    config = config_of(name, quantization_config=settings | {"ignore": ["lm_head", "re:.*mlp.gate$"]})
     config.save_pretrained(folder := tempfile.mkdtemp())
     engine = LLM(
         folder,
+        quantization=quantization,
         load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
         max_model_len=8448,
-        max_num_seqs=32,
+        max_num_seqs=max(batches),
         max_num_batched_tokens=8448,
         gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=(2 if name == "8B" else 1) << 30,
-        compilation_config={"cudagraph_capture_sizes": [1, 32]},
+        kv_cache_memory_bytes=cache_gib << 30,
+        compilation_config={"cudagraph_capture_sizes": batches},
     )
     engine.apply_model(randomize_vllm)
 
@@ -181,6 +194,12 @@ def vllm_float8(name):
         engine.generate(prompts, sampling, use_tqdm=False)
         return time.perf_counter() - start
 
+    return seconds
+
+
+def vllm_float8(name):
+    """Stock vLLM on a PerRow checkpoint."""
+    seconds = vllm_timer(name, "rows", [1, 32], 2 if name == "8B" else 1)
     seconds(32, PROMPT, FEW)
     torch.cuda.empty_cache()
     yield
