@@ -22,16 +22,22 @@ NEWEST_VLLM := .venv/vllm-0.36.0
 FOR_VLLM := .venv/for-vllm
 
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
-USE_TRANSFORMERS = $(sort $(shell grep -rlE --include='test_*.py' 'transformers|from models import' test))
+USE_TRANSFORMERS = $(sort $(shell grep -rlE --include='test_*.py' --exclude-dir=vllm 'transformers|from models import' test))
 
-.PHONY: test test-slow demo lint
+# The tests start a hundred Pythons, and each would compile f8sub or vLLM again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test test-slow other-releases demo lint
 
 test: $(READY)
 	$(PYTEST) -m 'not slow'
 
-test-slow: $(READY) $(NEWER_TRITONS:=/.ready) $(NEWEST_TRANSFORMERS)/.ready
-	F8SUB_NEWEST_TRITON=$$(echo $(NEWER_TRITONS) | tr ' ' :) $(PYTEST) -m slow
-	PYTHONPATH="$(CURDIR)/$(NEWEST_TRANSFORMERS)" $(PYTEST) $(USE_TRANSFORMERS)
+test-slow: other-releases
+	F8SUB_NEWEST_TRITON=$$(echo $(NEWER_TRITONS) | tr ' ' :) \
+		F8SUB_TEST_VLLM=$(OLDEST_VLLM)/bin/python:$(NEWEST_VLLM)/bin/python $(PYTEST) -m slow
+	PYTHONPATH="$(CURDIR)/$(NEWEST_TRANSFORMERS)" $(PYTEST) -m 'not once' $(USE_TRANSFORMERS)
+
+other-releases: $(addsuffix /.ready,$(NEWER_TRITONS) $(NEWEST_TRANSFORMERS) $(OLDEST_VLLM) $(NEWEST_VLLM))
 
 demo: $(READY)
 	$(BIN)/f8sub compare HuggingFaceTB/SmolLM2-135M-Instruct
@@ -55,12 +61,12 @@ $(READY): setup.cfg Makefile
 # Kernels are compiled with these, though not run.
 .venv/triton-%/.ready: $(READY)
 	rm -rf $(@D) && mkdir $(@D)
-	if [ "$$(uname)" = Linux ]; then $(BIN)/python -m pip install --no-deps --target $(@D) triton==$*; fi
+	if [ "$$(uname)" = Linux ]; then $(BIN)/python -m pip install --no-deps --no-compile --target $(@D) triton==$*; fi
 	@touch $@
 
 .venv/transformers-%/.ready: $(READY)
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --no-deps --target $(@D) transformers==$* $(ITS_REQUIREMENTS)
+	$(BIN)/python -m pip install --no-deps --no-compile --target $(@D) transformers==$* $(ITS_REQUIREMENTS)
 	@touch $@
 
 $(FOR_VLLM)/.ready: $(READY) test/integrations/vllm/engine/requirements.txt

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import zlib
@@ -22,7 +23,13 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    """Threads that wait for each other are very slow where tests already fill the cores."""
     torch.set_num_threads(1)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # For the Pythons that tests start.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else every full collection scans all of torch and transformers.
 
 
 @pytest.fixture(scope="session", autouse=True)

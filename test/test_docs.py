@@ -6,7 +6,7 @@ import textwrap
 from urllib.parse import unquote
 
 import pytest
-from fresh_python import ROOT, run_python
+from fresh_python import ROOT, marks_of, run_python
 from models import located
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), ROOT / "bench/README.md"]
@@ -39,8 +39,8 @@ def name_of(page):
 def examples():
     for page in PAGES:
         if script := script_of(page.read_text(encoding="utf-8")):
-            downloads = set(re.findall(r'from_pretrained\(\s*"([\w-]+/[\w.-]+)"', script))
-            marks = ([] if page == QUICK_PAGE else [pytest.mark.slow]) + ([pytest.mark.hub] if downloads else [])
+            downloads, marks = marks_of(script)
+            marks += [] if page == QUICK_PAGE else [pytest.mark.slow]
             yield pytest.param(script, downloads, id=name_of(page), marks=marks)
 
 

@@ -84,6 +84,7 @@ def test_it_runs_on_a_torch_without_the_private_names_that_only_save_time(tmp_pa
 def test_the_wheel_holds_every_file_and_runs(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "f8sub", source / "f8sub", ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    shutil.copy(ROOT / "_f8sub_vllm.py", source)
     expected = {path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()}
     for name in "setup.cfg", "setup.py", "README.md":
         shutil.copy(ROOT / name, source)
@@ -95,7 +96,7 @@ def test_the_wheel_holds_every_file_and_runs(tmp_path):
     command_line = f"""
         from importlib import metadata
         assert f8sub.__file__.startswith({str(site)!r})
-        (script,) = metadata.distribution("f8sub").entry_points
+        (script,) = metadata.distribution("f8sub").entry_points.select(group="console_scripts")
         assert script.name == "f8sub" and script.load()(["info"]) == 0
     """
     run_python(MAIN_JOB, command_line, cwd=tmp_path, path=site)

@@ -203,6 +203,7 @@ def test_each_way_to_quantize(loop_device, options):
 
 @pytest.mark.slow
 @pytest.mark.hub
+@pytest.mark.once
 def test_smollm2_loses_nothing_more(device, monkeypatch, without_gradients):
     """Run with -s to see the figures."""
     name = located("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,6 +22,13 @@ def run_python(*parts, cwd, path=ROOT, **variables):
     result = subprocess.run([sys.executable, script], cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result
+
+
+def marks_of(script):
+    """Returns the models that an example downloads, and the marks of its test."""
+    downloads = set(re.findall(r'from_pretrained\(\s*"([\w-]+/[\w.-]+)"', script))
+    is_plain = not re.search("transformers|diffusers|_pretrained|Float8KVCache|cli", script)
+    return downloads, [pytest.mark.hub] * bool(downloads) + [pytest.mark.once] * is_plain
 
 
 def compiled_kernels(script, *arguments):

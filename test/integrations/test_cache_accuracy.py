@@ -12,6 +12,7 @@ from f8sub.cli import comparison
 
 @pytest.mark.slow
 @pytest.mark.hub
+@pytest.mark.once
 def test_smollm2(monkeypatch, device, without_gradients):
     monkeypatch.setattr(torch.nn.Linear, "forward", linear_through_float32)
     name = located("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -46,6 +46,7 @@ def assert_all_within(figures, title, lowest, highest):
     assert all(lowest < figure <= highest for figure in figures.values()), figures
 
 
+@pytest.mark.once
 def test_smollm2(monkeypatch, device):
     monkeypatch.setattr(nn.Linear, "forward", linear_through_float32)
     monkeypatch.setattr(comparison, "SAMPLE_TOKENS", 4)
@@ -114,9 +115,11 @@ def test_minilm_sentence_embeddings(device):
     assert_all_within(figures, f"MiniLM on {device}, lowest cosine", 0.99, 1)
 
 
-def test_smollm2_converts_and_is_as_close_in_compressed_tensors_as_here(tmp_path):
+@pytest.mark.once
+def test_smollm2_converts_and_is_as_close_in_compressed_tensors_as_here(tmp_path, monkeypatch):
     """The static model is calibrated on another text than it is scored on."""
     pytest.importorskip("compressed_tensors")
+    monkeypatch.setattr(nn.Linear, "forward", linear_through_float32)
     name, text = (
         located("HuggingFaceTB/SmolLM2-135M-Instruct"),
         Path(__file__).parents[1] / "helpers/calibration_text.txt",
@@ -129,12 +132,14 @@ def test_smollm2_converts_and_is_as_close_in_compressed_tensors_as_here(tmp_path
         import torch, transformers
 
         torch.set_grad_enabled(False)
+        linear = torch.nn.functional.linear  # As in `linear_through_float32`. SmolLM2 has no biases.
+        torch.nn.functional.linear = lambda x, weight, bias=None: linear(x.float(), weight.float()).to(x.dtype)
         ids = transformers.AutoTokenizer.from_pretrained("static")({comparison.evaluation_text()!r}).input_ids
         ids = torch.tensor([ids[:768]])
         load = transformers.AutoModelForCausalLM.from_pretrained
         torch.save((ids, {{name: load(name)(ids).logits for name in ("dynamic", "static")}}), "theirs.pt")
     """
-    run_python(script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    run_python(script, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     ids, theirs = torch.load(tmp_path / "theirs.pt")
     dense = load_pretrained(name)(ids).logits
     for folder, logits in theirs.items():

@@ -1,9 +1,7 @@
 """The examples that commit 881695d's pages showed still run, whatever the pages show now."""
 
-import re
-
 import pytest
-from fresh_python import run_python
+from fresh_python import marks_of, run_python
 from models import located
 from released.uses import GOLDEN
 
@@ -11,8 +9,7 @@ from released.uses import GOLDEN
 def examples():
     for path in sorted(GOLDEN.glob("examples/*.py.txt")):
         script = path.read_text(encoding="utf-8")
-        downloads = set(re.findall(r'from_pretrained\(\s*"([\w-]+/[\w.-]+)"', script))
-        marks = [pytest.mark.hub] if downloads else []
+        downloads, marks = marks_of(script)
         yield pytest.param(script, downloads, id=path.name.removesuffix(".py.txt"), marks=marks)
 
 

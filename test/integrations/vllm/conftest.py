@@ -15,7 +15,6 @@ ENGINE = Path(__file__).with_name("engine")
 PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 ON_A_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
     "TRITON_INTERPRET": "1",
 }
 
