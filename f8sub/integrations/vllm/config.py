@@ -39,7 +39,8 @@ class VllmQuantization(QuantizationConfig):
         super().__init__()
         self._folder: DenseFolder | Float8Folder | BareConfig | None = None if config is None else DenseFolder(config)
         self._mappers: list[WeightsMapper] = []
-        self._model, self._revision, self._is_checked = "", None, False
+        self._revision: str | None = None
+        self._model, self._is_checked = "", False
 
     @classmethod
     def from_config(cls, config: dict[str, object]) -> "VllmQuantization":
@@ -77,7 +78,7 @@ class VllmQuantization(QuantizationConfig):
                 "--quantization-config chooses vLLM's own kernels. To choose f8sub's scheme, pass for example "
                 """--hf-overrides '{"quantization_config": {"quant_method": "f8sub", "scheme": "block"}}'"""
             )
-        self._model, self._revision = model_name, revision  # type: ignore[assignment]
+        self._model, self._revision = model_name, revision
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:
         self._mappers.append(hf_to_vllm_mapper)
@@ -110,7 +111,7 @@ class VllmQuantization(QuantizationConfig):
             return None
         if leaf == _ABSORBED and "input" in source.specs and not source.specs["input"].dynamic:
             source = source._replace(specs={"weight": source.specs["weight"]})  # A static scale would round the ones.
-        return Float8LinearMethod(source, not _is_dummy(), self._check_all_taken)
+        return Float8LinearMethod(source, _is_dummy(), self._check_all_taken)
 
     def _experts(self, layer: RoutedExperts, name: str) -> Float8ExpertsMethod | None:
         folder, moe = self._opened(), layer.moe_config
@@ -138,7 +139,7 @@ class VllmQuantization(QuantizationConfig):
                 "vLLM adds LoRA to experts only inside its own kernels. Name the other layers, as in "
                 "--lora-target-modules qkv_proj o_proj"
             )
-        return Float8ExpertsMethod(moe, found, not _is_dummy(), self._check_all_taken)
+        return Float8ExpertsMethod(moe, found, _is_dummy(), self._check_all_taken)
 
     def _attention(self, layer: nn.Module, name: str) -> attention.CacheScalesMethod | None:
         folder = self._opened()

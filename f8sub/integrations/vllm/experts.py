@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase, RoutedExperts
 
 from . import parameters
-from .incoming import Columns, IncomingWeight
+from .incoming import IncomingWeight
 from .routed import ACTIVATIONS, routed_experts
+from .shard import Shard, Span
 from .sources import Source, is_weight
 
 GATE_UP, DOWN = "w13_", "w2_"
@@ -21,10 +22,10 @@ class Float8ExpertsMethod(FusedMoEMethodBase):
     """A matrix goes by its expert on this rank, and by vLLM's shard id: w1 is gate, w3 is up and w2 is down."""
 
     def __init__(
-        self, moe: FusedMoEConfig, sources: dict[str, Source], is_from_files: bool, before_loading: Callable[[], None]
+        self, moe: FusedMoEConfig, sources: dict[str, Source], is_dummy: bool, before_loading: Callable[[], None]
     ) -> None:
         super().__init__(moe)
-        self.sources, self.is_from_files, self.before_loading = sources, is_from_files, before_loading
+        self.sources, self.is_dummy, self.before_loading, self.is_loaded = sources, is_dummy, before_loading, False
 
     def create_weights(
         self,
@@ -38,16 +39,18 @@ class Float8ExpertsMethod(FusedMoEMethodBase):
         if cause := _refusal(layer):
             self.sources[DOWN].refuse(f"{cause}, which f8sub's experts in vLLM do not support")
         width, ranks = intermediate_size_per_partition, self.moe.tp_size
-        self.own, self._layer = Columns(self.moe.tp_rank * width, width, ranks * width), weakref.ref(layer)
-        heights, whole = [width] * (2 if self.moe.is_act_and_mul else 1), Columns(0, hidden_size, hidden_size)
-        self.weights = {
-            GATE_UP: IncomingWeight(self.sources[GATE_UP], heights, ranks > 1, whole, self.is_from_files),
-            DOWN: IncomingWeight(self.sources[DOWN], [hidden_size], False, self.own, self.is_from_files),
+        self.own, self.experts = Span(self.moe.tp_rank * width, width, ranks * width), num_experts
+        heights = [width] * (2 if self.moe.is_act_and_mul else 1)
+        self.shards = {
+            GATE_UP: Shard(self.sources[GATE_UP], heights, ranks > 1, Span(0, hidden_size, hidden_size)),
+            DOWN: Shard(self.sources[DOWN], [hidden_size], False, self.own),
         }
-        self.recipes = [weight.recipe(params_dtype) for weight in self.weights.values()]
-        for prefix, shape in (GATE_UP, (sum(heights), hidden_size)), (DOWN, (hidden_size, width)):
-            loader_for = functools.partial(self._loader_for, prefix)
-            parameters.create_(layer, prefix, self.weights[prefix], (num_experts, *shape), loader_for)
+        self.recipes = [shard.recipe(params_dtype) for shard in self.shards.values()]
+        self.incoming: dict[str, IncomingWeight[tuple[int, str]]] = {}
+        self._layer: RoutedExperts = weakref.proxy(layer)
+        for prefix, shard in self.shards.items():
+            self.incoming[prefix] = IncomingWeight(shard.source, shard.columns.total, not self.is_dummy)
+            parameters.create_(layer, prefix, shard, functools.partial(self._loader_for, prefix), num_experts)
 
     def _loader_for(self, prefix: str, leaf: str) -> parameters.Loader:
         def load(
@@ -58,33 +61,29 @@ class Float8ExpertsMethod(FusedMoEMethodBase):
             expert_id: int,
             return_success: bool = False,
         ) -> bool:
-            layer: RoutedExperts = self._layer()
-            if (expert := layer.expert_map_manager.map_global_to_local(expert_id)) < 0:
+            if (expert := self._layer.expert_map_manager.map_global_to_local(expert_id)) < 0:
                 return False
-            weight, held = self.weights[prefix], getattr(layer, f"{prefix}weight").data
             self.before_loading()
-            if weight.source.is_stacked:
-                codes = self._from_stack(weight, (expert, shard_id), expert_id)
+            held = self._layer.get_parameter(f"{prefix}weight").data[expert]
+            if self.sources[prefix].is_stacked:
+                codes = self._from_stack(prefix, (expert, shard_id), expert_id)
             elif param.is_meta:  # Before a reload, vLLM counts the elements that each call would copy.
-                codes = loaded_weight.to("meta") if is_weight(leaf) else None
+                codes = loaded_weight.to("meta", held.dtype) if is_weight(leaf) else None
             else:
-                codes = weight.receive((expert, shard_id), leaf, loaded_weight, param.device)
+                codes = self.incoming[prefix].receive((expert, shard_id), leaf, loaded_weight, param.device)
             if codes is not None:
-                own_codes = codes.narrow(1, *weight.columns[:2])
-                self._copy(held[expert], own_codes if param.is_meta else own_codes.view(held.dtype), shard_id)
+                self._copy(held, self.shards[prefix].columns.of(codes, 1).view(held.dtype), shard_id)
             return True
 
-        load.supports_moe_loading = True  # type: ignore[attr-defined]
+        vars(load)["supports_moe_loading"] = True
         return load
 
-    def _from_stack(self, weight: IncomingWeight, key: tuple[int, str], expert_id: int) -> Tensor | None:
+    def _from_stack(self, prefix: str, key: tuple[int, str], expert_id: int) -> Tensor | None:
         """vLLM would split a stack's scales as if they were weights, so the files are read instead."""
-        if weight.is_loaded:
-            weight.source.refuse("cannot be reloaded, because the files hold all its experts in one tensor")
-        modules = weight.source.modules
-        sections = len(modules) // self.moe.num_experts
-        section = int(key[1] == "w3")
-        return weight.read(key, modules[expert_id * sections + section]) if section < sections else None
+        if self.is_loaded:
+            self.sources[prefix].refuse("cannot be reloaded, because the files hold all its experts in one tensor")
+        sections, section = len(self.sources[prefix].modules) // self.moe.num_experts, int(key[1] == "w3")
+        return self.incoming[prefix].read(key, expert_id * sections + section) if section < sections else None
 
     def _copy(self, target: Tensor, whole: Tensor, shard_id: str) -> None:
         """Copy this rank's rows of one matrix, which may be gate and up together."""
@@ -95,18 +94,20 @@ class Float8ExpertsMethod(FusedMoEMethodBase):
             self.sources[GATE_UP].refuse(f"was given {len(whole)} rows for an expert, which has {self.own.total}")
         sections = target.split(self.own.length)[int(shard_id == "w3") :]
         for section, rows in zip(sections, whole.split(self.own.total), strict=False):
-            section.copy_(rows.narrow(0, *self.own[:2]))
+            section.copy_(self.own.of(rows, 0))
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        for prefix, weight in self.weights.items():
-            if weight.is_unchanged:
-                continue
-            by_row, inputs = weight.unset_scales(*getattr(layer, f"{prefix}weight").shape[:2]), defaultdict(list)
-            for (expert, shard_id), scales in weight.take_scales():  # type: ignore[misc]
-                self._copy(by_row[expert], scales.by_row, shard_id)  # type: ignore[has-type]
-                inputs[expert].append(scales.input)  # type: ignore[has-type]
-            static = weight.static_grid and torch.stack([weight.input_scale(inputs[e]) for e in range(len(by_row))])
-            parameters.finish_(layer, prefix, weight, by_row, static)
+        if self.is_loaded and all(incoming.is_empty for incoming in self.incoming.values()):
+            return
+        for prefix, shard in self.shards.items():
+            matrices, by_expert = self.incoming[prefix].take_scales(), defaultdict(list)
+            by_row = shard.blank_rows(self.experts, is_dummy=self.is_dummy and not self.is_loaded)
+            for (expert, shard_id), scales in matrices.items():
+                self._copy(by_row[expert], shard.by_row(scales), shard_id)
+                by_expert[expert].append(scales)
+            static = [scale for e in range(self.experts) if (scale := shard.static_scale(by_expert[e])) is not None]
+            parameters.finish_(layer, prefix, shard, by_row, torch.stack(static) if static else None)
+        self.is_loaded = True
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """Only vLLM's own kernels read one."""
@@ -124,7 +125,7 @@ class Float8ExpertsMethod(FusedMoEMethodBase):
             choices = torch.where(choices < 0, choices, layer.expert_map[choices])
         if layer.apply_router_weight_on_input:
             x, topk_weights = (x * topk_weights).to(x.dtype), torch.ones_like(topk_weights)
-        parts = ([getattr(layer, prefix + name) for prefix in self.weights] for name in parameters.PARTS)
+        parts = ([getattr(layer, prefix + name) for prefix in self.shards] for name in parameters.PARTS)
         return routed_experts(x, choices, topk_weights, *parts, self.recipes, layer.activation.value)
 
 

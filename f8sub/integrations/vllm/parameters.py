@@ -4,12 +4,13 @@
 over. The scales that kernels read are `cell_scale` and `static_scale`, which exist once the weight is loaded.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from .incoming import IncomingWeight
+from ...tensor.float8_tensor import native_codes
+from .shard import Shard
 
 Loader = Callable[..., bool | None]
 
@@ -22,26 +23,20 @@ def parameter(data: Tensor, **attributes: object) -> nn.Parameter:
     return made
 
 
-def create_(
-    layer: nn.Module,
-    prefix: str,
-    weight: IncomingWeight,
-    shape: Sequence[int],
-    loader_for: Callable[[str], Loader],
-    **attributes: object,
-) -> None:
-    codes = torch.zeros(shape, dtype=torch.uint8).view(weight.spec.dtype)
-    layer.register_parameter(f"{prefix}weight", parameter(codes, weight_loader=loader_for("weight"), **attributes))
-    for leaf in weight.source.leaves:
+def create_(layer: nn.Module, prefix: str, shard: Shard, loader_for: Callable[[str], Loader], *experts: int) -> None:
+    codes = torch.zeros(*experts, *shard.shape, dtype=torch.uint8).view(shard.spec.dtype)
+    dims = {} if experts else {"output_dim": 0, "input_dim": 1}
+    layer.register_parameter(f"{prefix}weight", parameter(codes, weight_loader=loader_for("weight"), **dims))
+    for leaf in shard.source.leaves:
         layer.register_parameter(prefix + leaf, parameter(torch.zeros(1), weight_loader=loader_for(leaf)))
 
 
-def finish_(layer: nn.Module, prefix: str, weight: IncomingWeight, by_row: Tensor, static: Tensor | None) -> None:
+def finish_(layer: nn.Module, prefix: str, shard: Shard, by_row: Tensor, static: Tensor | None) -> None:
     """A reload writes in place, because CUDA graphs hold the addresses."""
     held = layer.get_parameter(f"{prefix}weight")
-    codes, scale = weight.finish(held.data.view(weight.spec.dtype), by_row)
-    if codes.dtype != weight.spec.dtype:  # This card computes in the twin format.
-        held.data.view(torch.uint8).copy_(codes.view(torch.uint8))
+    codes, scale = native_codes(held.data.view(shard.spec.dtype), shard.cell_scale(by_row).to(held.device))
+    if codes.dtype != shard.spec.dtype:  # This card computes in the twin format.
+        held.data.view(codes.dtype).copy_(codes)
     held.data = held.data.view(codes.dtype)
     for name, values in (f"{prefix}cell_scale", scale), (f"{prefix}static_scale", static):
         if values is None:

@@ -44,7 +44,7 @@ class Source(NamedTuple):
     name: str
     specs: Specs
     mm_config: Float8MMConfig = Float8MMConfig()
-    modules: Sequence[StoredModule] = ()  # None, if the files are dense.
+    modules: Sequence[StoredModule] = ()  # There are none if the files are dense.
     leaves: Sequence[str] = ()  # The tensors that come beside each `weight`, or in its place.
     is_stacked: bool = False  # The files hold all experts in one tensor.
 

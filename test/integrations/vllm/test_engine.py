@@ -78,6 +78,12 @@ def test_a_reload_of_stacked_experts_is_refused(vllm, tmp_path):
     assert "cannot be reloaded" in vllm.refusal(folder, reloads=[folder])
 
 
+def test_vllms_own_online_config_is_refused(vllm, tmp_path):
+    """The oldest vLLM refuses it itself."""
+    vllm.refusal(saved(small(), tmp_path), quantization_config={"linear": "fp8_per_block"})
+    assert "chooses vLLM's own kernels" in vllm.log or "quantization_config is only supported" in vllm.log
+
+
 def test_lora(vllm, tmp_path):
     folder = saved(small().bfloat16(), tmp_path / "model", CONFIGS["weight-only"])
     lora = peft.LoraConfig(

@@ -9,10 +9,13 @@ from support import assert_exact, uneven
 
 from f8sub import Float8Spec, Float8StaticConfig, Float8Tensor, Float8WeightOnlyConfig, PerBlock, PerRow, PerTensor
 from f8sub.checkpoint.documents import JsonObject
-from f8sub.integrations.vllm.incoming import Columns, IncomingWeight
+from f8sub.core.grid import Axis
+from f8sub.integrations.vllm.incoming import IncomingWeight, Scales
 from f8sub.integrations.vllm.request import requested_config
 from f8sub.integrations.vllm.routed import weight_of
+from f8sub.integrations.vllm.shard import Shard, Span
 from f8sub.integrations.vllm.sources import DenseFolder, Float8Folder, Layer, Source
+from f8sub.ops.gemm.description import recipe_from_text
 
 CPU = torch.device("cpu")
 GRANULARITIES = [PerTensor(), PerRow(), PerBlock([16, 16]), PerBlock([8, 24]), PerBlock([1, 32])]
@@ -23,28 +26,38 @@ GRANULARITIES = [PerTensor(), PerRow(), PerBlock([16, 16]), PerBlock([8, 24]), P
 def test_any_cut(granularity, heights, data):
     ranks, width, cuts_rows = data.draw(st.tuples(st.integers(1, 3), st.integers(1, 40), st.booleans()))
     rank = data.draw(st.integers(0, ranks - 1))
-    columns = Columns(0, width, width) if cuts_rows else Columns(rank * width, width, ranks * width)
+    columns = Span(0, width, width) if cuts_rows else Span(rank * width, width, ranks * width)
     source = Source("layer", Float8WeightOnlyConfig(granularity)._specs)
-    weight = IncomingWeight(source, heights, cuts_rows and ranks > 1, columns, is_from_files=True)
+    incoming, shard = (
+        IncomingWeight(source, columns.total, True),
+        Shard(source, heights, cuts_rows and ranks > 1, columns),
+    )
 
     def own_rows(whole):
         return whole.chunk(ranks)[rank] if cuts_rows else whole
 
     sections = [uneven(height * (ranks if cuts_rows else 1), columns.total, block=8) for height in heights]
-    codes = [
-        own_rows(weight.receive(i, "weight", dense, CPU)).narrow(1, *columns[:2]) for i, dense in enumerate(sections)
-    ]
-    by_row = torch.cat([own_rows(scales.by_row) for _, scales in weight.take_scales()])
-    held = weight_of(*weight.finish(torch.cat(codes), by_row), None, weight.recipe(torch.float32))
+    codes = torch.cat([own_rows(incoming.receive(i, "weight", dense, CPU)) for i, dense in enumerate(sections)])
+    by_row = torch.cat([own_rows(shard.by_row(scales)) for scales in incoming.take_scales().values()])
+    held = weight_of(columns.of(codes, 1), shard.cell_scale(by_row), None, shard.recipe(torch.float32))
     expected = [own_rows(Float8Tensor.from_hp(dense, granularity).dequantize()) for dense in sections]
-    assert_exact(held, torch.cat(expected).narrow(1, *columns[:2]))
+    assert_exact(held, columns.of(torch.cat(expected), 1))
+
+
+def test_static_groups_are_cut_and_joined_layers_take_the_largest():
+    specs = {"weight": Float8Spec("channel"), "input": Float8Spec("group", group_size=64)}
+    shard = Shard(Source("layer", specs), [1, 1], False, Span(96, 96, 192))
+    sections = [Scales(1, torch.ones(1, 1), torch.tensor(inputs)) for inputs in ([9.0, 2, 3], [9.0, 4, 1])]
+    with pytest.warns(UserWarning, match="take the largest"):
+        assert shard.static_scale(sections).tolist() == [4, 3]
+    assert recipe_from_text(shard.recipe(torch.float32)).x_axes[1] == Axis(64, offset=32)
 
 
 @pytest.fixture
 def stored(tmp_path):
     fixture = Fixture.float8(compressed(args("channel")), CHANNEL)
     folder = Float8Folder(fixture.write(tmp_path))
-    weight = IncomingWeight(folder.source(Layer(UP, [UP])), [320], False, Columns(0, 192, 192), is_from_files=True)
+    weight = IncomingWeight(folder.source(Layer(UP, [UP])), 192, is_from_files=True)
     return folder, weight, fixture.tensors[f"{UP}.weight"], fixture.tensors[f"{UP}.weight_scale"]
 
 
@@ -53,7 +66,7 @@ def test_a_scale_may_come_first_and_its_buffer_be_used_again(stored):
     weight.receive(None, "weight_scale", buffer := scale.clone(), CPU)
     buffer.zero_()
     assert weight.receive(None, "weight", codes, CPU) is codes
-    assert_exact(dict(weight.take_scales())[None].by_row, scale)
+    assert_exact(weight.take_scales()[None].weight, scale)
 
 
 def test_codes_without_scales_and_dense_values_for_codes_are_refused(stored):
@@ -62,7 +75,7 @@ def test_codes_without_scales_and_dense_values_for_codes_are_refused(stored):
         weight.receive(None, "weight", codes.bfloat16(), CPU)
     weight.receive(None, "weight", codes, CPU)
     with pytest.raises(ValueError, match="was loaded without its weight_scale"):
-        dict(weight.take_scales())
+        weight.take_scales()
 
 
 def test_a_float8_layer_that_vllm_keeps_dense_is_refused_only_in_this_ranks_blocks(stored):
@@ -71,8 +84,15 @@ def test_a_float8_layer_that_vllm_keeps_dense_is_refused_only_in_this_ranks_bloc
     assert "layers.1" not in str(refusal.value)
 
 
+def test_layers_and_patterns_are_found_under_the_prefixes_of_a_vision_language_model(stored):
+    for folder, is_float8 in (stored[0], True), (DenseFolder(Float8WeightOnlyConfig(ignore=[UP])), False):
+        folder.rename(lambda name: name.replace("model.", "language_model.model.", 1))
+        name = f"language_model.{UP}"
+        assert (folder.source(Layer(name, [name])) is not None) == is_float8
+
+
 def test_a_dense_folder_refuses_another_width_codes_and_nan():
-    weight = IncomingWeight(Source("layer", {"weight": Float8Spec()}), [4], False, Columns(0, 8, 8), is_from_files=True)
+    weight = IncomingWeight(Source("layer", {"weight": Float8Spec()}), 8, is_from_files=True)
     with pytest.raises(ValueError, match=r"a weight of \[4, 16\], but vLLM reads the config to mean 8 columns"):
         weight.receive(None, "weight", torch.ones(4, 16), CPU)
     with pytest.raises(ValueError, match="from dense weights, and was given float8_e4m3fn"):

@@ -36,7 +36,7 @@ def held_by(model):
         if isinstance(method, linear.Float8LinearMethod):
             add(module.prefix if "experts._" in name else name, module, "", method.recipe)
         elif isinstance(method, experts.Float8ExpertsMethod):
-            for prefix, recipe in zip(method.weights, method.recipes, strict=True):
+            for prefix, recipe in zip(method.shards, method.recipes, strict=True):
                 add(f"{name.removesuffix('.routed_experts')}.{prefix}", module, prefix, recipe)
         elif hasattr(module, "_k_scale_float"):
             cache_scales[name] = module._k_scale_float, module._v_scale_float
