@@ -5,6 +5,8 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
+from operator import countOf
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -97,13 +99,20 @@ def parse_json(text: bytes | str, where: str, has_unique_keys: bool = False) -> 
         raise CheckpointError(f"{where} is not valid JSON: {error}") from error
     if not isinstance(document, dict):
         raise CheckpointError(f"{where} must hold a JSON object; got {shortened(document)}")
-    level: list[Any] = [document] if containers > DEEPEST_NESTING else []
+    level: list[Any] = [document] if containers > DEEPEST_NESTING and _may_be_deep(document, containers) else []
     for _ in range(DEEPEST_NESTING):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if child and type(child) in (dict, list)]
     if level:
         raise too_deep
     return JsonObject(document, where)
+
+
+def _may_be_deep(document: dict[str, Any], containers: int) -> bool:
+    """A header has a hundred thousand containers, but nearly all are in its first three levels, and quickly counted."""
+    entries = [entry for entry in document.values() if type(entry) is dict]
+    lists = countOf(map(type, chain.from_iterable(map(dict.values, entries))), list)
+    return containers - len(entries) - lists > DEEPEST_NESTING - 2
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -35,10 +35,9 @@ _SCALE_NAMES = {
 _HARMLESS = re.compile(
     r"(input|activation|output|prob_output|prob|[qkv]|kv)_(global_)?(scale|zero_point)(_ub)?|weight_shape"
 )
+_EMBEDDINGS = "embed_tokens", "embed_in", "embed_positions", "embedding", "embeddings", "embed", "wte", "wpe", "shared"
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _SCALE_DTYPES = (*DENSE_DTYPES, *FORMATS, torch.float8_e8m0fnu, torch.uint8)
-
-_stored_shape = functools.lru_cache(stored_shape)  # A large model asks a hundred thousand times, for a few shapes.
 
 Identify = Callable[[str], Identity | None]  # From a module's name in the files.
 
@@ -82,7 +81,7 @@ def find_modules(
     for name, weight in weights.items():
         is_float8 = weight.dtype in FORMATS
         # Beside a dense weight, a bare `scale` is some parameter of the model's own.
-        scale = _first(left, name, [leaf for leaf in _SCALE_NAMES["weight"] if is_float8 or leaf != "scale"])
+        scale = _first(left, name, _SCALE_NAMES["weight"] if is_float8 else _SCALE_NAMES["weight"][:-1])
         identity = identify(name)
         layer = StoredLayer(name, identity or _guessed_layer(name, model_type), weight, scale, identity is None)
         specs = dialect.float8_layer(layer) if is_float8 else dialect.dense_layer(layer)
@@ -97,14 +96,17 @@ def find_modules(
 
 
 def _guessed_layer(name: str, model_type: str) -> Identity:
-    if re.search(r"(embed_tokens|embed_in|embed_positions|embeddings?|embed|wte|wpe|shared)$", name):
+    if name.endswith(_EMBEDDINGS):
         return Identity([name], ["Embedding"])
     is_conv1d = model_type in _CONV1D_MODELS and re.search(r"\.(c_attn|q_attn|c_proj|c_fc)$", name)
     return Identity([name], ["Conv1D" if is_conv1d else "Linear"])
 
 
 def _first(tensors: dict[str, Stored], module: str, leaves: Sequence[str]) -> Stored | None:
-    return next((tensors[name] for leaf in leaves if (name := f"{module}.{leaf}") in tensors), None)
+    for leaf in leaves:
+        if (name := f"{module}.{leaf}") in tensors:
+            return tensors[name]
+    return None
 
 
 def _claim_layer(left: dict[str, Stored], layer: StoredLayer, specs: Specs, is_swizzled: bool) -> StoredModule:
@@ -133,23 +135,17 @@ def _claim_part(
     is_swizzled: bool = False,
 ) -> StoredPart:
     """It takes all but the scale out of `left`: k and v may share theirs."""
-
-    def required(stored: Stored | None, is_needed: bool, leaf: str) -> Stored | None:
-        if stored is None and is_needed:
-            beside.fail(f"needs {module}.{part}_{leaf} for its scheme, {spec!r}, and that tensor is missing")
-        return stored
-
-    global_scale, zero_point, g_idx = (
-        left.pop(f"{module}.{part}_{n}", None) for n in ("global_scale", "zero_point", "g_idx")
-    )
+    prefix = f"{module}.{part}_"
+    global_scale, zero_point = left.pop(prefix + "global_scale", None), left.pop(prefix + "zero_point", None)
+    g_idx = left.pop(prefix + "g_idx", None)
     if spec.dynamic:  # A global scale cancels out of float32 scales that are computed on each call.
         return StoredPart(spec)
-    scale = required(_first(left, module, _SCALE_NAMES[part]), True, "scale")
-    required(global_scale, spec.strategy == "tensor_group", "global_scale")
-    required(zero_point, not spec.symmetric, "zero_point")
-    required(g_idx, spec.actorder, "g_idx")
-    expected = _stored_shape(spec, part, shape)
-    in_file = (math.ceil(expected[0] / 128) * 32, math.ceil(expected[1] / 4) * 16) if is_swizzled else expected
+    scale = _first(left, module, _SCALE_NAMES[part])
+    expected, in_file, needed = _expectations(spec, part, shape, is_swizzled)
+    tensors = {"scale": scale, "global_scale": global_scale, "zero_point": zero_point, "g_idx": g_idx}
+    for leaf in needed:
+        if tensors[leaf] is None:
+            beside.fail(f"needs {prefix}{leaf} for its scheme, {spec!r}, and that tensor is missing")
     for stored, wanted in (scale, in_file), (zero_point, expected), (global_scale, (1,)), (g_idx, (shape[1],)):
         if stored is not None and stored.shape not in _spellings(wanted):
             stored.fail(f"has shape {list(stored.shape)}, but {spec!r} needs {list(wanted)} here")
@@ -159,6 +155,17 @@ def _claim_part(
     if g_idx is not None and (spec.group_size is None or g_idx.dtype not in (torch.int32, torch.int64)):
         g_idx.fail(f"must be integers, for a weight in groups; it is {dtype_name(g_idx.dtype)}, for {spec!r}")
     return StoredPart(spec, expected, scale, global_scale, zero_point, g_idx, is_swizzled)
+
+
+@functools.lru_cache  # A large model asks a hundred thousand times, for a few specs and shapes.
+def _expectations(
+    spec: Float8Spec, part: str, shape: tuple[int, ...], is_swizzled: bool
+) -> tuple[tuple[int, ...], tuple[int, ...], list[str]]:
+    """The scale's shape, its shape in the file, and the tensors that the spec needs."""
+    expected = stored_shape(spec, part, shape)
+    in_file = (math.ceil(expected[0] / 128) * 32, math.ceil(expected[1] / 4) * 16) if is_swizzled else expected
+    others = {"global_scale": spec.strategy == "tensor_group", "zero_point": not spec.symmetric, "g_idx": spec.actorder}
+    return expected, in_file, ["scale", *(leaf for leaf, is_needed in others.items() if is_needed)]
 
 
 @functools.lru_cache

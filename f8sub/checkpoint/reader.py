@@ -74,6 +74,7 @@ class Checkpoint:
         schemes: For each quantized module, the Float8Spec of each part: weight, input and output, or q, k and v.
     """
 
+    @without_collecting()
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._modules, self._dense = folder.modules()

@@ -3,6 +3,7 @@
 They are read and written a piece at a time, not mapped, so that memory holds only what the caller keeps.
 """
 
+import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -31,7 +32,7 @@ _DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_LENGTH_BYTES = 8
+_LENGTH_BYTES, _LARGEST_COUNT = 8, 1 << 48
 _MOST_IN_A_FILE = limits.LARGEST_HEADER // 512  # Tensors that we write there, so that its header stays readable.
 
 
@@ -167,35 +168,64 @@ def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
     metadata, end = header.get("__metadata__", dict, {}), _LENGTH_BYTES + length
     if not all(isinstance(note, str) for note in metadata.values()):
         header.fail("__metadata__ may hold only strings")
-    tensors = {name: _described(path, name, header, end) for name in header.fields if name != "__metadata__"}
-    for stored in sorted(tensors.values(), key=lambda stored: (stored.start, 0 not in stored.shape)):
-        if stored.start != end:
-            fault = "overlaps another tensor" if stored.start < end else f"follows a hole of {stored.start - end} bytes"
-            stored.fail(f"{fault}; the file is damaged")
-        if (end := end + stored.nbytes) > size:
-            stored.fail(f"ends at byte {end}, but the file is truncated at {size}; fetch it again")
+    header.fields.pop("__metadata__", None)
+    tensors, spans, data_start = {}, [], end
+    for name in header.fields:
+        dtype, shape, first, last = _described(path, name, header)
+        tensors[name] = Stored(path, name, dtype, shape, data_start + first)
+        spans.append((data_start + first, data_start + last, name))
+    for start, stop, name in sorted(spans):
+        if start != end:
+            fault = "overlaps another tensor" if start < end else f"follows a hole of {start - end} bytes"
+            tensors[name].fail(f"{fault}; the file is damaged")
+        if (end := stop) > size:
+            tensors[name].fail(f"ends at byte {end}, but the file is truncated at {size}; fetch it again")
     if end < size:
         raise CheckpointError(f"{path} has {size - end} bytes after its last tensor; the file is damaged")
     return tensors, metadata
 
 
-def _described(path: Path, name: str, header: JsonObject, data_start: int) -> Stored:
+def _described(path: Path, name: str, header: JsonObject) -> tuple[torch.dtype, tuple[int, ...], int, int]:
+    """A tensor's dtype, shape and span of bytes. A large model has a hundred thousand, so the usual one comes first."""
     if len(name) > limits.LONGEST_NAME:
         header.fail(f"the name {shortened(name)} is past the limit of {limits.LONGEST_NAME} characters")
-    entry = header.child(name)
+    try:
+        fields = header.fields[name]
+        shape, (first, last) = fields["shape"], fields["data_offsets"]
+        is_plain = len(fields) == 3 and type(shape) is list and type(first) is type(last) is int
+        layout = _layout(fields["dtype"], *shape) if is_plain and len(shape) <= limits.MOST_DIMENSIONS else None
+        if layout and 0 <= first == last - layout[2] and last < _LARGEST_COUNT:
+            return layout[0], layout[1], first, last
+    except (TypeError, KeyError, ValueError):
+        pass
+    _refuse_entry(path, name, header.child(name))
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _layout(dtype: str, *shape: int) -> tuple[torch.dtype, tuple[int, ...], int] | None:
+    """The dtype, the shape and the bytes, if those are valid."""
+    if dtype not in _DTYPES or not all(map(_is_count, shape)):
+        return None
+    if 0 in shape and math.prod(filter(None, shape)) > limits.LARGEST_EMPTY:
+        return None
+    return _DTYPES[dtype], shape, math.prod(shape) * _DTYPES[dtype].itemsize
+
+
+def _is_count(count: object) -> bool:
+    return type(count) is int and 0 <= count < _LARGEST_COUNT
+
+
+def _refuse_entry(path: Path, name: str, entry: JsonObject) -> NoReturn:
     dtype, shape, offsets = entry.get("dtype", str), entry.get("shape", list), entry.get("data_offsets", list)
     if len(entry.fields) > 3:
         entry.fail("a tensor has only dtype, shape and data_offsets; the file is damaged")
     if dtype not in _DTYPES:
         entry.fail(f"f8sub cannot read the dtype {shortened(dtype)}")
-    is_valid = len(offsets) == 2 and len(shape) <= limits.MOST_DIMENSIONS
-    is_valid = is_valid and all(type(count) is int and 0 <= count < 1 << 48 for count in shape + offsets)
-    if not is_valid or (0 in shape and math.prod(filter(None, shape)) > limits.LARGEST_EMPTY):
+    is_valid = len(offsets) == 2 and len(shape) <= limits.MOST_DIMENSIONS and all(map(_is_count, shape + offsets))
+    if not is_valid or (layout := _layout(dtype, *shape)) is None:
         entry.fail(f"shape {shortened(shape)} at {shortened(offsets)} is not valid; the file is damaged")
-    stored = Stored(path, name, _DTYPES[dtype], tuple(shape), data_start + offsets[0])
-    if stored.nbytes != offsets[1] - offsets[0]:
-        stored.fail(f"has {offsets[1] - offsets[0]} bytes, but {dtype} of shape {shape} takes {stored.nbytes}")
-    return stored
+    cause = f"has {offsets[1] - offsets[0]} bytes, but {dtype} of shape {shape} takes {layout[2]}"
+    Stored(path, name, *layout[:2], 0).fail(cause)
 
 
 class Pending(NamedTuple):
