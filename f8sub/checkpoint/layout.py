@@ -18,8 +18,9 @@ from .dialects.base import Dialect, Specs, StoredLayer
 from .stacks import unstacked
 from .tensor_files import Stored
 
+_WEIGHT_SCALES = "weight_scale", "weight_scale_inv", "_weight_scale"  # _inv multiplies too.
 _SCALE_NAMES = {
-    "weight": ("weight_scale", "weight_scale_inv", "_weight_scale", "scale"),  # _inv multiplies too.
+    "weight": (*_WEIGHT_SCALES, "scale"),
     "input": ("input_scale", "activation_scale"),
     "output": ("output_scale",),
     **{
@@ -81,7 +82,7 @@ def find_modules(
     for name, weight in weights.items():
         is_float8 = weight.dtype in FORMATS
         # Beside a dense weight, a bare `scale` is some parameter of the model's own.
-        scale = _first(left, name, _SCALE_NAMES["weight"] if is_float8 else _SCALE_NAMES["weight"][:-1])
+        scale = _first(left, name, _SCALE_NAMES["weight"] if is_float8 else _WEIGHT_SCALES)
         identity = identify(name)
         layer = StoredLayer(name, identity or _guessed_layer(name, model_type), weight, scale, identity is None)
         specs = dialect.float8_layer(layer) if is_float8 else dialect.dense_layer(layer)

@@ -17,7 +17,7 @@ from ...checkpoint.folders import CONFIG_FILE
 from ...checkpoint.layout import StoredModule, plain_name
 from ...checkpoint.reader import Folder
 from ...checkpoint.tensor_files import Stored
-from ...core.scheme import Float8Spec, axes_of
+from ...core.scheme import axes_of, is_plain
 from ...core.specs import Float8MMConfig, checked_mm_config
 from ...models import tables
 from ...quantization.config import Config
@@ -72,13 +72,15 @@ class DenseFolder:
 
     def source(self, layer: Layer) -> Source | None:
         taken = [self._takes(name, layer) for name in layer.parts]
-        if any(taken) and not all(taken):
+        if not any(taken):
+            return None
+        if not all(taken):
             names = ", ".join(layer.parts)
             raise ValueError(f"vLLM joins {names} in one weight, so targets and ignore must take all of them or none")
         source = Source(layer.name, self.config._specs, checked_mm_config(self.config.mm_config))
-        if any(taken) and (source.specs["weight"].actorder or not source.specs["weight"].symmetric):
+        if not is_plain(source.specs["weight"]):
             source.refuse("would have zero points or a column order, which no kernel applies")
-        return _checked(source) if any(taken) else None
+        return _checked(source)
 
     def _takes(self, name: str, layer: Layer) -> bool:
         classes, steps = () if layer.kind == "experts" else ("Linear",), name.split(".")
@@ -170,9 +172,9 @@ class Float8Folder:
 
         A numbered block of which nothing was taken belongs to another rank, or to a part that vLLM leaves out.
         """
-        held = {_block(name) for name in self._taken}
+        held = {_block(name) for name in self._taken} - {None}
         left = [name for name in self._modules if name not in self._taken]
-        lost = [name for name in left if _block(name) in held - {None} or "embed" in name.rpartition(".")[2]]
+        lost = [name for name in left if _block(name) in held or "embed" in name.rpartition(".")[2]]
         if lost:
             raise CheckpointError(
                 f"vLLM keeps {', '.join(grouped_names(lost))} dense, but the files do not. {OTHER_WAYS}"
@@ -201,8 +203,7 @@ def _block(name: str) -> str | None:
 def _checked(source: Source) -> Source:
     """A file's spec may ask for zero points that are all zero, so those are judged once they are read."""
     specs = source.specs
-    weight: Float8Spec | None = specs.get("weight")
-    cast = specs.get("input")
+    weight, cast = specs.get("weight"), specs.get("input")
     if weight is None or "output" in specs:
         source.refuse("has a quantized output, or a quantized input and a dense weight, which no kernel computes")
     if cast is not None and not cast.dynamic:
