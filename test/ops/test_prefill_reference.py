@@ -1,0 +1,174 @@
+"""Float8 attention's rounding, against dense SDPA. Run with -s to see the figures in CONTRIBUTING.md."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from models import located
+from support import linear_through_float32, mean_kl, relative_error
+
+from f8sub.cli import comparison
+from f8sub.ops.attention.prefill_reference import attention
+
+BOUND = 0.08
+
+
+def normal(queries, keys, head_size=128, heads=1, key_heads=1, batch=1):
+    q = torch.randn(batch, heads, queries, head_size)
+    return q, *torch.randn(2, batch, key_heads, keys, head_size)
+
+
+def dense(q, k, v, kept=None, is_causal=False, scale=None):
+    mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool)
+    mask = mask.tril() if is_causal else mask
+    mask = mask if kept is None else mask & kept[:, None, None]
+    return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, scale=scale, enable_gqa=True)
+
+
+def plain(q, k, v):
+    pass
+
+
+def keys_with_a_common_offset(q, k, v):
+    k += 20 * torch.randn(k.shape[-1])
+
+
+def channels_with_an_offset_in_both(q, k, v):
+    q[..., :4] += 30
+    k[..., :4] += 30
+
+
+def outlier_channels_in_keys(q, k, v):
+    k[..., :4] *= 10
+
+
+def outlier_channels_in_both(q, k, v):
+    q[..., :2] *= 3
+    k[..., :2] *= 3
+
+
+def channels_large_in_keys_and_small_in_queries(q, k, v):
+    q[..., :4] /= 30
+    k[..., :4] *= 30
+
+
+def outlier_channels_in_values(q, k, v):
+    v[..., :4] *= 1000
+
+
+def a_sink_token(q, k, v):
+    """Its score is about 18 above the others, and its value is near zero, as in trained models."""
+    toward = F.normalize(torch.randn(q.shape[-1]), dim=0)
+    q += 8 * toward
+    k[..., 0, :] = toward * 18 / 8 * q.shape[-1] ** 0.5
+    v += 1
+    v[..., 0, :] *= 0.01
+
+
+def values_of_one_sign(q, k, v):
+    v.abs_()
+
+
+HARD = [
+    plain,
+    keys_with_a_common_offset,
+    channels_with_an_offset_in_both,
+    outlier_channels_in_keys,
+    outlier_channels_in_both,
+    channels_large_in_keys_and_small_in_queries,
+    outlier_channels_in_values,
+    a_sink_token,
+    values_of_one_sign,
+]
+
+
+@pytest.mark.mostly_slow(quick=4)
+@pytest.mark.parametrize("change", HARD)
+def test_hard_inputs_over_32k_keys(change):
+    inputs = normal(128, 32768)
+    change(*inputs)
+    inputs = [tensor.bfloat16() for tensor in inputs]
+    error = relative_error(attention(*inputs), dense(*inputs))
+    print(f"\n{change.__name__}: {error:.1%}")
+    assert error <= BOUND
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_size", "dtype"),
+    [
+        (300, 300, 64, torch.bfloat16),
+        (129, 77, 128, torch.float16),
+        (50, 391, 256, torch.bfloat16),
+        (140, 128, 72, torch.float16),
+        (1, 200, 64, torch.float32),
+        (200, 1, 64, torch.float32),
+    ],
+)
+def test_ragged_shapes_grouped_heads_and_strides(queries, keys, head_size, dtype, is_causal):
+    inputs = normal(queries, keys, head_size, heads=6, key_heads=2, batch=2)
+    q, k, v = (tensor.to(dtype).transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs)
+    options = {"is_causal": is_causal, "scale": 0.05}
+    out, expected = attention(q, k, v[..., :40], **options), dense(q, k, v[..., :40], **options)
+    assert (out.dtype, out.shape) == (dtype, expected.shape)
+    assert relative_error(out, expected) <= BOUND
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("filler", [math.nan, math.inf, 1e30])
+def test_padding_changes_no_bit_and_a_row_without_keys_is_as_in_sdpa(filler, is_causal):
+    q, k, v = normal(300, 340, 64, heads=2, batch=3)
+    kept = torch.ones(3, 340, dtype=torch.bool)
+    kept[0, :150], kept[1, 200:], kept[2] = False, False, False
+    out, expected = attention(q, k, v, kept, is_causal=is_causal), dense(q, k, v, kept, is_causal)
+    assert relative_error(out, expected) <= BOUND
+    is_blind = (expected == 0).all(-1, keepdim=True)
+    assert is_blind[2].all()
+    assert torch.equal((out == 0).all(-1, keepdim=True), is_blind)
+
+    unseen = (~kept | (is_causal & (torch.arange(340) >= 300)))[:, None, :, None]
+    filled = q.masked_fill(is_blind, filler), k.masked_fill(unseen, filler), v.masked_fill(unseen, filler)
+    assert torch.equal(attention(*filled, kept, is_causal=is_causal), out)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
+def test_empty_inputs(queries, keys):
+    assert torch.equal(attention(*normal(queries, keys, 64)), torch.zeros(1, 1, queries, 64))
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_bad_number_always_shows_and_a_bad_query_spoils_only_its_row(bad):
+    def spoiled(which):
+        inputs = normal(200, 200, 64)
+        inputs[which][0, 0, 150, 3] = bad
+        return attention(*inputs, is_causal=True)[0, 0].isnan().any(-1)
+
+    assert spoiled(0).nonzero().flatten().tolist() == [150]
+    assert spoiled(1)[150:].all()
+    assert spoiled(2)[150:].all()
+
+
+def test_the_largest_values_stay_finite():
+    q, k, v = (tensor.half() for tensor in normal(64, 64, 64))
+    v.fill_(torch.finfo(v.dtype).max)
+    assert relative_error(attention(q, k, v), v.float()) <= 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.once
+def test_smollm2_with_every_layer_in_float8(monkeypatch, without_gradients):
+    def in_float8(q, k, v, attn_mask, is_causal, scale, **_):
+        assert attn_mask is None
+        return attention(q, k, v, is_causal=is_causal, scale=scale)
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", linear_through_float32)
+    name = located("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, attn_implementation="sdpa")
+    ids = transformers.AutoTokenizer.from_pretrained(name)(comparison.evaluation_text(), return_tensors="pt").input_ids
+    expected = model(ids).logits
+    monkeypatch.setattr(F, "scaled_dot_product_attention", in_float8)
+    print(f"\nSmolLM2 with attention alone, KL: {(kl := mean_kl(model(ids).logits, expected)):.4f}")
+    assert 0 < kl <= 0.01
