@@ -28,8 +28,8 @@ _LARGEST_PROBABILITY = 256.0  # This is the code of a block's peak: the last pow
 _QUIETEST_CHANNEL = 1e-6  # No channel counts as having less than this part of the mean power.
 
 
-class Operands(NamedTuple):
-    """Each is float32, and [batch, key heads, heads of a group or 1, ...]. The first three are rounded to codes."""
+class _Prepared(NamedTuple):
+    """Each is float32, and [batch, key heads, heads of a group or 1, ...]. The first three have been through float8."""
 
     query: torch.Tensor
     key: torch.Tensor
@@ -63,7 +63,7 @@ def attention(
     is_seen = (is_seen if kept is None else is_seen & kept)[:, None, None, None]
     sees = is_seen.any(-1, keepdim=True) & (is_seen.int().argmax(-1, keepdim=True) <= last_seen)
     scale = head_size**-0.5 if scale is None else scale
-    q, k, v, bias, sink, sink_scores, sink_value = _operands(query.float() * scale, key, value, sees, is_seen.mT)
+    q, k, v, bias, sink, sink_scores, sink_value = _prepared(query.float() * scale, key, value, sees, is_seen.mT)
 
     lowest = torch.finfo(torch.float32).min  # With -inf as its peak, a row that is all hidden would give NaN.
     sees_sink = sees & (sink <= last_seen)
@@ -78,15 +78,15 @@ def attention(
         probabilities = (scores - block_peak).exp() * _LARGEST_PROBABILITY
         new_peak = torch.maximum(peak, block_peak)
         before, now = (peak - new_peak).exp(), (block_peak - new_peak).exp()
-        # A kernel must add this in float32 too: a tensor core's own sum loses most of a long run of one sign.
+        # A kernel must add this in float32 too: a tensor core's own sum drifts over a long run of one sign.
         out = out * before + probabilities.to(_CODES).float() @ v[..., block, :] * now
         peak, total = new_peak, total * before + probabilities.sum(-1, keepdim=True) * now
     return torch.where(sees, numerics.saturated(out / total, query.dtype), 0).flatten(1, 2)
 
 
-def _operands(
+def _prepared(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, sees: torch.Tensor, is_seen: torch.Tensor
-) -> Operands:
+) -> _Prepared:
     """Padding may hold anything, so a query that sees no key and a key that no query sees move no mean or scale."""
     q, query_mean, query_power = _centred(query.unflatten(1, (key.shape[1], -1)), sees)
     k, _, key_power = _centred(key.float()[:, :, None], is_seen)
@@ -95,7 +95,7 @@ def _operands(
     sink = torch.where(is_seen.mT, bias, -math.inf).argmax(-1, keepdim=True)
     gain = (_floored(key_power) / _floored(query_power.mean(2, keepdim=True))) ** 0.25
     gain = torch.where(gain.isfinite() & (gain > 0), gain, 1)  # A lone query or key has no power left.
-    return Operands(
+    return _Prepared(
         _rounded(_rotated(q * gain), Axis(1), Axis(WHOLE)),
         _rounded(_rotated(k / gain), Axis(KEY_BLOCK), Axis(WHOLE)),
         _rounded(v, Axis(WHOLE), Axis(1)),
