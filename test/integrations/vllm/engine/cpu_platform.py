@@ -9,9 +9,13 @@ import torch
 # vLLM looks these up or calls them, but greedy decoding with no custom ops uses no result of theirs.
 UNUSED = ["init_cpu_memory_env", "get_scheduler_metadata", "cpu_topk_topp_exact", "silu_and_mul", "gelu_and_mul"]
 UNUSED += ["gelu_tanh_and_mul"]
+# vLLM chooses among its C++ kernels by these. They are hidden, so that it takes the same paths on every processor.
+EXTENSIONS = "amx", "avx512"
 
 
 def activate():
+    plain = {name: value for name, value in torch.cpu.get_capabilities().items() if not name.startswith(EXTENSIONS)}
+    torch.cpu.get_capabilities = lambda: plain
     for op in compute_slot_mapping_kernel_impl, cpu_attn_reshape_and_cache, cpu_attention_with_kv_cache:
         setattr(torch.ops._C, op.__name__, op)
     for name in UNUSED:
