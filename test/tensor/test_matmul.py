@@ -315,8 +315,10 @@ def test_a_pending_negation_is_applied(device, granularity):
 
 @each_granularity
 def test_a_huge_input_does_not_overflow_on_the_cpu(granularity):
-    x, weight = torch.full((2, 256), 1e36), quantized(torch.full((16, 256), 1e-6), granularity)
-    assert relative_error(F.linear(x, weight), torch.full((2, 16), 256e30)) < 1e-6
+    # Powers of two add up exactly, in whatever order the processor's BLAS takes them.
+    x, weight = torch.full((2, 256), 2.0**120), torch.full((16, 256), 2.0**-20)
+    y = F.linear(x, quantized(weight, granularity))
+    assert relative_error(y, torch.full((2, 16), 2.0**108)) < 1e-6
 
 
 def test_a_meta_product_has_the_right_shape():
