@@ -22,10 +22,14 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
-def pytest_configure():
-    """Threads that wait for each other are very slow where tests already fill the cores."""
+def pytest_configure(config):
+    # Threads that wait for each other are very slow where tests already fill the cores.
     torch.set_num_threads(1)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # For the Pythons that tests start.
+    # Inductor's keys omit the width of vectors. A graph cached under AVX2 writes past its buffers under AVX-512.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(
+        config.cache.mkdir(f"inductor-{torch.backends.cpu.get_cpu_capability()}")
+    )
 
 
 def pytest_collection_finish():
