@@ -92,8 +92,7 @@ class Launch:
         **arguments: Any,
     ) -> None:
         self._options: dict[str, Any] = {"num_warps": warps, "num_stages": stages}
-        if keeps_roundings:
-            self._options["enable_fp_fusion"] = False
+        self._options["enable_fp_fusion"] = not keeps_roundings  # Triton 3.9 warns that its default will change.
         if gpu is not None and gpu.has_dependent_launch:
             self._options |= {"launch_pdl": True, "maxnreg": registers}
         arguments["DEPENDENT_LAUNCH"] = "launch_pdl" in self._options

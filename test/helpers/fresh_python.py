@@ -35,7 +35,7 @@ def compiled_kernels(script, *arguments):
     """Runs a script of test/kernels that compiles for a described card, and returns what it says of each kernel."""
     path = os.pathsep.join(filter(None, [str(ROOT / "test/helpers"), str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
-    command = [sys.executable, ROOT / "test/kernels" / script, *arguments]
+    command = [sys.executable, "-W", "error::UserWarning:triton.knobs", ROOT / "test/kernels" / script, *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+    assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
