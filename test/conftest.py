@@ -27,9 +27,12 @@ def pytest_configure(config):
     torch.set_num_threads(1)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # For the Pythons that tests start.
     # Inductor's keys omit the width of vectors. A graph cached under AVX2 writes past its buffers under AVX-512.
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(
-        config.cache.mkdir(f"inductor-{torch.backends.cpu.get_cpu_capability()}")
-    )
+    cache = config.cache.mkdir(f"inductor-{torch.backends.cpu.get_cpu_capability()}")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Else each process spends seconds on probing the compiler.
+    if not torch.cuda.is_available():  # A GPU's memory is too scarce for garbage to wait.
+        startup = Path(__file__).parent / "helpers/startup"
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
 
 
 def pytest_collection_finish():
