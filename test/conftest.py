@@ -9,6 +9,7 @@ from pathlib import Path
 import interpreter
 import pytest
 import torch
+from fresh_python import ROOT, python_path
 from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
@@ -31,8 +32,7 @@ def pytest_configure(config):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Else each process spends seconds on probing the compiler.
     if not torch.cuda.is_available():  # A GPU's memory is too scarce for garbage to wait.
-        startup = Path(__file__).parent / "helpers/startup"
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(startup), os.environ.get("PYTHONPATH")]))
+        os.environ["PYTHONPATH"] = python_path(ROOT / "test/helpers/startup")
 
 
 def pytest_collection_finish():

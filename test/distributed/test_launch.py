@@ -5,17 +5,14 @@ import re
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from fresh_python import ROOT, python_path
 from parallel_cases import QUANTIZATION_NOISE, loopback_only
-
-ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | loopback_only() | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    environment = os.environ | loopback_only() | {"PYTHONPATH": python_path(ROOT), "OMP_NUM_THREADS": "1"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, *arguments], env=environment, cwd=ROOT, **pipes) as process:
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from fresh_python import ROOT
+from fresh_python import ROOT, python_path
 from support import assert_exact, uneven
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
@@ -18,9 +18,8 @@ from f8sub import Float8Tensor, Float8WeightOnlyConfig, quantize_
 
 @pytest.mark.slow
 def test_no_method_or_export_crashes():
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     command = [sys.executable, Path(__file__).with_name("every_method.py")]
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": python_path(ROOT)}, capture_output=True, text=True)
     statements = result.stdout.splitlines()
     assert result.returncode == 0, (statements[-1:], result.stderr[-2000:])
     assert {"w.apply_(f)", "d.data = w", "d.set_(w.untyped_storage())", "bytes(w)"} <= set(statements)

@@ -1,4 +1,4 @@
-"""Each Python that the tests start runs this first. The collector took a third of its time to import torch and exit."""
+"""Each Python that the tests start runs this first, since collecting garbage slows its imports and its exit."""
 
 import atexit
 import gc

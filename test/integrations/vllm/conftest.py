@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from fresh_python import ROOT
+from fresh_python import ROOT, python_path
 
 ENGINE = Path(__file__).with_name("engine")
 PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -22,8 +22,7 @@ ON_A_CPU = {
 class Vllm:
     def __init__(self, python, home):
         self.python, self.home, self.process, self.jobs = python, home, None, 0
-        paths = [ENGINE, home, ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
-        self.environment = os.environ | PRIVATE | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+        self.environment = os.environ | PRIVATE | {"PYTHONPATH": python_path(ENGINE, home, ROOT)}
         self.environment |= {"VLLM_CACHE_ROOT": str(home / "cache"), "VLLM_CONFIG_ROOT": str(home / "config")}
         self.environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
         if not torch.cuda.is_available():
