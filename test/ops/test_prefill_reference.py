@@ -10,7 +10,7 @@ from models import located
 from support import linear_through_float32, mean_kl, relative_error
 
 from f8sub.cli import comparison
-from f8sub.ops.attention.prefill_reference import attention
+from f8sub.ops.attention import prefill_reference
 
 BOUND = 0.08
 
@@ -18,6 +18,11 @@ BOUND = 0.08
 def normal(queries, keys, head_size=128, heads=1, key_heads=1, batch=1):
     q = torch.randn(batch, heads, queries, head_size)
     return q, *torch.randn(2, batch, key_heads, keys, head_size)
+
+
+def attention(q, k, v, kept=None, is_causal=False, scale=None):
+    mask = kept if kept is None else kept[:, None]
+    return prefill_reference.attention(q, k, v, mask, 0 if is_causal else None, scale or q.shape[-1] ** -0.5)
 
 
 def dense(q, k, v, kept=None, is_causal=False, scale=None):
@@ -111,7 +116,7 @@ def test_ragged_shapes_grouped_heads_and_strides(queries, keys, head_size, dtype
     inputs = normal(queries, keys, head_size, heads=6, key_heads=2, batch=2)
     q, k, v = (tensor.to(dtype).transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs)
     options = {"is_causal": is_causal, "scale": 0.05}
-    out, expected = attention(q, k, v[..., :40], **options), dense(q, k, v[..., :40], **options)
+    out, expected = attention(q, k, v, **options), dense(q, k, v, **options)
     assert (out.dtype, out.shape) == (dtype, expected.shape)
     assert relative_error(out, expected) <= BOUND
 

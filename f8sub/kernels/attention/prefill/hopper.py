@@ -1,0 +1,401 @@
+"""Float8 attention on Hopper: persistent programs, with one warp that loads and a few warp groups that compute.
+
+A *tile* is 64 queries of one head for each warp group. All groups read the same blocks of keys and values from a ring.
+A group does one thing at a time: scores, their codes, the product with the values, and its addition in float32. The
+groups take turns at the tensor core, which so has work while the others make their codes.
+
+The casts order the rows of k and v so that no score and no output has to leave its thread.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from ....core.hardware import Gpu
+from ...gemm.hopper.common import allocate_barriers, await_previous_kernel, mma_layout
+from ...gemm.hopper.gluon_api import (
+    TmaView,
+    fence_async_shared,
+    gl,
+    gluon,
+    mbarrier,
+    tma,
+    tma_load,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from ...launch import Launch
+from . import operands, softmax
+from .operands import CODES, KEY_BLOCK, Factors, Problem
+from .sample import HIDDEN, Heads, Strides, head_start
+
+_ROWS = gl.constexpr(64)
+_KEY_BLOCK = gl.constexpr(KEY_BLOCK)
+_PEAK_CODE = gl.constexpr(operands.PEAK_CODE)
+_CACHED_BYTES = 16 << 20  # Of keys and values that the running tiles may read, so that L2 keeps them.
+VARIANT = {"groups": 3, "turns": True, "sums": True, "stages": 4}
+
+
+class _Work(NamedTuple):
+    heads: Heads
+    all_heads: gl.tensor
+    band: gl.tensor  # Heads whose tiles run side by side.
+    queries: gl.tensor
+    blocks: gl.tensor
+    diagonal: gl.tuple  # Empty, or one number.
+
+
+class _Shape(NamedTuple):
+    groups: gl.constexpr
+    stages: gl.constexpr
+    piece: gl.constexpr  # Channels of the values in one MMA.
+    pieces: gl.constexpr
+    largest: gl.constexpr  # Of the output's dtype.
+    turns: gl.constexpr
+    sums: gl.constexpr
+
+
+class _Rings(NamedTuple):
+    query: gl.shared_memory_descriptor  # [2 × group]
+    query_arrived: gl.shared_memory_descriptor
+    query_freed: gl.shared_memory_descriptor
+    key: gl.shared_memory_descriptor  # [stage]
+    value: gl.shared_memory_descriptor  # [stage × piece]
+    bias: gl.shared_memory_descriptor
+    arrived: gl.shared_memory_descriptor
+    freed: gl.shared_memory_descriptor
+    ones: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _index_in(lap: gl.tensor) -> gl.tensor:
+    """Causal tiles grow shorter, so programs take them in the opposite order on every other lap."""
+    programs = gl.num_programs(0)
+    return lap * programs + gl.where(lap % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
+
+
+@gluon.jit
+def _laps(work: _Work, shape: _Shape) -> gl.tensor:
+    count = work.all_heads * gl.cdiv(work.queries, shape.groups * _ROWS)
+    whole = count // gl.num_programs(0)
+    return whole + (_index_in(whole) < count).to(gl.int32)
+
+
+@gluon.jit
+def _locate(lap: gl.tensor, work: _Work, shape: _Shape) -> gl.tuple:
+    """A tile's head and first query."""
+    index, tiles = _index_in(lap), gl.cdiv(work.queries, shape.groups * _ROWS)
+    first_head, place = index // (work.band * tiles) * work.band, index % (work.band * tiles)
+    band = gl.minimum(work.band, work.all_heads - first_head)
+    return first_head + place % band, (tiles - 1 - place // band) * (shape.groups * _ROWS)
+
+
+@gluon.jit
+def _blocks_seen(query: gl.tensor, work: _Work, ROUNDING: gl.constexpr) -> gl.tensor:
+    """The blocks of which a query sees all keys; or, with a ROUNDING of all but one key, any."""
+    if len(work.diagonal):
+        return gl.minimum(work.blocks, (gl.maximum(query + work.diagonal[0] + 1, 0) + ROUNDING) // _KEY_BLOCK)
+    else:
+        return work.blocks
+
+
+@gluon.jit
+def _load(
+    query: tma.tensor_descriptor,
+    key: tma.tensor_descriptor,
+    value: tma.tensor_descriptor,
+    bias: tma.tensor_descriptor,
+    rings: _Rings,
+    work: _Work,
+    shape: _Shape,
+) -> None:
+    await_previous_kernel()
+    turn = 0
+    for lap in range(_laps(work, shape)):
+        head, first = _locate(lap, work, shape)
+        arrived = rings.query_arrived.index(lap % 2)
+        mbarrier.wait(rings.query_freed.index(lap % 2), (lap // 2 & 1) ^ 1)
+        mbarrier.expect(arrived, shape.groups * query.block_type.nbytes)
+        for group in gl.static_range(shape.groups):
+            corner = [head * work.queries + first + group * _ROWS, 0]
+            tma_load(query, corner, arrived, rings.query.index(lap % 2 * shape.groups + group))
+        first_block, first_bias = head // work.heads.group * work.blocks, head * work.blocks
+        for block in range(_blocks_seen(first + shape.groups * _ROWS - 1, work, _KEY_BLOCK - 1)):
+            stage = turn % shape.stages
+            arrived = rings.arrived.index(stage)
+            mbarrier.wait(rings.freed.index(stage), (turn // shape.stages & 1) ^ 1)
+            mbarrier.expect(arrived, 2 * key.block_type.nbytes + bias.block_type.nbytes)
+            tma_load(key, [(first_block + block) * _KEY_BLOCK, 0], arrived, rings.key.index(stage))
+            tma_load(bias, [(first_bias + block) * _KEY_BLOCK], arrived, rings.bias.index(stage))
+            for piece in gl.static_range(shape.pieces):
+                corner = [((first_block + block) * shape.pieces + piece) * shape.piece, 0]
+                tma_load(value, corner, arrived, rings.value.index(stage * shape.pieces + piece))
+            turn += 1
+
+
+@gluon.jit
+def _named_barrier(INSTRUCTION: gl.constexpr, GROUP: gl.constexpr) -> None:
+    number = gl.to_tensor(8 + GROUP)
+    gl.inline_asm_elementwise(INSTRUCTION, "=r,n", [number], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def take_turn(shape: _Shape, GROUP: gl.constexpr) -> None:
+    if shape.turns:
+        _named_barrier("bar.sync $1, 256; // $0", GROUP)
+
+
+@gluon.jit
+def pass_turn(shape: _Shape, GROUP: gl.constexpr) -> None:
+    if shape.turns:
+        _named_barrier("bar.arrive $1, 256; // $0", (GROUP + 1) % shape.groups)
+
+
+@gluon.jit
+def _in_thread_order(result: gl.tensor, RUN: gl.constexpr) -> gl.tensor:
+    """Undo the casts' order of rows, by renaming registers."""
+    WIDTH: gl.constexpr = result.shape[1]
+    return result.reshape(_ROWS, WIDTH // (4 * RUN), RUN // 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(_ROWS, WIDTH)
+
+
+@gluon.jit
+def _probabilities(scores: gl.tensor, peak: gl.tensor) -> gl.tensor:
+    """Times float32's least number, a value rounds to an integer in its own bits. Packing those clamps them at zero."""
+    TO_BITS: gl.constexpr = "fma.rn.f32 $0, $1, 0f00000001, $2;"
+    PACK: gl.constexpr = (
+        "{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, $4, $3, 0; cvt.pack.sat.u8.s32.b32 $0, $2, $1, high; }"
+    )
+    offset = gl.inline_asm_elementwise(
+        "mul.rn.f32 $0, $1, 0f00000001;", "=f,f", [_PEAK_CODE - peak], gl.float32, is_pure=True, pack=1
+    )
+    steps = gl.inline_asm_elementwise(TO_BITS, "=f,f,f", [scores, offset[:, None]], gl.float32, is_pure=True, pack=1)
+    bits = steps.to(gl.int32, bitcast=True)
+    return gl.inline_asm_elementwise(PACK, "=r,r,r,r,r", [bits], gl.float8e4nv, is_pure=True, pack=4)
+
+
+@gluon.jit
+def _add_now(sums: gl.tensor, factor: gl.tensor, part: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [sums, factor, part], gl.float32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
+def _attend_block(
+    state: gl.tuple,
+    q: gl.shared_memory_descriptor,
+    q_scale: gl.tensor,
+    scales: gl.tensor,
+    reach: gl.tensor | None,
+    turn: gl.tensor,
+    rings: _Rings,
+    shape: _Shape,
+    GROUP: gl.constexpr,
+) -> gl.tuple:
+    """`reach` is the last key of this block that the group's first query sees, or None if all see all."""
+    SCORES: gl.constexpr = mma_layout(_KEY_BLOCK, gl.float8e4nv)
+    OUT: gl.constexpr = mma_layout(shape.piece, gl.float8e4nv)
+    TOTAL: gl.constexpr = mma_layout(8, gl.float8e4nv)
+    P: gl.constexpr = gl.DotOperandLayout(0, OUT, 4)
+    rows, sums = state
+    key_scale, value_scale, stage = gl.load(scales), gl.load(scales + 1), turn % shape.stages
+    mbarrier.wait(rings.arrived.index(stage), turn // shape.stages & 1)
+    take_turn(shape, GROUP)
+    keys = rings.key.index(stage).permute((1, 0))
+    scores = warpgroup_mma(q, keys, gl.zeros((_ROWS, _KEY_BLOCK), gl.float32, SCORES), use_acc=False, is_async=True)
+    pass_turn(shape, GROUP)
+
+    scores = gl.convert_layout(_in_thread_order(warpgroup_mma_wait(0, (scores,)), 4), P, assert_trivial=True)
+    scores = scores * (q_scale * key_scale)[:, None] + rings.bias.index(stage).load(gl.SliceLayout(0, P))[None, :]
+    if reach is not None:
+        last_seen = reach + gl.arange(0, _ROWS, gl.SliceLayout(1, P))
+        scores = gl.where(gl.arange(0, _KEY_BLOCK, gl.SliceLayout(0, P))[None, :] <= last_seen[:, None], scores, HIDDEN)
+    peak = softmax.peak_of(scores)
+    p = _probabilities(scores, peak)
+    peak = gl.convert_layout(peak, gl.SliceLayout(1, OUT), assert_trivial=True)
+
+    new_sums = ()
+    for piece in gl.static_range(shape.pieces):
+        values = rings.value.index(stage * shape.pieces + piece).permute((1, 0))
+        take_turn(shape, GROUP)
+        part = warpgroup_mma(p, values, gl.zeros((_ROWS, shape.piece), gl.float32, OUT), use_acc=False, is_async=True)
+        if piece == 0 and shape.sums:  # The tensor core also sums each row, which saves an addition for each score.
+            same = gl.convert_layout(p, gl.DotOperandLayout(0, TOTAL, 4), assert_trivial=True)
+            total = gl.zeros((_ROWS, 8), gl.float32, TOTAL)
+            total = warpgroup_mma(same, rings.ones.permute((1, 0)), total, use_acc=False, is_async=True)
+        pass_turn(shape, GROUP)
+        if piece == 0:
+            rows, factor = softmax.with_unit(rows, peak, value_scale)
+            if shape.sums:
+                part, total = warpgroup_mma_wait(0, (part, total))
+                total = gl.split(total.reshape(_ROWS, 4, 2))[0]
+                total = gl.reduce(total, 1, _first)
+            else:
+                total = gl.sum(gl.sum(p.to(gl.float16).reshape(_ROWS, 64, 2), 1).to(gl.float32), 1)
+                part = warpgroup_mma_wait(0, (part,))
+            rows = softmax.with_total(rows, peak, gl.convert_layout(total, peak.type.layout, assert_trivial=True))
+        else:
+            part = warpgroup_mma_wait(0, (part,))
+        if piece == shape.pieces - 1:
+            mbarrier.arrive(rings.freed.index(stage))
+        new_sums += (_add_now(sums[piece], factor[:, None], part),)
+    return rows, new_sums
+
+
+@gluon.jit
+def _first(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a
+
+
+@gluon.jit
+def _store(
+    state: gl.tuple,
+    head: gl.tensor,
+    first: gl.tensor,
+    factors: Factors,
+    out: gl.tensor,
+    out_strides: Strides,
+    work: _Work,
+    shape: _Shape,
+) -> None:
+    rows, sums = state
+    heads = work.heads
+    for piece in gl.static_range(shape.pieces):
+        ordered = _in_thread_order(sums[piece], 8)
+        BY_ROW: gl.constexpr = gl.SliceLayout(1, ordered.type.layout)
+        token = first + gl.arange(0, _ROWS, BY_ROW)
+        channel = piece * shape.piece + gl.arange(0, shape.piece, gl.SliceLayout(0, ordered.type.layout))
+        sink_score = gl.load(factors.rows + 2 * (head * work.queries + gl.minimum(token, work.queries - 1)) + 1)
+        sink_value = gl.load(factors.sink_value + head.to(gl.int64) * heads.width + channel)
+        sees = token >= gl.load(factors.first_seeing + head // heads.group)
+        same = softmax.Rows(*[gl.convert_layout(part, BY_ROW, assert_trivial=True) for part in rows])
+        result = softmax.finished(ordered, same, sink_score, sink_value, sees, shape.largest)
+        start = head_start(out, out_strides, head, heads.per_sequence * heads.group)
+        is_inside = (token < work.queries)[:, None] & (channel < heads.size)[None, :]
+        gl.store(start + token.to(gl.int64)[:, None] * out_strides.token + channel[None, :], result, is_inside)
+
+
+@gluon.jit
+def _compute(
+    factors: Factors,
+    out: gl.tensor,
+    out_strides: Strides,
+    rings: _Rings,
+    work: _Work,
+    shape: _Shape,
+    GROUP: gl.constexpr,
+) -> None:
+    OUT: gl.constexpr = mma_layout(shape.piece, gl.float8e4nv)
+    await_previous_kernel()
+    if GROUP == shape.groups - 1:
+        pass_turn(shape, GROUP)
+    turn = 0
+    for lap in range(_laps(work, shape)):
+        head, tile = _locate(lap, work, shape)
+        first = tile + GROUP * _ROWS
+        token = first + gl.arange(0, _ROWS, gl.SliceLayout(1, gl.DotOperandLayout(0, OUT, 4)))
+        q_scale = gl.load(factors.rows + 2 * (head * work.queries + gl.minimum(token, work.queries - 1)))
+        scales = factors.blocks + 2 * (head // work.heads.group * work.blocks)
+        sums = ()
+        for _ in gl.static_range(shape.pieces):
+            sums += (gl.zeros((_ROWS, shape.piece), gl.float32, OUT),)
+        state = softmax.no_keys(gl.zeros((_ROWS,), gl.float32, gl.SliceLayout(1, OUT))), sums
+        mbarrier.wait(rings.query_arrived.index(lap % 2), lap // 2 & 1)
+        q = rings.query.index(lap % 2 * shape.groups + GROUP)
+
+        whole, loaded = _blocks_seen(first, work, 0), _blocks_seen(tile + shape.groups * _ROWS - 1, work, _KEY_BLOCK - 1)
+        for block in range(whole):
+            state = _attend_block(state, q, q_scale, scales + 2 * block, None, turn + block, rings, shape, GROUP)
+        if len(work.diagonal):
+            for block in range(whole, loaded):
+                reach = first + work.diagonal[0] - block * _KEY_BLOCK
+                state = _attend_block(state, q, q_scale, scales + 2 * block, reach, turn + block, rings, shape, GROUP)
+        turn += loaded
+        mbarrier.arrive(rings.query_freed.index(lap % 2))
+        _store(state, head, first, factors, out, out_strides, work, shape)
+    if GROUP == 0:
+        take_turn(shape, GROUP)
+
+
+@gluon.jit(do_not_specialize=["all_heads", "band", "queries", "blocks", "diagonal"])
+def hopper_attention(
+    query: tma.tensor_descriptor,
+    key: tma.tensor_descriptor,
+    value: tma.tensor_descriptor,
+    bias: tma.tensor_descriptor,
+    factors: Factors,
+    out: gl.tensor,
+    out_strides: Strides,
+    heads: Heads,
+    all_heads: gl.tensor,
+    band: gl.tensor,
+    queries: gl.tensor,
+    blocks: gl.tensor,
+    diagonal: gl.tensor | None,
+    shape: _Shape,
+) -> None:
+    ones = gl.full((8, _KEY_BLOCK), 1.0, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    rings = _Rings(
+        gl.allocate_shared_memory(query.dtype, [2 * shape.groups, _ROWS, heads.width], query.layout),
+        allocate_barriers(2, 1),
+        allocate_barriers(2, shape.groups),
+        gl.allocate_shared_memory(key.dtype, [shape.stages, _KEY_BLOCK, heads.width], key.layout),
+        gl.allocate_shared_memory(value.dtype, [shape.stages * shape.pieces, shape.piece, _KEY_BLOCK], value.layout),
+        gl.allocate_shared_memory(gl.float32, [shape.stages, _KEY_BLOCK], bias.layout),
+        allocate_barriers(shape.stages, 1),
+        allocate_barriers(shape.stages, shape.groups),
+        gl.allocate_shared_memory(value.dtype, [8, _KEY_BLOCK], value.layout, ones.to(value.dtype)),
+    )
+    fence_async_shared()
+    work = _Work(heads, all_heads, band, queries, blocks, () if diagonal is None else (diagonal,))
+    if shape.groups == 2:
+        gl.warp_specialize(
+            [
+                (_compute, (factors, out, out_strides, rings, work, shape, 0)),
+                (_compute, (factors, out, out_strides, rings, work, shape, 1)),
+                (_load, (query, key, value, bias, rings, work, shape)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_compute, (factors, out, out_strides, rings, work, shape, 0)),
+                (_compute, (factors, out, out_strides, rings, work, shape, 1)),
+                (_compute, (factors, out, out_strides, rings, work, shape, 2)),
+                (_load, (query, key, value, bias, rings, work, shape)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
+
+
+def plan_attention(problem: Problem, out: torch.Tensor, gpu: Gpu) -> tuple[str, Launch]:
+    """A launch that takes the four codes, the factors, and an output like `out`."""
+    width, heads, blocks = problem.width, problem.batch * problem.heads, problem.blocks
+    all_blocks, piece = heads // problem.group * blocks, min(width, 128)
+    groups, stages = (2, 2) if width > 128 else (VARIANT["groups"], VARIANT["stages"])
+    constants = groups, stages, piece, width // piece, torch.finfo(out.dtype).max, VARIANT["turns"], VARIANT["sums"]
+    launch = Launch(
+        hopper_attention,
+        min(gpu.processors, heads * -(-problem.queries // (groups * _ROWS.value))),
+        gpu,
+        warps=4,
+        registers=168 if groups == 2 else 128,
+        views={
+            "query": TmaView(CODES, [heads * problem.queries, width], [width, 1], [_ROWS.value, width]),
+            "key": TmaView(CODES, [all_blocks * KEY_BLOCK, width], [width, 1], [KEY_BLOCK, width]),
+            "value": TmaView(CODES, [all_blocks * width, KEY_BLOCK], [KEY_BLOCK, 1], [piece, KEY_BLOCK]),
+            "bias": TmaView(torch.float32, [heads * blocks * KEY_BLOCK], [1], [KEY_BLOCK]),
+        },
+        out_strides=Strides(*out.stride()),
+        heads=Heads(problem.key_heads, problem.group, gl.constexpr(problem.head_size), gl.constexpr(width)),
+        all_heads=heads,
+        band=min(heads, max(1, _CACHED_BYTES // (2 * blocks * KEY_BLOCK * width)) * problem.group),
+        queries=problem.queries,
+        blocks=blocks,
+        diagonal=problem.diagonal,
+        shape=_Shape(*map(gl.constexpr, constants)),
+    )
+    return f"warp-specialized attention, {groups * _ROWS.value} queries a tile, float8 tensor cores", launch
