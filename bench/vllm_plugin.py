@@ -1,51 +1,74 @@
 """Times vLLM with `--quantization f8sub` beside its own float8, on one checkpoint of random weights. Prints Markdown.
 
-The two engines of a case start side by side, each with empty caches. Then each is timed alone on the card.
+The engines of two cases start side by side, each with empty caches. Then each is timed alone on the card.
 """
 
 import argparse
 import functools
+import itertools
 import os
+import sys
 import tempfile
 import time
+from collections import Counter
 from importlib.util import find_spec
 
 import torch
 from generate import measure, print_table
 from generate_jobs import FEW, PROMPT, best_ms, token_ms, vllm_timer
 
-CASES = ["8B rows", "8B blocks", "Experts rows"]
-BATCHES, CACHE_GIB = [1, 32, 128], 7
+CASES = ["8B rows", "Experts rows", "8B blocks"]
+BATCHES, CACHE_GIB = [1, 32, 128], {"8B": 7, "Experts": 2}
+METHODS = {"vLLM": None, "f8sub": "f8sub"}
 OPTIONAL_KERNELS = ["flashinfer", "deep_gemm", "vllm.third_party.deep_gemm"]
 
 
-def served(quantization, case):
+def print_kernels(title, call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        wall = call()
+    # A kernel that is launched early waits for the one before, so each is charged from that one's end.
+    kernels = sorted((e for e in profile.events() if e.device_type.name == "CUDA"), key=lambda e: e.time_range.end)
+    micros, calls = Counter(), Counter()
+    for before, kernel in itertools.pairwise(kernels):
+        idle = max(0, kernel.time_range.start - before.time_range.end)
+        micros.update({"idle": idle, kernel.name[:70]: kernel.time_range.end - before.time_range.end - idle})
+        calls[kernel.name[:70]] += 1
+    lines = (f"{time / 1e3:8.2f} ms {calls[name]:6} × {name}" for name, time in micros.most_common(18))
+    print(f"{title}: {wall * 1e3:.1f} ms", *lines, sep="\n", file=sys.stderr, flush=True)
+
+
+def served(quantization, profiles, case):
     os.environ |= {
         name: tempfile.mkdtemp() for name in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
     }
-    start = time.perf_counter()
-    seconds = vllm_timer(*case.split(), BATCHES, CACHE_GIB, quantization)
+    (model, scheme), start = case.split(), time.perf_counter()
+    seconds = vllm_timer(model, scheme, BATCHES, CACHE_GIB[model], quantization)
     seconds(1, PROMPT, FEW)
     start_up = time.perf_counter() - start
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     yield
     yield "Start-up and a first call, s", start_up
     for batch in BATCHES:
         yield f"A token at batch {batch}", token_ms(seconds, batch)
     yield "First token after 4096", best_ms(seconds, 1, 4096, 1, rounds=6)
-    yield "Peak GiB beside the cache", torch.cuda.max_memory_allocated() / 2**30 - CACHE_GIB
-
-
-CONTENDERS = {"vLLM": functools.partial(served, None), "f8sub": functools.partial(served, "f8sub")}
+    yield "Peak GiB beside the cache", torch.cuda.max_memory_allocated() / 2**30 - CACHE_GIB[model]
+    for batch, prompt, new in [(1, 16, 50), (32, 1, 20), (128, 1, 20), (1, 4096, 1)] if profiles else []:
+        title = f"{quantization or 'vLLM'}, {case}, {batch} × ({prompt} + {new}) tokens"
+        print_kernels(title, functools.partial(seconds, batch, prompt, new))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--patience", type=float, default=300, help="seconds after which an engine is given up")
+    parser.add_argument("--profile", action="store_true", help="also print the time in each kernel")
     options = parser.parse_args()
-    for case in options.cases:
-        print_table(case, measure(CONTENDERS, [(name, case) for name in CONTENDERS], options.patience)[case])
+    engines = {name: functools.partial(served, method, options.profile) for name, method in METHODS.items()}
+    for first in range(0, len(options.cases), 2):
+        jobs = [(name, case) for case in options.cases[first : first + 2] for name in engines]
+        for case, figures in measure(engines, jobs, options.patience).items():
+            print_table(case, figures)
     print("\nAbsent:", ", ".join(name for name in OPTIONAL_KERNELS if not find_spec(name)) or "nothing")
 
 

@@ -1,23 +1,16 @@
-"""Float8 attention's rounding, against dense SDPA. Run with -s to see the figures in CONTRIBUTING.md."""
+"""Float8 attention's rounding, against dense SDPA. Run with -s to see the figures in docs/reference/attention.md."""
 
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
-from models import located
-from support import linear_through_float32, mean_kl, relative_error
+from attention_cases import HARD, normal
+from support import relative_error
 
-from f8sub.cli import comparison
 from f8sub.ops.attention import prefill_reference
 
 BOUND = 0.08
-
-
-def normal(queries, keys, head_size=128, heads=1, key_heads=1, batch=1):
-    q = torch.randn(batch, heads, queries, head_size)
-    return q, *torch.randn(2, batch, key_heads, keys, head_size)
 
 
 def attention(q, k, v, kept=None, is_causal=False, scale=None):
@@ -30,63 +23,6 @@ def dense(q, k, v, kept=None, is_causal=False, scale=None):
     mask = mask.tril() if is_causal else mask
     mask = mask if kept is None else mask & kept[:, None, None]
     return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask, scale=scale, enable_gqa=True)
-
-
-def plain(q, k, v):
-    pass
-
-
-def keys_with_a_common_offset(q, k, v):
-    k += 20 * torch.randn(k.shape[-1])
-
-
-def channels_with_an_offset_in_both(q, k, v):
-    q[..., :4] += 30
-    k[..., :4] += 30
-
-
-def outlier_channels_in_keys(q, k, v):
-    k[..., :4] *= 10
-
-
-def outlier_channels_in_both(q, k, v):
-    q[..., :2] *= 3
-    k[..., :2] *= 3
-
-
-def channels_large_in_keys_and_small_in_queries(q, k, v):
-    q[..., :4] /= 30
-    k[..., :4] *= 30
-
-
-def outlier_channels_in_values(q, k, v):
-    v[..., :4] *= 1000
-
-
-def a_sink_token(q, k, v):
-    """Its score is about 18 above the others, and its value is near zero, as in trained models."""
-    toward = F.normalize(torch.randn(q.shape[-1]), dim=0)
-    q += 8 * toward
-    k[..., 0, :] = toward * 18 / 8 * q.shape[-1] ** 0.5
-    v += 1
-    v[..., 0, :] *= 0.01
-
-
-def values_of_one_sign(q, k, v):
-    v.abs_()
-
-
-HARD = [
-    plain,
-    keys_with_a_common_offset,
-    channels_with_an_offset_in_both,
-    outlier_channels_in_keys,
-    outlier_channels_in_both,
-    channels_large_in_keys_and_small_in_queries,
-    outlier_channels_in_values,
-    a_sink_token,
-    values_of_one_sign,
-]
 
 
 @pytest.mark.mostly_slow(quick=4)
@@ -159,21 +95,3 @@ def test_the_largest_values_stay_finite():
     q, k, v = (tensor.half() for tensor in normal(64, 64, 64))
     v.fill_(torch.finfo(v.dtype).max)
     assert relative_error(attention(q, k, v), v.float()) <= 0.01
-
-
-@pytest.mark.slow
-@pytest.mark.hub
-@pytest.mark.once
-def test_smollm2_with_every_layer_in_float8(monkeypatch, without_gradients):
-    def in_float8(q, k, v, attn_mask, is_causal, scale, **_):
-        assert attn_mask is None
-        return attention(q, k, v, is_causal=is_causal, scale=scale)
-
-    monkeypatch.setattr(torch.nn.Linear, "forward", linear_through_float32)
-    name = located("HuggingFaceTB/SmolLM2-135M-Instruct")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, attn_implementation="sdpa")
-    ids = transformers.AutoTokenizer.from_pretrained(name)(comparison.evaluation_text(), return_tensors="pt").input_ids
-    expected = model(ids).logits
-    monkeypatch.setattr(F, "scaled_dot_product_attention", in_float8)
-    print(f"\nSmolLM2 with attention alone, KL: {(kl := mean_kl(model(ids).logits, expected)):.4f}")
-    assert 0 < kl <= 0.01

@@ -15,7 +15,7 @@ No exponential is taken of a score. Read as an integer, an e4m3 code is nearly t
 that is rounded to whole steps *is* its probability's code. The denominator sums those same rounded probabilities.
 
 The errors of many keys average out, but that of a sink token, which takes most of a row, does not. So each head's
-*sink*, the key with the highest bias, stays in float32.
+*sink*, the key with the highest bias, stays out of float8.
 """
 
 import math
@@ -113,13 +113,14 @@ def _prepared(problem: Problem, query: Tensor, key: Tensor, value: Tensor, mask:
     sink = bias.nan_to_num(-math.inf, math.inf, -math.inf).argmax(-1, keepdim=True)
     gain = (_relative(key_power) / _relative(query_power.sum(2, keepdim=True))).sqrt().sqrt()
     gain = torch.where(gain > 0, gain, 1)  # A lone query or key has no power left.
+    q, k = (q * gain).bfloat16().float(), (k * (1 / gain)).bfloat16().float()
     return _Prepared(
-        _rounded(_rotated(q * gain), 1) * (to_steps / problem.width),
-        _rounded(_rotated(k * (1 / gain)), KEY_BLOCK),
+        _rounded(_rotated(q), 1) * (to_steps / problem.width),
+        _rounded(_rotated(k), KEY_BLOCK),
         _rounded(v, KEY_BLOCK, ScaleRule(rounds_up=True)),
         bias.scatter(-1, sink, -math.inf),
         sink,
-        (q + query_mean) @ k.take_along_dim(sink, -2).mT * to_steps + mask.take_along_dim(sink, -1),
+        q @ k.take_along_dim(sink, -2).mT * to_steps + bias.take_along_dim(sink, -1),
         v.take_along_dim(sink, -2),
     )
 
@@ -146,11 +147,11 @@ def _relative(power: Tensor) -> Tensor:
 
 
 def _rotated(tokens: Tensor) -> Tensor:
-    """Hadamard's rotation without its factor, as a bfloat16 tensor core computes it."""
+    """Hadamard's rotation without its factor, so that bfloat16 holds it exactly."""
     signs = tokens.new_ones(1, 1)
     while len(signs) < tokens.shape[-1]:
         signs = torch.kron(tokens.new_tensor([[1, 1], [1, -1]]), signs)
-    return tokens.bfloat16().float() @ signs
+    return tokens @ signs
 
 
 def _rounded(values: Tensor, tokens: int, rule: ScaleRule = numerics.PLAIN_RULE) -> Tensor:

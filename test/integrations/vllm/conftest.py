@@ -13,6 +13,7 @@ from fresh_python import ROOT, python_path
 
 ENGINE = Path(__file__).with_name("engine")
 PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+ON_A_GPU = {"NCCL_SOCKET_IFNAME": "lo", "VLLM_USE_FLASHINFER_SAMPLER": "0"}
 ON_A_CPU = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TRITON_INTERPRET": "1",
@@ -25,7 +26,9 @@ class Vllm:
         self.environment = os.environ | PRIVATE | {"PYTHONPATH": python_path(ENGINE, home, ROOT)}
         self.environment |= {"VLLM_CACHE_ROOT": str(home / "cache"), "VLLM_CONFIG_ROOT": str(home / "config")}
         self.environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
-        if not torch.cuda.is_available():
+        if torch.cuda.is_available():
+            self.environment |= ON_A_GPU
+        else:
             self._use_our_platform()
 
     def _use_our_platform(self):
@@ -43,16 +46,22 @@ class Vllm:
         assert result.returncode == 0, result.stderr[-3000:]
         return result.stdout
 
-    def _attempt(self, folder, prompts, adapter, reloads, options):
+    def _run_in_fork(self, place):
         if self.process is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             self.process = subprocess.Popen([self.python, ENGINE / "jobs.py"], env=self.environment, **pipes)
+        print(place, file=self.process.stdin, flush=True)
+        assert any(line.startswith("done ") for line in self.process.stdout), "vLLM could not be imported"
+
+    def _attempt(self, folder, prompts, adapter, reloads, options):
         self.jobs += 1
         (place := self.home / f"job{self.jobs}").mkdir()
         job = {"folder": str(folder), "prompts": prompts, "adapter": adapter and str(adapter), "options": options}
         (place / "job").write_bytes(pickle.dumps(job | {"reloads": list(map(str, reloads))}))
-        print(place, file=self.process.stdin, flush=True)
-        assert any(line.startswith("done ") for line in self.process.stdout), "vLLM could not be imported"
+        if torch.cuda.is_available():  # CUDA does not survive a fork.
+            subprocess.run([self.python, ENGINE / "jobs.py", place], env=self.environment)
+        else:
+            self._run_in_fork(place)
         self.log = (place / "log").read_text(errors="replace")
         return pickle.loads((place / "answers").read_bytes()) if (place / "answers").exists() else None
 

@@ -41,7 +41,9 @@ def test_under_cuda_graphs(vllm, scheme, tmp_path):
     assert_same_weights(answer, model)
     assert "Graph capturing finished" in vllm.log
     # bfloat16's roundings move activations to other codes, so the two differ by about what float8 itself costs.
-    assert errors(answer, model).mean() < 1.5 * errors(answer, dense).mean() < 0.1
+    from_ours, from_dense = errors(answer, model).mean(), errors(answer, dense).mean()
+    print(f"\n{scheme}: log-probabilities are {from_ours:.4f} from f8sub's own, and {from_dense:.4f} from bf16's")
+    assert from_ours < 1.5 * from_dense < 0.1
 
 
 @pytest.mark.parametrize("scheme", ["static", "blocks"])

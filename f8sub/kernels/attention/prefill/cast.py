@@ -1,6 +1,6 @@
-"""Casting dense q, k and v for an attention kernel. Each is read once, after a sample of q and k.
+"""Casting dense q, k and v for an attention kernel. Each is read once, in a launch of its own.
 
-The keys and values come first, since the queries need to know the sink.
+The values come first, and hide the time of sampling q and k. The queries come last, since they need to know the sink.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from ...._torch import allocator
 from ....core.hardware import Gpu
 from ....core.specs import ScaleRule
 from ...launch import Launch, await_inputs
-from ...scaling import Rule, in_code_units, kernel_rule, magnitude_bits, scale_for
+from ...scaling import Rule, kernel_rule, magnitude_bits, scale_for
 from . import operands
 from .operands import CODES, Codes, Factors, Problem
 from .sample import (
@@ -24,18 +24,18 @@ from .sample import (
     Heads,
     Moments,
     Strides,
+    channels_of,
     head_start,
-    load_gain,
     load_mask,
-    load_mean,
     load_tokens,
-    sample_heads,
+    sample_head,
+    store_rotation,
 )
 
 _KEY_BLOCK = tl.constexpr(operands.KEY_BLOCK)
-_QUERY_BLOCK = tl.constexpr(64)
 _STEPS_PER_DOUBLING = tl.constexpr(operands.STEPS_PER_DOUBLING)
 _BLOCKS_AT_ONCE = tl.constexpr(512)
+VARIANT = {"v": (8, 128), "k": (8, 0, 2, 128), "q": (64, 4, 0, 2, 168)}
 
 
 class _Leaders(NamedTuple):
@@ -52,9 +52,17 @@ def _row_for(index: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _rotated(tokens: tl.tensor, moments: Moments) -> tl.tensor:
-    channel = tl.arange(0, tokens.shape[1])
-    return tl.dot(tokens.to(tl.bfloat16), tl.load(moments.rotation + channel[:, None] * tokens.shape[1] + channel))
+def _load_rotation(moments: Moments, heads: Heads) -> tl.tensor:
+    channel = tl.arange(0, heads.width)
+    return tl.load(moments.rotation + channel[:, None] * heads.width + channel)
+
+
+@triton.jit
+def _own_tiles(tiles: tl.tensor, per_program: tl.tensor) -> tl.tuple:
+    """This program's head, and the range of its tiles."""
+    programs = tl.cdiv(tiles, per_program)
+    first = tl.program_id(0) % programs * per_program
+    return tl.program_id(0) // programs, first, tl.minimum(first + per_program, tiles)
 
 
 @triton.jit
@@ -64,78 +72,13 @@ def _leader(bias: tl.tensor, key: tl.tensor) -> tl.tuple:
     return highest, tl.min(tl.where(bias == highest, key, 1 << 30))
 
 
-@triton.jit(do_not_specialize=["keys"])
-def cast_keys_and_values(
-    key: tl.tensor,
-    value: tl.tensor,
-    mask: tl.tensor | None,
-    moments: Moments,
-    leaders: _Leaders,
-    codes: Codes,
-    factors: Factors,
-    key_strides: Strides,
-    value_strides: Strides,
-    mask_strides: Strides,
-    heads: Heads,
-    keys: tl.tensor,
-    to_steps: tl.tensor,
-    rule: Rule,
-    value_rule: Rule,
-    IN_THREAD_ORDER: tl.constexpr,
-    DEPENDENT_LAUNCH: tl.constexpr,
-) -> None:
-    """A block has one program for its keys, and one for its values."""
-    await_inputs(DEPENDENT_LAUNCH)
-    blocks, index = tl.cdiv(keys, _KEY_BLOCK), (tl.program_id(0) // 2).to(tl.int64)
-    key_head, block = tl.program_id(0) // 2 // blocks, tl.program_id(0) // 2 % blocks
-    place, channel = tl.arange(0, _KEY_BLOCK), tl.arange(0, heads.width)
-    token, first_code = block * _KEY_BLOCK + place, index * (_KEY_BLOCK * heads.width)
-    steps = load_mask(mask, mask_strides, key_head, token, keys, heads)
-    if tl.program_id(0) % 2 == 0:
-        is_used = ~(steps <= ABSORBING)
-        k = load_tokens(head_start(key, key_strides, key_head, heads.per_sequence), key_strides, token, is_used, heads)
-        k = tl.where(is_used[:, None], k - load_mean(moments.key, key_head, heads)[None, :], 0.0)
-        for head in range(key_head * heads.group, (key_head + 1) * heads.group):
-            bias = tl.sum(k * load_mean(moments.query, head, heads)[None, :], 1) * to_steps + steps
-            entry = head * blocks + block
-            tl.store(codes.bias + entry * _KEY_BLOCK + place, bias)
-            highest, leader = _leader(bias, token)
-            tl.store(leaders.bias + entry, highest)
-            tl.store(leaders.key + entry, leader)
-        k = _rotated(k * (1.0 / load_gain(moments, key_head, heads))[None, :], moments)
-        scale = scale_for(tl.max(magnitude_bits(k)), rule)
-        key_row = _row_for(place, 4) if IN_THREAD_ORDER else place
-        tl.store(codes.key + first_code + key_row[:, None] * heads.width + channel, in_code_units(k, scale, rule, False))
-        tl.store(factors.blocks + 2 * index, scale)
-    else:
-        start = head_start(value, value_strides, key_head, heads.per_sequence)
-        v = load_tokens(start, value_strides, token, steps != HIDDEN, heads)
-        scale = scale_for(tl.max(magnitude_bits(v)), value_rule)
-        v = tl.where(scale > 0, v * tl.div_rn(1.0, scale), float("nan"))
-        row = _row_for(channel, 8) if IN_THREAD_ORDER else channel
-        tl.store(codes.value + first_code + row[None, :] * _KEY_BLOCK + place[:, None], v)
-        doublings = (scale.to(tl.int32, bitcast=True) >> 23 & 255) - 127
-        tl.store(factors.blocks + 2 * index + 1, (doublings * _STEPS_PER_DOUBLING).to(tl.float32))
-
-
-@triton.jit
-def _find_sink(leaders: _Leaders, head: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    highest, sink = HIDDEN, 0
-    for first in range(0, blocks, _BLOCKS_AT_ONCE):
-        entry = head * blocks + tl.minimum(first + tl.arange(0, _BLOCKS_AT_ONCE), blocks - 1)
-        bias, leader = _leader(tl.load(leaders.bias + entry), tl.load(leaders.key + entry))
-        highest, sink = tl.maximum(highest, bias), tl.where(bias > highest, leader, sink)
-    return sink
-
-
-@triton.jit(do_not_specialize=["queries", "keys", "diagonal"])
-def cast_queries(
+@triton.jit(do_not_specialize=["key_heads", "queries", "keys", "diagonal"])
+def cast_values(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
     mask: tl.tensor | None,
     moments: Moments,
-    leaders: _Leaders,
     codes: Codes,
     factors: Factors,
     query_strides: Strides,
@@ -143,40 +86,141 @@ def cast_queries(
     value_strides: Strides,
     mask_strides: Strides,
     heads: Heads,
+    key_heads: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     diagonal: tl.tensor,
+    value_rule: Rule,
+    IN_THREAD_ORDER: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    """The first programs sample a head each. Each of the others casts a block."""
+    await_inputs(DEPENDENT_LAUNCH)
+    store_rotation(moments.rotation, heads.width)
+    index, blocks = tl.program_id(0) - key_heads, tl.cdiv(keys, _KEY_BLOCK)
+    if index < 0:
+        sample_head(tl.program_id(0), query, key, mask, moments, factors.first_seeing, query_strides, key_strides, mask_strides, heads, queries, keys, diagonal)
+    else:
+        place, channel = tl.arange(0, _KEY_BLOCK), tl.arange(0, heads.width)
+        key_head, token = index // blocks, index % blocks * _KEY_BLOCK + place
+        is_kept = load_mask(mask, mask_strides, key_head, token, keys, heads) != HIDDEN
+        start = head_start(value, value_strides, key_head, heads.per_sequence)
+        v = load_tokens(start, value_strides, token, is_kept, heads)
+        scale = scale_for(tl.max(magnitude_bits(v)), value_rule)
+        row = _row_for(channel, 8) if IN_THREAD_ORDER else channel
+        places = codes.value + index.to(tl.int64) * (_KEY_BLOCK * heads.width) + row * _KEY_BLOCK + place[:, None]
+        tl.store(places, v * tl.div_rn(1.0, scale))
+        doublings = (scale.to(tl.int32, bitcast=True) >> 23 & 255) - 127
+        tl.store(factors.blocks + 2 * index + 1, (doublings * _STEPS_PER_DOUBLING).to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["keys", "per_program"])
+def cast_keys(
+    key: tl.tensor,
+    mask: tl.tensor | None,
+    moments: Moments,
+    leaders: _Leaders,
+    codes: Codes,
+    factors: Factors,
+    key_strides: Strides,
+    mask_strides: Strides,
+    heads: Heads,
+    keys: tl.tensor,
+    per_program: tl.tensor,
     to_steps: tl.tensor,
     rule: Rule,
+    IN_THREAD_ORDER: tl.constexpr,
+    STAGES: tl.constexpr,
+    DEPENDENT_LAUNCH: tl.constexpr,
+) -> None:
+    await_inputs(DEPENDENT_LAUNCH)
+    blocks, place, channel = tl.cdiv(keys, _KEY_BLOCK), tl.arange(0, _KEY_BLOCK), tl.arange(0, heads.width)
+    key_head, first, end = _own_tiles(blocks, per_program)
+    start, rotation = head_start(key, key_strides, key_head, heads.per_sequence), _load_rotation(moments, heads)
+    mean = tl.load(channels_of(moments.key_mean, key_head, heads))
+    gain = 1.0 / tl.load(channels_of(moments.gain, key_head, heads))
+    for nth in tl.range(end - first if STAGES else 1, num_stages=STAGES or 1):
+        block = first + nth
+        token, index = block * _KEY_BLOCK + place, key_head * blocks + block
+        k = load_tokens(start, key_strides, token, token < keys, heads)
+        steps = load_mask(mask, mask_strides, key_head, token, keys, heads)
+        k = tl.where(steps[:, None] <= ABSORBING, 0.0, k - mean)
+        for member in range(heads.group):
+            head = key_head * heads.group + member
+            bias = tl.sum(k * tl.load(channels_of(moments.query_mean, head, heads)), 1) * to_steps + steps
+            entry = head * blocks + block
+            tl.store(codes.bias + entry * _KEY_BLOCK + place, bias)
+            highest, leader = _leader(bias, token)
+            tl.store(leaders.bias + entry, highest)
+            tl.store(leaders.key + entry, leader)
+        k = tl.dot((k * gain).to(tl.bfloat16), rotation)
+        scale = scale_for(tl.max(magnitude_bits(k)), rule)
+        row = index.to(tl.int64) * _KEY_BLOCK + (_row_for(place, 4) if IN_THREAD_ORDER else place)
+        tl.store(codes.key + row[:, None] * heads.width + channel, k * tl.div_rn(1.0, scale))
+        tl.store(factors.blocks + 2 * index, scale)
+
+
+@triton.jit
+def _find_sink(leaders: _Leaders, head: tl.tensor, blocks: tl.tensor) -> tl.tuple:
+    highest, sink = HIDDEN, 0
+    for first in range(0, blocks, _BLOCKS_AT_ONCE):
+        entry = head * blocks + tl.minimum(first + tl.arange(0, _BLOCKS_AT_ONCE), blocks - 1)
+        bias, leader = _leader(tl.load(leaders.bias + entry), tl.load(leaders.key + entry))
+        highest, sink = tl.maximum(highest, bias), tl.where(bias > highest, leader, sink)
+    return highest, sink + tl.arange(0, 1)
+
+
+@triton.jit(do_not_specialize=["queries", "keys", "diagonal", "per_program"])
+def cast_queries(
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    moments: Moments,
+    leaders: _Leaders,
+    codes: Codes,
+    factors: Factors,
+    query_strides: Strides,
+    key_strides: Strides,
+    value_strides: Strides,
+    heads: Heads,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    diagonal: tl.tensor,
+    per_program: tl.tensor,
+    to_steps: tl.tensor,
+    rule: Rule,
+    TILE: tl.constexpr,
+    STAGES: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
     """It also scores each query against the sink, which a head's first program takes out of the other keys."""
     await_inputs(DEPENDENT_LAUNCH)
-    tiles, blocks = tl.cdiv(queries, _QUERY_BLOCK), tl.cdiv(keys, _KEY_BLOCK)
-    head, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    key_head, channel = head // heads.group, tl.arange(0, heads.width)
-    token = tile * _QUERY_BLOCK + tl.arange(0, _QUERY_BLOCK)
-    start, is_inside = head_start(query, query_strides, head, heads.per_sequence * heads.group), token < queries
-    q = load_tokens(start, query_strides, token, is_inside, heads)
-
-    sink = _find_sink(leaders, head, blocks) + tl.arange(0, 1)
-    steps = load_mask(mask, mask_strides, key_head, sink, keys, heads)
+    head, first, end = _own_tiles(tl.cdiv(queries, TILE), per_program)
+    key_head, blocks, channel = head // heads.group, tl.cdiv(keys, _KEY_BLOCK), tl.arange(0, heads.width)
+    rotation, mean = _load_rotation(moments, heads), tl.load(channels_of(moments.query_mean, head, heads))
+    gain, key_mean = tl.load(channels_of(moments.gain, key_head, heads)), tl.load(channels_of(moments.key_mean, key_head, heads))
+    sink_bias, sink = _find_sink(leaders, head, blocks)
     k = load_tokens(head_start(key, key_strides, key_head, heads.per_sequence), key_strides, sink, sink >= 0, heads)
-    k = tl.where(steps[:, None] <= ABSORBING, 0.0, k - load_mean(moments.key, key_head, heads)[None, :])
-    row = head * queries + token
-    sink_score = tl.where(sink - diagonal <= token, tl.sum(q * k, 1) * to_steps + steps, HIDDEN)
-    tl.store(factors.rows + 2 * row + 1, sink_score, is_inside)
-
-    q = _rotated((q - load_mean(moments.query, head, heads)[None, :]) * load_gain(moments, key_head, heads), moments)
-    scale = scale_for(tl.max(magnitude_bits(q), 1), rule)
-    places = codes.query + row.to(tl.int64)[:, None] * heads.width + channel
-    tl.store(places, in_code_units(q, scale[:, None], rule, False), is_inside[:, None])
-    tl.store(factors.rows + 2 * row, scale * (to_steps / heads.width), is_inside)
-    if tile == 0:
+    k = tl.where(sink_bias <= ABSORBING, 0.0, (k - key_mean) * (1.0 / gain)).reshape(heads.width)
+    sink_key = tl.where(tl.arange(0, 16) == 0, k[:, None], 0.0).to(tl.bfloat16)  # A product has at least 16 columns.
+    if first == 0:
         tl.store(codes.bias + head * blocks * _KEY_BLOCK + sink, HIDDEN)
-        start = head_start(value, value_strides, key_head, heads.per_sequence)
-        v = load_tokens(start, value_strides, sink, sink >= 0, heads)
-        tl.store(factors.sink_value + head.to(tl.int64) * heads.width + channel[None, :], v)
+        v = load_tokens(head_start(value, value_strides, key_head, heads.per_sequence), value_strides, sink, sink >= 0, heads)
+        tl.store(channels_of(factors.sink_value, head, heads)[None, :], v)
+
+    start = head_start(query, query_strides, head, heads.per_sequence * heads.group)
+    for nth in tl.range(end - first if STAGES else 1, num_stages=STAGES or 1):
+        tile = first + nth
+        token = tile * TILE + tl.arange(0, TILE)
+        row, is_inside = head * queries + token, token < queries
+        q = ((load_tokens(start, query_strides, token, is_inside, heads) - mean) * gain).to(tl.bfloat16)
+        sink_score = tl.sum(tl.dot(q, sink_key), 1) * to_steps + sink_bias
+        tl.store(factors.rows + 2 * row + 1, tl.where(sink - diagonal <= token, sink_score, HIDDEN), is_inside)
+        q = tl.dot(q, rotation)
+        scale = scale_for(tl.max(magnitude_bits(q), 1), rule)
+        places = codes.query + row.to(tl.int64)[:, None] * heads.width + channel
+        tl.store(places, q * tl.div_rn(1.0, scale)[:, None], is_inside[:, None])
+        tl.store(factors.rows + 2 * row, scale * (to_steps / heads.width), is_inside)
 
 
 def _strides(tensor: Tensor | None) -> Strides:
@@ -212,16 +256,22 @@ def plan_casts(
         "value_rule": kernel_rule(ScaleRule(rounds_up=True), CODES),
         "IN_THREAD_ORDER": in_thread_order,
     }
-    warps = width // 16
-    sample = Launch(sample_heads, heads + key_heads, gpu, warps=warps, **shared)
-    keys_and_values = Launch(cast_keys_and_values, 2 * key_heads * blocks, gpu, warps=warps, **shared)
-    of_queries = Launch(cast_queries, heads * triton.cdiv(queries, _QUERY_BLOCK.value), gpu, warps=max(4, warps // 2), **shared)
+    def looping(kernel: triton.JITFunction, heads: int, tiles: int, warps: int, stages: int, per_sm: int, registers: int | None, **more: int) -> Launch:
+        per_program = triton.cdiv(tiles, max(1, per_sm * (gpu.processors if gpu else 1) // heads)) if stages else 1
+        programs = heads * triton.cdiv(tiles, per_program)
+        return Launch(kernel, programs, gpu, warps=warps, registers=registers, per_program=per_program, STAGES=stages, **shared, **more)
+
+    warps, registers = VARIANT["v"]
+    of_values = Launch(cast_values, key_heads * (blocks + 1), gpu, warps=warps, registers=registers, key_heads=key_heads, **shared)
+    of_keys = looping(cast_keys, key_heads, blocks, *VARIANT["k"])
+    tile, *rest = VARIANT["q"]
+    of_queries = looping(cast_queries, heads, triton.cdiv(queries, tile), *rest, TILE=tile)
 
     def allocators(*parts: tuple[int, torch.dtype]) -> list[Callable[[], Tensor]]:
         return [allocator([size], dtype, device) for size, dtype in parts]
 
     real, whole, padded = torch.float32, torch.int32, blocks * operands.KEY_BLOCK
-    new_moments = allocators((heads * 2 * width, real), (key_heads * 2 * width, real), (width * width, torch.bfloat16))
+    new_moments = allocators((heads * width, real), *[(key_heads * width, real)] * 2, (width * width, torch.bfloat16))
     new_leaders = allocators((heads * blocks, real), (heads * blocks, whole))
     new_codes = allocators(
         (heads * queries * width, CODES), *[(key_heads * padded * width, CODES)] * 2, (heads * padded, real)
@@ -233,9 +283,9 @@ def plan_casts(
     def cast(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Codes, Factors]:
         moments, leaders = Moments(*[new() for new in new_moments]), _Leaders(*[new() for new in new_leaders])
         codes, factors = Codes(*[new() for new in new_codes]), Factors(*[new() for new in new_factors])
-        sample.run(query, key, mask, moments, factors.first_seeing)
-        keys_and_values.run(key, value, mask, moments, leaders, codes, factors)
-        of_queries.run(query, key, value, mask, moments, leaders, codes, factors)
+        of_values.run(query, key, value, mask, moments, codes, factors)
+        of_keys.run(key, mask, moments, leaders, codes, factors)
+        of_queries.run(query, key, value, moments, leaders, codes, factors)
         return codes, factors
 
     return cast

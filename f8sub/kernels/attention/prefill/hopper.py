@@ -33,7 +33,9 @@ _ROWS = gl.constexpr(64)
 _KEY_BLOCK = gl.constexpr(KEY_BLOCK)
 _PEAK_CODE = gl.constexpr(operands.PEAK_CODE)
 _CACHED_BYTES = 16 << 20  # Of keys and values that the running tiles may read, so that L2 keeps them.
-VARIANT = {"groups": 3, "turns": True, "sums": True, "stages": 4}
+# Four threads share two rows of an accumulator. Each keeps the running softmax of only one, which saves registers.
+_ONE_ROW_EACH = gl.constexpr(gl.DistributedLinearLayout([], [[8], [0], [1], [2], [4]], [[16], [32]], [], [64]))
+VARIANT = {"groups": 3, "turns": True, "sums": True, "stages": 4, "early": 0}
 
 
 class _Work(NamedTuple):
@@ -53,6 +55,7 @@ class _Shape(NamedTuple):
     largest: gl.constexpr  # Of the output's dtype.
     turns: gl.constexpr
     sums: gl.constexpr
+    early: gl.constexpr
 
 
 class _Rings(NamedTuple):
@@ -62,6 +65,7 @@ class _Rings(NamedTuple):
     key: gl.shared_memory_descriptor  # [stage]
     value: gl.shared_memory_descriptor  # [stage × piece]
     bias: gl.shared_memory_descriptor
+    scales: gl.shared_memory_descriptor  # [stage × 2, 1]
     arrived: gl.shared_memory_descriptor
     freed: gl.shared_memory_descriptor
     ones: gl.shared_memory_descriptor
@@ -105,12 +109,13 @@ def _load(
     key: tma.tensor_descriptor,
     value: tma.tensor_descriptor,
     bias: tma.tensor_descriptor,
+    block_scales: gl.tensor,
     rings: _Rings,
     work: _Work,
     shape: _Shape,
 ) -> None:
     await_previous_kernel()
-    turn = 0
+    turn = gl.to_tensor(0).to(gl.uint32)
     for lap in range(_laps(work, shape)):
         head, first = _locate(lap, work, shape)
         arrived = rings.query_arrived.index(lap % 2)
@@ -121,15 +126,20 @@ def _load(
             tma_load(query, corner, arrived, rings.query.index(lap % 2 * shape.groups + group))
         first_block, first_bias = head // work.heads.group * work.blocks, head * work.blocks
         for block in range(_blocks_seen(first + shape.groups * _ROWS - 1, work, _KEY_BLOCK - 1)):
-            stage = turn % shape.stages
+            stage = (turn % shape.stages).to(gl.int32)
             arrived = rings.arrived.index(stage)
-            mbarrier.wait(rings.freed.index(stage), (turn // shape.stages & 1) ^ 1)
-            mbarrier.expect(arrived, 2 * key.block_type.nbytes + bias.block_type.nbytes)
+            scales = block_scales + 2 * (first_block + block) + gl.arange(0, 1, gl.BlockedLayout([1], [32], [1], [0]))
+            key_scale, value_scale = gl.load(scales), gl.load(scales + 1)
+            mbarrier.wait(rings.freed.index(stage), ((turn // shape.stages & 1).to(gl.int32)) ^ 1)
             tma_load(key, [(first_block + block) * _KEY_BLOCK, 0], arrived, rings.key.index(stage))
             tma_load(bias, [(first_bias + block) * _KEY_BLOCK], arrived, rings.bias.index(stage))
             for piece in gl.static_range(shape.pieces):
                 corner = [((first_block + block) * shape.pieces + piece) * shape.piece, 0]
                 tma_load(value, corner, arrived, rings.value.index(stage * shape.pieces + piece))
+            rings.scales.index(2 * stage).store(key_scale)
+            rings.scales.index(2 * stage + 1).store(value_scale)
+            # This comes last, since it is also the arrival that publishes those stores.
+            mbarrier.expect(arrived, 2 * key.block_type.nbytes + bias.block_type.nbytes)
             turn += 1
 
 
@@ -152,10 +162,11 @@ def pass_turn(shape: _Shape, GROUP: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _in_thread_order(result: gl.tensor, RUN: gl.constexpr) -> gl.tensor:
+def _in_thread_order(result: gl.tensor, OUT: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
     """Undo the casts' order of rows, by renaming registers."""
     WIDTH: gl.constexpr = result.shape[1]
-    return result.reshape(_ROWS, WIDTH // (4 * RUN), RUN // 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(_ROWS, WIDTH)
+    result = result.reshape(_ROWS, WIDTH // (4 * RUN), RUN // 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(_ROWS, WIDTH)
+    return gl.convert_layout(result, gl.DotOperandLayout(0, OUT, RUN), assert_trivial=True)
 
 
 @gluon.jit
@@ -181,11 +192,20 @@ def _add_now(sums: gl.tensor, factor: gl.tensor, part: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _own_row(rows: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(rows, _ONE_ROW_EACH)
+
+
+@gluon.jit
+def _both_rows(rows: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(rows, LAYOUT)
+
+
+@gluon.jit
 def _attend_block(
     state: gl.tuple,
     q: gl.shared_memory_descriptor,
     q_scale: gl.tensor,
-    scales: gl.tensor,
     reach: gl.tensor | None,
     turn: gl.tensor,
     rings: _Rings,
@@ -198,21 +218,26 @@ def _attend_block(
     TOTAL: gl.constexpr = mma_layout(8, gl.float8e4nv)
     P: gl.constexpr = gl.DotOperandLayout(0, OUT, 4)
     rows, sums = state
-    key_scale, value_scale, stage = gl.load(scales), gl.load(scales + 1), turn % shape.stages
-    mbarrier.wait(rings.arrived.index(stage), turn // shape.stages & 1)
+    stage = (turn % shape.stages).to(gl.int32)
+    mbarrier.wait(rings.arrived.index(stage), (turn // shape.stages & 1).to(gl.int32))
     take_turn(shape, GROUP)
     keys = rings.key.index(stage).permute((1, 0))
     scores = warpgroup_mma(q, keys, gl.zeros((_ROWS, _KEY_BLOCK), gl.float32, SCORES), use_acc=False, is_async=True)
     pass_turn(shape, GROUP)
 
-    scores = gl.convert_layout(_in_thread_order(warpgroup_mma_wait(0, (scores,)), 4), P, assert_trivial=True)
-    scores = scores * (q_scale * key_scale)[:, None] + rings.bias.index(stage).load(gl.SliceLayout(0, P))[None, :]
+    scale = q_scale * rings.scales.index(2 * stage).load(q_scale.type.layout)
+    if shape.early:
+        bias = rings.bias.index(stage).load(gl.SliceLayout(0, P))
+    scores = _in_thread_order(warpgroup_mma_wait(0, (scores,)), OUT, 4)
+    if not shape.early:
+        bias = rings.bias.index(stage).load(gl.SliceLayout(0, P))
+    scores = scores * scale[:, None] + bias[None, :]
     if reach is not None:
         last_seen = reach + gl.arange(0, _ROWS, gl.SliceLayout(1, P))
         scores = gl.where(gl.arange(0, _KEY_BLOCK, gl.SliceLayout(0, P))[None, :] <= last_seen[:, None], scores, HIDDEN)
     peak = softmax.peak_of(scores)
     p = _probabilities(scores, peak)
-    peak = gl.convert_layout(peak, gl.SliceLayout(1, OUT), assert_trivial=True)
+    peak = _own_row(peak)
 
     new_sums = ()
     for piece in gl.static_range(shape.pieces):
@@ -225,7 +250,7 @@ def _attend_block(
             total = warpgroup_mma(same, rings.ones.permute((1, 0)), total, use_acc=False, is_async=True)
         pass_turn(shape, GROUP)
         if piece == 0:
-            rows, factor = softmax.with_unit(rows, peak, value_scale)
+            rows, factor = softmax.with_unit(rows, peak, rings.scales.index(2 * stage + 1).load(_ONE_ROW_EACH))
             if shape.sums:
                 part, total = warpgroup_mma_wait(0, (part, total))
                 total = gl.split(total.reshape(_ROWS, 4, 2))[0]
@@ -233,7 +258,8 @@ def _attend_block(
             else:
                 total = gl.sum(gl.sum(p.to(gl.float16).reshape(_ROWS, 64, 2), 1).to(gl.float32), 1)
                 part = warpgroup_mma_wait(0, (part,))
-            rows = softmax.with_total(rows, peak, gl.convert_layout(total, peak.type.layout, assert_trivial=True))
+            rows = softmax.with_total(rows, peak, _own_row(total))
+            factor = _both_rows(factor, gl.SliceLayout(1, OUT))
         else:
             part = warpgroup_mma_wait(0, (part,))
         if piece == shape.pieces - 1:
@@ -249,7 +275,8 @@ def _first(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _store(
-    state: gl.tuple,
+    sums: gl.tensor,
+    rows: softmax.Rows,
     head: gl.tensor,
     first: gl.tensor,
     factors: Factors,
@@ -257,22 +284,20 @@ def _store(
     out_strides: Strides,
     work: _Work,
     shape: _Shape,
+    PIECE: gl.constexpr,
 ) -> None:
-    rows, sums = state
-    heads = work.heads
-    for piece in gl.static_range(shape.pieces):
-        ordered = _in_thread_order(sums[piece], 8)
-        BY_ROW: gl.constexpr = gl.SliceLayout(1, ordered.type.layout)
-        token = first + gl.arange(0, _ROWS, BY_ROW)
-        channel = piece * shape.piece + gl.arange(0, shape.piece, gl.SliceLayout(0, ordered.type.layout))
-        sink_score = gl.load(factors.rows + 2 * (head * work.queries + gl.minimum(token, work.queries - 1)) + 1)
-        sink_value = gl.load(factors.sink_value + head.to(gl.int64) * heads.width + channel)
-        sees = token >= gl.load(factors.first_seeing + head // heads.group)
-        same = softmax.Rows(*[gl.convert_layout(part, BY_ROW, assert_trivial=True) for part in rows])
-        result = softmax.finished(ordered, same, sink_score, sink_value, sees, shape.largest)
-        start = head_start(out, out_strides, head, heads.per_sequence * heads.group)
-        is_inside = (token < work.queries)[:, None] & (channel < heads.size)[None, :]
-        gl.store(start + token.to(gl.int64)[:, None] * out_strides.token + channel[None, :], result, is_inside)
+    sums, heads = _in_thread_order(sums, sums.type.layout, 8), work.heads
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
+    token = first + gl.arange(0, _ROWS, BY_ROW)
+    channel = PIECE * shape.piece + gl.arange(0, shape.piece, gl.SliceLayout(0, sums.type.layout))
+    sink_score = gl.load(factors.rows + 2 * (head * work.queries + gl.minimum(token, work.queries - 1)) + 1)
+    sink_value = gl.load(factors.sink_value + head.to(gl.int64) * heads.width + channel)
+    sees = token >= gl.load(factors.first_seeing + head // heads.group)
+    rows = softmax.Rows(*[gl.convert_layout(part, BY_ROW) for part in rows])
+    result = softmax.finished(sums, rows, sink_score, sink_value, sees, shape.largest)
+    start = head_start(out, out_strides, head, heads.per_sequence * heads.group)
+    is_inside = (token < work.queries)[:, None] & (channel < heads.size)[None, :]
+    gl.store(start + token.to(gl.int64)[:, None] * out_strides.token + channel[None, :], result, is_inside)
 
 
 @gluon.jit
@@ -289,30 +314,32 @@ def _compute(
     await_previous_kernel()
     if GROUP == shape.groups - 1:
         pass_turn(shape, GROUP)
-    turn = 0
+    turn = gl.to_tensor(0).to(gl.uint32)
     for lap in range(_laps(work, shape)):
         head, tile = _locate(lap, work, shape)
         first = tile + GROUP * _ROWS
         token = first + gl.arange(0, _ROWS, gl.SliceLayout(1, gl.DotOperandLayout(0, OUT, 4)))
         q_scale = gl.load(factors.rows + 2 * (head * work.queries + gl.minimum(token, work.queries - 1)))
-        scales = factors.blocks + 2 * (head // work.heads.group * work.blocks)
         sums = ()
         for _ in gl.static_range(shape.pieces):
             sums += (gl.zeros((_ROWS, shape.piece), gl.float32, OUT),)
-        state = softmax.no_keys(gl.zeros((_ROWS,), gl.float32, gl.SliceLayout(1, OUT))), sums
+        state = softmax.no_keys(gl.zeros((_ROWS,), gl.float32, _ONE_ROW_EACH)), sums
         mbarrier.wait(rings.query_arrived.index(lap % 2), lap // 2 & 1)
         q = rings.query.index(lap % 2 * shape.groups + GROUP)
+        if shape.early == 2:
+            q = q.load(gl.DotOperandLayout(0, mma_layout(_KEY_BLOCK, gl.float8e4nv), 4))
 
         whole, loaded = _blocks_seen(first, work, 0), _blocks_seen(tile + shape.groups * _ROWS - 1, work, _KEY_BLOCK - 1)
         for block in range(whole):
-            state = _attend_block(state, q, q_scale, scales + 2 * block, None, turn + block, rings, shape, GROUP)
+            state = _attend_block(state, q, q_scale, None, turn + block, rings, shape, GROUP)
         if len(work.diagonal):
             for block in range(whole, loaded):
                 reach = first + work.diagonal[0] - block * _KEY_BLOCK
-                state = _attend_block(state, q, q_scale, scales + 2 * block, reach, turn + block, rings, shape, GROUP)
+                state = _attend_block(state, q, q_scale, reach, turn + block, rings, shape, GROUP)
         turn += loaded
         mbarrier.arrive(rings.query_freed.index(lap % 2))
-        _store(state, head, first, factors, out, out_strides, work, shape)
+        for piece in gl.static_range(shape.pieces):
+            _store(state[1][piece], state[0], head, first, factors, out, out_strides, work, shape, piece)
     if GROUP == 0:
         take_turn(shape, GROUP)
 
@@ -342,6 +369,7 @@ def hopper_attention(
         gl.allocate_shared_memory(key.dtype, [shape.stages, _KEY_BLOCK, heads.width], key.layout),
         gl.allocate_shared_memory(value.dtype, [shape.stages * shape.pieces, shape.piece, _KEY_BLOCK], value.layout),
         gl.allocate_shared_memory(gl.float32, [shape.stages, _KEY_BLOCK], bias.layout),
+        gl.allocate_shared_memory(gl.float32, [shape.stages * 2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         allocate_barriers(shape.stages, 1),
         allocate_barriers(shape.stages, shape.groups),
         gl.allocate_shared_memory(value.dtype, [8, _KEY_BLOCK], value.layout, ones.to(value.dtype)),
@@ -353,7 +381,7 @@ def hopper_attention(
             [
                 (_compute, (factors, out, out_strides, rings, work, shape, 0)),
                 (_compute, (factors, out, out_strides, rings, work, shape, 1)),
-                (_load, (query, key, value, bias, rings, work, shape)),
+                (_load, (query, key, value, bias, factors.blocks, rings, work, shape)),
             ],
             [4, 1],
             [232, 40],
@@ -364,7 +392,7 @@ def hopper_attention(
                 (_compute, (factors, out, out_strides, rings, work, shape, 0)),
                 (_compute, (factors, out, out_strides, rings, work, shape, 1)),
                 (_compute, (factors, out, out_strides, rings, work, shape, 2)),
-                (_load, (query, key, value, bias, rings, work, shape)),
+                (_load, (query, key, value, bias, factors.blocks, rings, work, shape)),
             ],
             [4, 4, 1],
             [160, 160, 32],
@@ -376,7 +404,7 @@ def plan_attention(problem: Problem, out: torch.Tensor, gpu: Gpu) -> tuple[str, 
     width, heads, blocks = problem.width, problem.batch * problem.heads, problem.blocks
     all_blocks, piece = heads // problem.group * blocks, min(width, 128)
     groups, stages = (2, 2) if width > 128 else (VARIANT["groups"], VARIANT["stages"])
-    constants = groups, stages, piece, width // piece, torch.finfo(out.dtype).max, VARIANT["turns"], VARIANT["sums"]
+    constants = groups, stages, piece, width // piece, torch.finfo(out.dtype).max, VARIANT["turns"], VARIANT["sums"], VARIANT["early"]
     launch = Launch(
         hopper_attention,
         min(gpu.processors, heads * -(-problem.queries // (groups * _ROWS.value))),

@@ -17,7 +17,7 @@ _TILE = tl.constexpr(64)
 
 @triton.jit
 def _probabilities(scores: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    steps = tl.maximum(scores + (_PEAK_CODE + 0.5 - peak)[:, None], 0.0, propagate_nan=tl.PropagateNan.ALL)
+    steps = tl.maximum(scores + (0.5 - peak + _PEAK_CODE)[:, None], 0.0, propagate_nan=tl.PropagateNan.ALL)
     return tl.where(steps < _PEAK_CODE + 1, steps, _PEAK_CODE + 1).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
 
 
@@ -56,7 +56,7 @@ def portable_attention(
         scores *= (q_scale * tl.load(factors.blocks + 2 * index))[:, None]
         scores += tl.load(bias + (head * blocks + block) * _KEY_BLOCK + place)[None, :]
         if diagonal is not None:
-            scores = tl.where((block * _KEY_BLOCK - diagonal + place)[None, :] <= token[:, None], scores, HIDDEN)
+            scores = tl.where((place + block * _KEY_BLOCK - diagonal)[None, :] <= token[:, None], scores, HIDDEN)
         peak = softmax.peak_of(scores)
         p = _probabilities(scores, peak)
         rows = softmax.with_total(rows, peak, tl.sum(p.to(tl.float32), 1))

@@ -1,11 +1,10 @@
-"""The first launch: each head's mean and power from a sample of its tokens, and what the mask leaves of them."""
+"""Reading dense heads and their mask, and estimating each head's means and gains from a sample of its tokens."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from ...launch import await_inputs
 from . import operands
 
 _SAMPLE = tl.constexpr(operands.SAMPLE)
@@ -31,8 +30,9 @@ class Heads(NamedTuple):
 
 
 class Moments(NamedTuple):
-    query: tl.tensor  # [head, 2, width]: the mean, and the power that is left without it.
-    key: tl.tensor
+    query_mean: tl.tensor  # [head, width]
+    key_mean: tl.tensor
+    gain: tl.tensor  # [key head, width]: the queries' factor. The keys take its reciprocal.
     rotation: tl.tensor  # [width, width]. Reading it is cheaper for a cast than computing it.
 
 
@@ -91,19 +91,29 @@ def _draw(first: tl.tensor, last: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _store_moments(moments: tl.tensor, head: tl.tensor, tokens: tl.tensor, is_drawn: tl.tensor) -> None:
-    WIDTH: tl.constexpr = tokens.shape[1]
+def _mean_and_power(
+    start: tl.tensor, strides: Strides, token: tl.tensor, is_drawn: tl.tensor, heads: Heads
+) -> tl.tuple:
+    tokens = load_tokens(start, strides, token, is_drawn, heads)
     counts = is_drawn[:, None] & (tl.abs(tokens) < float("inf"))
     share = tl.div_rn(1.0, tl.maximum(tl.sum(counts.to(tl.float32), 0), 1.0))
     mean = tl.sum(tl.where(counts, tokens * share[None, :], 0.0), 0)
     rest = tl.where(counts, tokens - mean[None, :], 0.0)
-    places = moments + head.to(tl.int64) * (2 * WIDTH) + tl.arange(0, WIDTH)
-    tl.store(places, mean)
-    tl.store(places + WIDTH, tl.sum(rest * rest, 0) * share)
+    return mean, tl.sum(rest * rest, 0) * share
 
 
 @triton.jit
-def _store_rotation(rotation: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _relative(power: tl.tensor) -> tl.tensor:
+    return power / (tl.sum(power) / power.shape[0]) + _QUIETEST_CHANNEL
+
+
+@triton.jit
+def channels_of(table: tl.tensor, head: tl.tensor, heads: Heads) -> tl.tensor:
+    return table + head.to(tl.int64) * heads.width + tl.arange(0, heads.width)
+
+
+@triton.jit
+def store_rotation(rotation: tl.tensor, WIDTH: tl.constexpr) -> None:
     """Hadamard's sign is the parity of the bits that a row and a column share."""
     column = tl.arange(0, WIDTH)[None, :]
     for first in range(tl.program_id(0) * 16, WIDTH, tl.num_programs(0) * 16):
@@ -114,8 +124,9 @@ def _store_rotation(rotation: tl.tensor, WIDTH: tl.constexpr) -> None:
         tl.store(rotation + row * WIDTH + column, tl.where(bits & 1 == 1, -1.0, 1.0))
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "diagonal"])
-def sample_heads(
+@triton.jit
+def sample_head(
+    key_head: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     mask: tl.tensor | None,
@@ -128,42 +139,23 @@ def sample_heads(
     queries: tl.tensor,
     keys: tl.tensor,
     diagonal: tl.tensor,
-    DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
-    """A head of keys has one program, and so has each head of queries in its group."""
-    await_inputs(DEPENDENT_LAUNCH)
-    key_head, member = tl.program_id(0) // (heads.group + 1), tl.program_id(0) % (heads.group + 1)
+    """Fill in the moments of a head of keys, and of the heads of queries in its group."""
     first_kept, first_key, last_key = _extent(mask, mask_strides, key_head, keys, heads)
     first_query = tl.where(first_kept < keys, tl.maximum(first_kept - diagonal, 0), queries)
-    if member < heads.group:
-        head = key_head * heads.group + member
-        token, is_drawn = _draw(first_query, queries - 1)
-        start = head_start(query, query_strides, head, heads.per_sequence * heads.group)
-        _store_moments(moments.query, head, load_tokens(start, query_strides, token, is_drawn, heads), is_drawn)
-    else:
-        token, is_drawn = _draw(first_key, last_key)
-        is_drawn &= ~(load_mask(mask, mask_strides, key_head, token, keys, heads) <= ABSORBING)
-        start = head_start(key, key_strides, key_head, heads.per_sequence)
-        _store_moments(moments.key, key_head, load_tokens(start, key_strides, token, is_drawn, heads), is_drawn)
-        tl.store(first_seeing + key_head, first_query)
-    _store_rotation(moments.rotation, heads.width)
-
-
-@triton.jit
-def load_mean(moments: tl.tensor, head: tl.tensor, heads: Heads) -> tl.tensor:
-    return tl.load(moments + head.to(tl.int64) * (2 * heads.width) + tl.arange(0, heads.width))
-
-
-@triton.jit
-def _relative(power: tl.tensor) -> tl.tensor:
-    return power / (tl.sum(power) / power.shape[0]) + _QUIETEST_CHANNEL
-
-
-@triton.jit
-def load_gain(moments: Moments, key_head: tl.tensor, heads: Heads) -> tl.tensor:
-    """The factor for each channel of the queries. The keys take its reciprocal."""
+    tl.store(first_seeing + key_head, first_query)
+    token, is_drawn = _draw(first_query, queries - 1)
     query_power = tl.zeros((heads.width,), tl.float32)
-    for member in range(heads.group):
-        query_power += load_mean(moments.query + heads.width, key_head * heads.group + member, heads)
-    gain = tl.sqrt(tl.sqrt(_relative(load_mean(moments.key + heads.width, key_head, heads)) / _relative(query_power)))
-    return tl.where(gain > 0, gain, 1.0)
+    for head in range(key_head * heads.group, (key_head + 1) * heads.group):
+        start = head_start(query, query_strides, tl.cast(head, tl.int32), heads.per_sequence * heads.group)
+        mean, power = _mean_and_power(start, query_strides, token, is_drawn, heads)
+        tl.store(channels_of(moments.query_mean, tl.cast(head, tl.int32), heads), mean)
+        query_power += power
+
+    token, is_drawn = _draw(first_key, last_key)
+    is_drawn &= ~(load_mask(mask, mask_strides, key_head, token, keys, heads) <= ABSORBING)
+    start = head_start(key, key_strides, key_head, heads.per_sequence)
+    mean, power = _mean_and_power(start, key_strides, token, is_drawn, heads)
+    gain = tl.sqrt(tl.sqrt(_relative(power) / _relative(query_power)))
+    tl.store(channels_of(moments.key_mean, key_head, heads), mean)
+    tl.store(channels_of(moments.gain, key_head, heads), tl.where(gain > 0, gain, 1.0))

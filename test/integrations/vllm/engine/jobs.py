@@ -1,4 +1,4 @@
-"""Runs under vLLM's Python. It imports vLLM once, and forks for each job that a line of its input names."""
+"""Runs under vLLM's Python. It runs the job that its argument names, or forks for each that a line of input names."""
 
 import gc
 import json
@@ -64,7 +64,9 @@ def answer(llm, prompts, adapter):
 def run(folder, prompts, options, adapter=None, reloads=()):
     """The first answer is the started engine's, and each of the others follows a reload."""
     defaults = {"quantization": "f8sub", "skip_tokenizer_init": True, "dtype": "float32", **SMALL}
-    if not torch.cuda.is_available():
+    if torch.cuda.is_available():
+        defaults["gpu_memory_utilization"] = 0.02  # vLLM refuses to start unless this share is free.
+    else:
         defaults |= {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
         torch._dynamo.config.disable = options.get("enforce_eager", True)  # vLLM compiles some helpers regardless.
     # vLLM would start another Python to look at a class that it knows only by name.
@@ -96,6 +98,8 @@ def run_in_child(folder):
 
 if __name__ == "__main__":
     gc.freeze()  # vLLM collects several times as it starts.
+    if len(sys.argv) > 1:
+        run_in_child(Path(sys.argv[1]))
     for line in sys.stdin:
         if (child := os.fork()) == 0:
             run_in_child(Path(line.strip()))
