@@ -62,11 +62,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--patience", type=float, default=300, help="seconds after which an engine is given up")
+    parser.add_argument("--together", type=int, default=2, help="cases whose engines share the card's memory")
     parser.add_argument("--profile", action="store_true", help="also print the time in each kernel")
     options = parser.parse_args()
     engines = {name: functools.partial(served, method, options.profile) for name, method in METHODS.items()}
-    for first in range(0, len(options.cases), 2):
-        jobs = [(name, case) for case in options.cases[first : first + 2] for name in engines]
+    for first in range(0, len(options.cases), options.together):
+        jobs = [(name, case) for case in options.cases[first : first + options.together] for name in engines]
         for case, figures in measure(engines, jobs, options.patience).items():
             print_table(case, figures)
     print("\nAbsent:", ", ".join(name for name in OPTIONAL_KERNELS if not find_spec(name)) or "nothing")

@@ -162,11 +162,17 @@ def pass_turn(shape: _Shape, GROUP: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _in_thread_order(result: gl.tensor, OUT: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
+def _in_thread_order(result: gl.tensor, LAYOUT: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
     """Undo the casts' order of rows, by renaming registers."""
     WIDTH: gl.constexpr = result.shape[1]
     result = result.reshape(_ROWS, WIDTH // (4 * RUN), RUN // 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(_ROWS, WIDTH)
-    return gl.convert_layout(result, gl.DotOperandLayout(0, OUT, RUN), assert_trivial=True)
+    return gl.convert_layout(result, LAYOUT, assert_trivial=True)
+
+
+@gluon.constexpr_function
+def _eight_channels_each(width: int) -> gl.DistributedLinearLayout:
+    registers = [[0, 1], [0, 2], [0, 4], [8, 0], *([0, far] for far in (32, 64) if far < width)]
+    return gl.DistributedLinearLayout(registers, [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, width])
 
 
 @gluon.jit
@@ -228,7 +234,7 @@ def _attend_block(
     scale = q_scale * rings.scales.index(2 * stage).load(q_scale.type.layout)
     if shape.early:
         bias = rings.bias.index(stage).load(gl.SliceLayout(0, P))
-    scores = _in_thread_order(warpgroup_mma_wait(0, (scores,)), OUT, 4)
+    scores = _in_thread_order(warpgroup_mma_wait(0, (scores,)), P, 4)
     if not shape.early:
         bias = rings.bias.index(stage).load(gl.SliceLayout(0, P))
     scores = scores * scale[:, None] + bias[None, :]
@@ -286,7 +292,7 @@ def _store(
     shape: _Shape,
     PIECE: gl.constexpr,
 ) -> None:
-    sums, heads = _in_thread_order(sums, sums.type.layout, 8), work.heads
+    sums, heads = _in_thread_order(sums, _eight_channels_each(shape.piece), 8), work.heads
     BY_ROW: gl.constexpr = gl.SliceLayout(1, sums.type.layout)
     token = first + gl.arange(0, _ROWS, BY_ROW)
     channel = PIECE * shape.piece + gl.arange(0, shape.piece, gl.SliceLayout(0, sums.type.layout))
