@@ -105,8 +105,8 @@ def _prepared(problem: Problem, query: Tensor, key: Tensor, value: Tensor, mask:
     padding = 0, problem.width - problem.head_size
     q = F.pad(query.float(), padding).unflatten(1, (problem.key_heads, -1))
     k, v = (F.pad(states[:, :, None, : problem.keys].float(), padding) for states in (key, value))
-    q, query_mean, query_power = _centred(q, sees)
-    k, _, key_power = _centred(k, ~(mask.mT <= ABSORBING))
+    q, query_mean, query_power = _centred(q, sees, query.dtype)
+    k, _, key_power = _centred(k, ~(mask.mT <= ABSORBING), key.dtype)
     v = torch.where(mask.mT == -math.inf, 0, v)
     to_steps = problem.scale * STEPS_PER_UNIT
     bias = query_mean @ k.mT * to_steps + mask
@@ -125,8 +125,8 @@ def _prepared(problem: Problem, query: Tensor, key: Tensor, value: Tensor, mask:
     )
 
 
-def _centred(tokens: Tensor, is_used: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the tokens without their mean, that mean, and the power that each channel has left.
+def _centred(tokens: Tensor, is_used: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the tokens without their mean, that mean as `dtype` holds it, and the power that each channel has left.
 
     The sample is spread evenly from the last token in use to the first. A number that is not finite stays out of it.
     """
@@ -137,7 +137,7 @@ def _centred(tokens: Tensor, is_used: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     sample = tokens.take_along_dim(places, -2)
     counts = (draw < span) & is_used.take_along_dim(places, -2) & sample.isfinite()
     share = 1 / counts.sum(-2, keepdim=True).clamp(min=1).float()
-    mean = torch.where(counts, sample * share, 0).sum(-2, keepdim=True)
+    mean = torch.where(counts, sample * share, 0).sum(-2, keepdim=True).to(dtype).float()
     power = torch.where(counts, sample - mean, 0).square().sum(-2, keepdim=True) * share
     return torch.where(is_used, tokens - mean, 0), mean, power
 

@@ -34,15 +34,8 @@ from .sample import (
 
 _KEY_BLOCK = tl.constexpr(operands.KEY_BLOCK)
 _STEPS_PER_DOUBLING = tl.constexpr(operands.STEPS_PER_DOUBLING)
-_BLOCKS_AT_ONCE = tl.constexpr(512)
-VARIANT = {"v": (8, 128), "k": (8, 0, 2, 128), "q": (64, 4, 0, 2, 168)}
-
-
-class _Leaders(NamedTuple):
-    """For each head of queries and each block, the key with the highest bias."""
-
-    bias: tl.tensor
-    key: tl.tensor
+_BIASES_AT_ONCE = tl.constexpr(4096)
+VARIANT = {"v": (8, 128), "k": (8, 3, 1, None), "q": (64, 4, 3, 2, None)}
 
 
 @triton.jit
@@ -63,13 +56,6 @@ def _own_tiles(tiles: tl.tensor, per_program: tl.tensor) -> tl.tuple:
     programs = tl.cdiv(tiles, per_program)
     first = tl.program_id(0) % programs * per_program
     return tl.program_id(0) // programs, first, tl.minimum(first + per_program, tiles)
-
-
-@triton.jit
-def _leader(bias: tl.tensor, key: tl.tensor) -> tl.tuple:
-    bias = tl.where(bias > HIDDEN, bias, HIDDEN)  # NaN leads nothing.
-    highest = tl.max(bias)
-    return highest, tl.min(tl.where(bias == highest, key, 1 << 30))
 
 
 @triton.jit(do_not_specialize=["key_heads", "queries", "keys", "diagonal"])
@@ -119,7 +105,7 @@ def cast_keys(
     key: tl.tensor,
     mask: tl.tensor | None,
     moments: Moments,
-    leaders: _Leaders,
+    whole_bias: tl.tensor,
     codes: Codes,
     factors: Factors,
     key_strides: Strides,
@@ -129,6 +115,7 @@ def cast_keys(
     per_program: tl.tensor,
     to_steps: tl.tensor,
     rule: Rule,
+    MEMBERS: tl.constexpr,
     IN_THREAD_ORDER: tl.constexpr,
     STAGES: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
@@ -139,20 +126,21 @@ def cast_keys(
     start, rotation = head_start(key, key_strides, key_head, heads.per_sequence), _load_rotation(moments, heads)
     mean = tl.load(channels_of(moments.key_mean, key_head, heads))
     gain = 1.0 / tl.load(channels_of(moments.gain, key_head, heads))
-    for nth in tl.range(end - first if STAGES else 1, num_stages=STAGES or 1):
-        block = first + nth
+    # Queries' means are exact in the keys' dtype, so the tensor core gives a group's biases without rounding.
+    member = tl.arange(0, MEMBERS)
+    head, is_member = key_head * heads.group + member, member < heads.group
+    query_means = tl.load(moments.query_mean + head.to(tl.int64) * heads.width + channel[:, None], is_member, other=0.0)
+    mean_bias = tl.sum(query_means * mean[:, None], 0)
+    query_means = query_means.to(key.dtype.element_ty)
+    for block in tl.range(first, end, num_stages=STAGES):
         token, index = block * _KEY_BLOCK + place, key_head * blocks + block
         k = load_tokens(start, key_strides, token, token < keys, heads)
-        steps = load_mask(mask, mask_strides, key_head, token, keys, heads)
-        k = tl.where(steps[:, None] <= ABSORBING, 0.0, k - mean)
-        for member in range(heads.group):
-            head = key_head * heads.group + member
-            bias = tl.sum(k * tl.load(channels_of(moments.query_mean, head, heads)), 1) * to_steps + steps
-            entry = head * blocks + block
-            tl.store(codes.bias + entry * _KEY_BLOCK + place, bias)
-            highest, leader = _leader(bias, token)
-            tl.store(leaders.bias + entry, highest)
-            tl.store(leaders.key + entry, leader)
+        steps = load_mask(mask, mask_strides, key_head, token, keys, heads)[:, None]
+        bias = (tl.dot(k.to(key.dtype.element_ty), query_means) - mean_bias) * to_steps
+        bias, places = tl.where(steps <= ABSORBING, 0.0, bias) + steps, head * blocks * _KEY_BLOCK + token[:, None]
+        tl.store(codes.bias + places, bias, is_member)
+        tl.store(whole_bias + places, bias, is_member)
+        k = tl.where(steps <= ABSORBING, 0.0, k - mean)
         k = tl.dot((k * gain).to(tl.bfloat16), rotation)
         scale = scale_for(tl.max(magnitude_bits(k)), rule)
         row = index.to(tl.int64) * _KEY_BLOCK + (_row_for(place, 4) if IN_THREAD_ORDER else place)
@@ -161,12 +149,14 @@ def cast_keys(
 
 
 @triton.jit
-def _find_sink(leaders: _Leaders, head: tl.tensor, blocks: tl.tensor) -> tl.tuple:
+def _find_sink(biases: tl.tensor, keys: tl.tensor) -> tl.tuple:
+    """The highest of a head's biases, and its key. `keys` counts whole blocks."""
     highest, sink = HIDDEN, 0
-    for first in range(0, blocks, _BLOCKS_AT_ONCE):
-        entry = head * blocks + tl.minimum(first + tl.arange(0, _BLOCKS_AT_ONCE), blocks - 1)
-        bias, leader = _leader(tl.load(leaders.bias + entry), tl.load(leaders.key + entry))
-        highest, sink = tl.maximum(highest, bias), tl.where(bias > highest, leader, sink)
+    for first in range(0, keys, _BIASES_AT_ONCE):
+        key = first + tl.arange(0, _BIASES_AT_ONCE)
+        bias = tl.load(biases + key, key < keys, other=HIDDEN)
+        bias, place = tl.max(tl.where(bias > HIDDEN, bias, HIDDEN), 0, return_indices=True)  # NaN leads nothing.
+        highest, sink = tl.maximum(highest, bias), tl.where(bias > highest, first + place, sink)
     return highest, sink + tl.arange(0, 1)
 
 
@@ -176,7 +166,7 @@ def cast_queries(
     key: tl.tensor,
     value: tl.tensor,
     moments: Moments,
-    leaders: _Leaders,
+    whole_bias: tl.tensor,
     codes: Codes,
     factors: Factors,
     query_strides: Strides,
@@ -199,7 +189,7 @@ def cast_queries(
     key_head, blocks, channel = head // heads.group, tl.cdiv(keys, _KEY_BLOCK), tl.arange(0, heads.width)
     rotation, mean = _load_rotation(moments, heads), tl.load(channels_of(moments.query_mean, head, heads))
     gain, key_mean = tl.load(channels_of(moments.gain, key_head, heads)), tl.load(channels_of(moments.key_mean, key_head, heads))
-    sink_bias, sink = _find_sink(leaders, head, blocks)
+    sink_bias, sink = _find_sink(whole_bias + head * blocks * _KEY_BLOCK, blocks * _KEY_BLOCK)
     k = load_tokens(head_start(key, key_strides, key_head, heads.per_sequence), key_strides, sink, sink >= 0, heads)
     k = tl.where(sink_bias <= ABSORBING, 0.0, (k - key_mean) * (1.0 / gain)).reshape(heads.width)
     sink_key = tl.where(tl.arange(0, 16) == 0, k[:, None], 0.0).to(tl.bfloat16)  # A product has at least 16 columns.
@@ -209,8 +199,7 @@ def cast_queries(
         tl.store(channels_of(factors.sink_value, head, heads)[None, :], v)
 
     start = head_start(query, query_strides, head, heads.per_sequence * heads.group)
-    for nth in tl.range(end - first if STAGES else 1, num_stages=STAGES or 1):
-        tile = first + nth
+    for tile in tl.range(first, end, num_stages=STAGES):
         token = tile * TILE + tl.arange(0, TILE)
         row, is_inside = head * queries + token, token < queries
         q = ((load_tokens(start, query_strides, token, is_inside, heads) - mean) * gain).to(tl.bfloat16)
@@ -257,13 +246,13 @@ def plan_casts(
         "IN_THREAD_ORDER": in_thread_order,
     }
     def looping(kernel: triton.JITFunction, heads: int, tiles: int, warps: int, stages: int, per_sm: int, registers: int | None, **more: int) -> Launch:
-        per_program = triton.cdiv(tiles, max(1, per_sm * (gpu.processors if gpu else 1) // heads)) if stages else 1
+        per_program = triton.cdiv(tiles, max(1, per_sm * (gpu.processors if gpu else 1) // heads))
         programs = heads * triton.cdiv(tiles, per_program)
         return Launch(kernel, programs, gpu, warps=warps, registers=registers, per_program=per_program, STAGES=stages, **shared, **more)
 
     warps, registers = VARIANT["v"]
     of_values = Launch(cast_values, key_heads * (blocks + 1), gpu, warps=warps, registers=registers, key_heads=key_heads, **shared)
-    of_keys = looping(cast_keys, key_heads, blocks, *VARIANT["k"])
+    of_keys = looping(cast_keys, key_heads, blocks, *VARIANT["k"], MEMBERS=max(16, triton.next_power_of_2(problem.group)))
     tile, *rest = VARIANT["q"]
     of_queries = looping(cast_queries, heads, triton.cdiv(queries, tile), *rest, TILE=tile)
 
@@ -272,7 +261,7 @@ def plan_casts(
 
     real, whole, padded = torch.float32, torch.int32, blocks * operands.KEY_BLOCK
     new_moments = allocators((heads * width, real), *[(key_heads * width, real)] * 2, (width * width, torch.bfloat16))
-    new_leaders = allocators((heads * blocks, real), (heads * blocks, whole))
+    (new_bias,) = allocators((heads * padded, real))
     new_codes = allocators(
         (heads * queries * width, CODES), *[(key_heads * padded * width, CODES)] * 2, (heads * padded, real)
     )
@@ -281,11 +270,11 @@ def plan_casts(
     )
 
     def cast(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Codes, Factors]:
-        moments, leaders = Moments(*[new() for new in new_moments]), _Leaders(*[new() for new in new_leaders])
+        moments, whole_bias = Moments(*[new() for new in new_moments]), new_bias()
         codes, factors = Codes(*[new() for new in new_codes]), Factors(*[new() for new in new_factors])
         of_values.run(query, key, value, mask, moments, codes, factors)
-        of_keys.run(key, mask, moments, leaders, codes, factors)
-        of_queries.run(query, key, value, moments, leaders, codes, factors)
+        of_keys.run(key, mask, moments, whole_bias, codes, factors)
+        of_queries.run(query, key, value, moments, whole_bias, codes, factors)
         return codes, factors
 
     return cast

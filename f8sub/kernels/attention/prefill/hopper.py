@@ -35,7 +35,7 @@ _PEAK_CODE = gl.constexpr(operands.PEAK_CODE)
 _CACHED_BYTES = 16 << 20  # Of keys and values that the running tiles may read, so that L2 keeps them.
 # Four threads share two rows of an accumulator. Each keeps the running softmax of only one, which saves registers.
 _ONE_ROW_EACH = gl.constexpr(gl.DistributedLinearLayout([], [[8], [0], [1], [2], [4]], [[16], [32]], [], [64]))
-VARIANT = {"groups": 3, "turns": True, "sums": True, "stages": 4, "early": 0}
+VARIANT = {"groups": 3, "turns": False, "pack": 0, "stages": 4, "mode": 0}
 
 
 class _Work(NamedTuple):
@@ -54,8 +54,8 @@ class _Shape(NamedTuple):
     pieces: gl.constexpr
     largest: gl.constexpr  # Of the output's dtype.
     turns: gl.constexpr
-    sums: gl.constexpr
-    early: gl.constexpr
+    pack: gl.constexpr
+    mode: gl.constexpr
 
 
 class _Rings(NamedTuple):
@@ -95,10 +95,11 @@ def _locate(lap: gl.tensor, work: _Work, shape: _Shape) -> gl.tuple:
 
 
 @gluon.jit
-def _blocks_seen(query: gl.tensor, work: _Work, ROUNDING: gl.constexpr) -> gl.tensor:
-    """The blocks of which a query sees all keys; or, with a ROUNDING of all but one key, any."""
+def _blocks_of(tile: gl.tensor, work: _Work, shape: _Shape) -> gl.tensor:
+    """At least one, also for a tile that sees no key."""
     if len(work.diagonal):
-        return gl.minimum(work.blocks, (gl.maximum(query + work.diagonal[0] + 1, 0) + ROUNDING) // _KEY_BLOCK)
+        last_seen = gl.maximum(tile + shape.groups * _ROWS - 1 + work.diagonal[0], 0)
+        return gl.minimum(work.blocks, last_seen // _KEY_BLOCK + 1)
     else:
         return work.blocks
 
@@ -125,7 +126,7 @@ def _load(
             corner = [head * work.queries + first + group * _ROWS, 0]
             tma_load(query, corner, arrived, rings.query.index(lap % 2 * shape.groups + group))
         first_block, first_bias = head // work.heads.group * work.blocks, head * work.blocks
-        for block in range(_blocks_seen(first + shape.groups * _ROWS - 1, work, _KEY_BLOCK - 1)):
+        for block in range(_blocks_of(first, work, shape)):
             stage = (turn % shape.stages).to(gl.int32)
             arrived = rings.arrived.index(stage)
             scales = block_scales + 2 * (first_block + block) + gl.arange(0, 1, gl.BlockedLayout([1], [32], [1], [0]))
@@ -176,18 +177,28 @@ def _eight_channels_each(width: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _probabilities(scores: gl.tensor, peak: gl.tensor) -> gl.tensor:
+def _probabilities(scores: gl.tensor, peak: gl.tensor, PACKING: gl.constexpr) -> gl.tensor:
     """Times float32's least number, a value rounds to an integer in its own bits. Packing those clamps them at zero."""
     TO_BITS: gl.constexpr = "fma.rn.f32 $0, $1, 0f00000001, $2;"
     PACK: gl.constexpr = (
-        "{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, $4, $3, 0; cvt.pack.sat.u8.s32.b32 $0, $2, $1, high; }"
+        "{ .reg .b32 high; cvt.pack.sat.u8.s32.b32 high, $7, $6, 0; cvt.pack.sat.u8.s32.b32 $0, $5, $4, high; }"
     )
     offset = gl.inline_asm_elementwise(
         "mul.rn.f32 $0, $1, 0f00000001;", "=f,f", [_PEAK_CODE - peak], gl.float32, is_pure=True, pack=1
     )
+    if PACKING:
+        OTHER: gl.constexpr = """{ .reg .b32 a, b, c, d; fma.rn.sat.f32 a, $4, 0f00000001, $8; fma.rn.sat.f32 b, $5, 0f00000001, $9;
+        fma.rn.sat.f32 c, $6, 0f00000001, $10; fma.rn.sat.f32 d, $7, 0f00000001, $11;
+        fma.rn.f32 a, b, 0f43800000, a; fma.rn.f32 c, d, 0f43800000, c; prmt.b32 $0, a, c, 0x5410; }"""
+        return gl.inline_asm_elementwise(OTHER, "=r,=r,=r,=r,f,f,f,f,f,f,f,f", [scores, offset[:, None]], gl.int32, is_pure=True, pack=4)
     steps = gl.inline_asm_elementwise(TO_BITS, "=f,f,f", [scores, offset[:, None]], gl.float32, is_pure=True, pack=1)
     bits = steps.to(gl.int32, bitcast=True)
-    return gl.inline_asm_elementwise(PACK, "=r,r,r,r,r", [bits], gl.float8e4nv, is_pure=True, pack=4)
+    return gl.inline_asm_elementwise(PACK, "=r,=r,=r,=r,r,r,r,r", [bits], gl.int32, is_pure=True, pack=4)
+
+
+@gluon.jit
+def _as_codes(words: gl.tensor, ASM: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(ASM, "=r,r,r,r,r", [words], gl.float8e4nv, is_pure=False, pack=4)
 
 
 @gluon.jit
@@ -198,80 +209,151 @@ def _add_now(sums: gl.tensor, factor: gl.tensor, part: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _own_row(rows: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(rows, _ONE_ROW_EACH)
+def _end_basic_block(never_negative: gl.tensor) -> None:
+    LOOP: gl.constexpr = "{ .reg .pred p; setp.lt.s32 p, $1, 0; again: @p nanosleep.u32 0; @p bra.uni again; } // $0"
+    gl.inline_asm_elementwise(LOOP, "=r,r", [never_negative], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def _both_rows(rows: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(rows, LAYOUT)
+def _await_stage(rings: _Rings, turn: gl.tensor, shape: _Shape) -> gl.tensor:
+    stage = (turn % shape.stages).to(gl.int32)
+    mbarrier.wait(rings.arrived.index(stage), (turn // shape.stages & 1).to(gl.int32))
+    return stage
 
 
 @gluon.jit
-def _attend_block(
-    state: gl.tuple,
+def _ask_for_scores(q: gl.shared_memory_descriptor, rings: _Rings, stage: gl.tensor) -> gl.tensor:
+    unused = gl.zeros((_ROWS, _KEY_BLOCK), gl.float32, mma_layout(_KEY_BLOCK, gl.float8e4nv))
+    return warpgroup_mma(q, rings.key.index(stage).permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _softmax(
+    products: gl.tensor, q_scale: gl.tensor, reach: gl.tuple, block: gl.tensor, rings: _Rings, stage: gl.tensor, shape: _Shape
+) -> gl.tuple:
+    """A block's probabilities and their peak. `reach` is empty, or the last key that the group's first query sees."""
+    P: gl.constexpr = gl.DotOperandLayout(0, mma_layout(shape.piece, gl.float8e4nv), 4)
+    scale = q_scale * rings.scales.index(2 * stage).load(q_scale.type.layout)
+    bias = rings.bias.index(stage).load(gl.SliceLayout(0, P))
+    scores = _in_thread_order(products, P, 4) * scale[:, None] + bias[None, :]
+    if len(reach):  # noqa: SIM102
+        if reach[0] < (block + 1) * _KEY_BLOCK - 1:
+            last_seen = reach[0] - block * _KEY_BLOCK + gl.arange(0, _ROWS, gl.SliceLayout(1, P))
+            key = gl.arange(0, _KEY_BLOCK, gl.SliceLayout(0, P))[None, :]
+            # Only two bits of a key depend on the thread. Apart from them, each comparison is with a constant.
+            scores = gl.where(key & ~12 <= last_seen[:, None] - (key & 12), scores, HIDDEN)
+    peak = softmax.peak_of(scores)
+    return _probabilities(scores, peak, shape.pack), gl.convert_layout(peak, _ONE_ROW_EACH)
+
+
+@gluon.jit
+def _ask_for_values(p: gl.tensor, rings: _Rings, stage: gl.tensor, shape: _Shape, PIECE: gl.constexpr) -> gl.tensor:
+    values = rings.value.index(stage * shape.pieces + PIECE).permute((1, 0))
+    unused = gl.zeros((_ROWS, shape.piece), gl.float32, mma_layout(shape.piece, gl.float8e4nv))
+    return warpgroup_mma(p, values, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _ask_for_total(p: gl.tensor, rings: _Rings) -> gl.tensor:
+    """The tensor core sums each row, which saves an addition for each score."""
+    TOTAL: gl.constexpr = mma_layout(8, gl.float8e4nv)
+    p = gl.convert_layout(p, gl.DotOperandLayout(0, TOTAL, 4), assert_trivial=True)
+    unused = gl.zeros((_ROWS, 8), gl.float32, TOTAL)
+    return warpgroup_mma(p, rings.ones.permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _with_unit(rows: softmax.Rows, peak: gl.tensor, rings: _Rings, stage: gl.tensor, shape: _Shape) -> gl.tuple:
+    rows, factor = softmax.with_unit(rows, peak, rings.scales.index(2 * stage + 1).load(_ONE_ROW_EACH))
+    return rows, gl.convert_layout(factor, gl.SliceLayout(1, mma_layout(shape.piece, gl.float8e4nv)))[:, None]
+
+
+@gluon.jit
+def _with_total(rows: softmax.Rows, peak: gl.tensor, totals: gl.tensor) -> softmax.Rows:
+    return softmax.with_total(rows, peak, gl.convert_layout(gl.reduce(totals, 1, _first), _ONE_ROW_EACH))
+
+
+@gluon.jit
+def _attend(
+    rows: softmax.Rows,
+    sums: gl.tuple,
     q: gl.shared_memory_descriptor,
     q_scale: gl.tensor,
-    reach: gl.tensor | None,
+    reach: gl.tuple,
+    blocks: gl.tensor,
     turn: gl.tensor,
     rings: _Rings,
     shape: _Shape,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
-    """`reach` is the last key of this block that the group's first query sees, or None if all see all."""
-    SCORES: gl.constexpr = mma_layout(_KEY_BLOCK, gl.float8e4nv)
-    OUT: gl.constexpr = mma_layout(shape.piece, gl.float8e4nv)
-    TOTAL: gl.constexpr = mma_layout(8, gl.float8e4nv)
-    P: gl.constexpr = gl.DotOperandLayout(0, OUT, 4)
-    rows, sums = state
-    stage = (turn % shape.stages).to(gl.int32)
-    mbarrier.wait(rings.arrived.index(stage), (turn // shape.stages & 1).to(gl.int32))
-    take_turn(shape, GROUP)
-    keys = rings.key.index(stage).permute((1, 0))
-    scores = warpgroup_mma(q, keys, gl.zeros((_ROWS, _KEY_BLOCK), gl.float32, SCORES), use_acc=False, is_async=True)
-    pass_turn(shape, GROUP)
-
-    scale = q_scale * rings.scales.index(2 * stage).load(q_scale.type.layout)
-    if shape.early:
-        bias = rings.bias.index(stage).load(gl.SliceLayout(0, P))
-    scores = _in_thread_order(warpgroup_mma_wait(0, (scores,)), P, 4)
-    if not shape.early:
-        bias = rings.bias.index(stage).load(gl.SliceLayout(0, P))
-    scores = scores * scale[:, None] + bias[None, :]
-    if reach is not None:
-        last_seen = reach + gl.arange(0, _ROWS, gl.SliceLayout(1, P))
-        scores = gl.where(gl.arange(0, _KEY_BLOCK, gl.SliceLayout(0, P))[None, :] <= last_seen[:, None], scores, HIDDEN)
-    peak = softmax.peak_of(scores)
-    p = _probabilities(scores, peak)
-    peak = _own_row(peak)
-
-    new_sums = ()
-    for piece in gl.static_range(shape.pieces):
-        values = rings.value.index(stage * shape.pieces + piece).permute((1, 0))
-        take_turn(shape, GROUP)
-        part = warpgroup_mma(p, values, gl.zeros((_ROWS, shape.piece), gl.float32, OUT), use_acc=False, is_async=True)
-        if piece == 0 and shape.sums:  # The tensor core also sums each row, which saves an addition for each score.
-            same = gl.convert_layout(p, gl.DotOperandLayout(0, TOTAL, 4), assert_trivial=True)
-            total = gl.zeros((_ROWS, 8), gl.float32, TOTAL)
-            total = warpgroup_mma(same, rings.ones.permute((1, 0)), total, use_acc=False, is_async=True)
-        pass_turn(shape, GROUP)
-        if piece == 0:
-            rows, factor = softmax.with_unit(rows, peak, rings.scales.index(2 * stage + 1).load(_ONE_ROW_EACH))
-            if shape.sums:
-                part, total = warpgroup_mma_wait(0, (part, total))
-                total = gl.split(total.reshape(_ROWS, 4, 2))[0]
-                total = gl.reduce(total, 1, _first)
-            else:
-                total = gl.sum(gl.sum(p.to(gl.float16).reshape(_ROWS, 64, 2), 1).to(gl.float32), 1)
-                part = warpgroup_mma_wait(0, (part,))
-            rows = softmax.with_total(rows, peak, _own_row(total))
-            factor = _both_rows(factor, gl.SliceLayout(1, OUT))
-        else:
-            part = warpgroup_mma_wait(0, (part,))
-        if piece == shape.pieces - 1:
+    if shape.mode == 0 or shape.mode == 3:
+        for block in range(blocks):
+            stage = _await_stage(rings, turn + block, shape)
+            if shape.mode == 0:
+                take_turn(shape, GROUP)
+            products = _ask_for_scores(q, rings, stage)
+            if shape.mode == 0:
+                pass_turn(shape, GROUP)
+            p, peak = _softmax(warpgroup_mma_wait(0, (products,)), q_scale, reach, block, rings, stage, shape)
+            new_sums, p = (), _as_codes(p, "mov.b32 $0, $1;")
+            for piece in gl.static_range(shape.pieces):
+                part = _ask_for_values(p, rings, stage, shape, piece)
+                if piece == 0:
+                    totals = _ask_for_total(p, rings)
+                    rows, factor = _with_unit(rows, peak, rings, stage, shape)
+                    if shape.mode == 3:
+                        _end_basic_block(block)
+                    part, totals = warpgroup_mma_wait(0, (part, totals))
+                    rows = _with_total(rows, peak, totals)
+                else:
+                    part = warpgroup_mma_wait(0, (part,))
+                if piece == shape.pieces - 1:
+                    mbarrier.arrive(rings.freed.index(stage))
+                new_sums += (_add_now(sums[piece], factor, part),)
+                if piece < shape.pieces - 1:
+                    _end_basic_block(block)
+            sums = new_sums
+    elif shape.mode == 1:
+        stage = _await_stage(rings, turn, shape)
+        products = warpgroup_mma_wait(0, (_ask_for_scores(q, rings, stage),))
+        for block in range(blocks):
+            p, peak = _softmax(products, q_scale, reach, block, rings, stage, shape)
+            p = _as_codes(p, "mov.b32 $0, $1;")
+            rows, factor = _with_unit(rows, peak, rings, stage, shape)
+            next_stage = _await_stage(rings, turn + gl.minimum(block + 1, blocks - 1), shape)
+            take_turn(shape, GROUP)
+            part, totals = _ask_for_values(p, rings, stage, shape, 0), _ask_for_total(p, rings)
+            pending = _ask_for_scores(q, rings, next_stage)
+            pass_turn(shape, GROUP)
+            part, totals = warpgroup_mma_wait(1, (part, totals))
             mbarrier.arrive(rings.freed.index(stage))
-        new_sums += (_add_now(sums[piece], factor[:, None], part),)
-    return rows, new_sums
+            rows, sums = _with_total(rows, peak, totals), (_add_now(sums[0], factor, part),)
+            _end_basic_block(block)
+            products, stage = warpgroup_mma_wait(0, (pending,)), next_stage
+    else:
+        stage = _await_stage(rings, turn, shape)
+        p, peak = _softmax(warpgroup_mma_wait(0, (_ask_for_scores(q, rings, stage),)), q_scale, reach, 0, rings, stage, shape)
+        for block in range(1, blocks):
+            codes = _as_codes(p, "and.b32 $0, $1, 0x7f7f7f7f;")
+            next_stage = _await_stage(rings, turn + block, shape)
+            take_turn(shape, GROUP)
+            products = _ask_for_scores(q, rings, next_stage)
+            part, totals = _ask_for_values(codes, rings, stage, shape, 0), _ask_for_total(codes, rings)
+            pass_turn(shape, GROUP)
+            rows, factor = _with_unit(rows, peak, rings, stage, shape)
+            p, next_peak = _softmax(warpgroup_mma_wait(2, (products,)), q_scale, reach, block, rings, next_stage, shape)
+            _end_basic_block(block)
+            part, totals = warpgroup_mma_wait(0, (part, totals))
+            mbarrier.arrive(rings.freed.index(stage))
+            rows, sums = _with_total(rows, peak, totals), (_add_now(sums[0], factor, part),)
+            stage, peak = next_stage, next_peak
+        codes = _as_codes(p, "mov.b32 $0, $1;")
+        part, totals = _ask_for_values(codes, rings, stage, shape, 0), _ask_for_total(codes, rings)
+        rows, factor = _with_unit(rows, peak, rings, stage, shape)
+        part, totals = warpgroup_mma_wait(0, (part, totals))
+        mbarrier.arrive(rings.freed.index(stage))
+        rows, sums = _with_total(rows, peak, totals), (_add_now(sums[0], factor, part),)
+    return rows, sums
 
 
 @gluon.jit
@@ -329,23 +411,15 @@ def _compute(
         sums = ()
         for _ in gl.static_range(shape.pieces):
             sums += (gl.zeros((_ROWS, shape.piece), gl.float32, OUT),)
-        state = softmax.no_keys(gl.zeros((_ROWS,), gl.float32, _ONE_ROW_EACH)), sums
+        rows = softmax.no_keys(gl.zeros((_ROWS,), gl.float32, _ONE_ROW_EACH))
         mbarrier.wait(rings.query_arrived.index(lap % 2), lap // 2 & 1)
-        q = rings.query.index(lap % 2 * shape.groups + GROUP)
-        if shape.early == 2:
-            q = q.load(gl.DotOperandLayout(0, mma_layout(_KEY_BLOCK, gl.float8e4nv), 4))
-
-        whole, loaded = _blocks_seen(first, work, 0), _blocks_seen(tile + shape.groups * _ROWS - 1, work, _KEY_BLOCK - 1)
-        for block in range(whole):
-            state = _attend_block(state, q, q_scale, None, turn + block, rings, shape, GROUP)
-        if len(work.diagonal):
-            for block in range(whole, loaded):
-                reach = first + work.diagonal[0] - block * _KEY_BLOCK
-                state = _attend_block(state, q, q_scale, reach, turn + block, rings, shape, GROUP)
-        turn += loaded
+        q, blocks = rings.query.index(lap % 2 * shape.groups + GROUP), _blocks_of(tile, work, shape)
+        reach = [first + diagonal for diagonal in work.diagonal]
+        rows, sums = _attend(rows, sums, q, q_scale, reach, blocks, turn, rings, shape, GROUP)
+        turn += blocks
         mbarrier.arrive(rings.query_freed.index(lap % 2))
         for piece in gl.static_range(shape.pieces):
-            _store(state[1][piece], state[0], head, first, factors, out, out_strides, work, shape, piece)
+            _store(sums[piece], rows, head, first, factors, out, out_strides, work, shape, piece)
     if GROUP == 0:
         take_turn(shape, GROUP)
 
@@ -367,7 +441,7 @@ def hopper_attention(
     diagonal: gl.tensor | None,
     shape: _Shape,
 ) -> None:
-    ones = gl.full((8, _KEY_BLOCK), 1.0, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    ones = gl.full((8, _KEY_BLOCK), 0x38, gl.uint8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
     rings = _Rings(
         gl.allocate_shared_memory(query.dtype, [2 * shape.groups, _ROWS, heads.width], query.layout),
         allocate_barriers(2, 1),
@@ -378,7 +452,7 @@ def hopper_attention(
         gl.allocate_shared_memory(gl.float32, [shape.stages * 2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         allocate_barriers(shape.stages, 1),
         allocate_barriers(shape.stages, shape.groups),
-        gl.allocate_shared_memory(value.dtype, [8, _KEY_BLOCK], value.layout, ones.to(value.dtype)),
+        gl.allocate_shared_memory(value.dtype, [8, _KEY_BLOCK], value.layout, ones.to(value.dtype, bitcast=True)),
     )
     fence_async_shared()
     work = _Work(heads, all_heads, band, queries, blocks, () if diagonal is None else (diagonal,))
@@ -390,7 +464,7 @@ def hopper_attention(
                 (_load, (query, key, value, bias, factors.blocks, rings, work, shape)),
             ],
             [4, 1],
-            [232, 40],
+            [240, 24],
         )
     else:
         gl.warp_specialize(
@@ -410,7 +484,7 @@ def plan_attention(problem: Problem, out: torch.Tensor, gpu: Gpu) -> tuple[str, 
     width, heads, blocks = problem.width, problem.batch * problem.heads, problem.blocks
     all_blocks, piece = heads // problem.group * blocks, min(width, 128)
     groups, stages = (2, 2) if width > 128 else (VARIANT["groups"], VARIANT["stages"])
-    constants = groups, stages, piece, width // piece, torch.finfo(out.dtype).max, VARIANT["turns"], VARIANT["sums"], VARIANT["early"]
+    constants = groups, stages, piece, width // piece, torch.finfo(out.dtype).max, VARIANT["turns"], VARIANT["pack"], VARIANT["mode"] if piece == width else 0
     launch = Launch(
         hopper_attention,
         min(gpu.processors, heads * -(-problem.queries // (groups * _ROWS.value))),

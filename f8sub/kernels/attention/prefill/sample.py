@@ -97,7 +97,7 @@ def _mean_and_power(
     tokens = load_tokens(start, strides, token, is_drawn, heads)
     counts = is_drawn[:, None] & (tl.abs(tokens) < float("inf"))
     share = tl.div_rn(1.0, tl.maximum(tl.sum(counts.to(tl.float32), 0), 1.0))
-    mean = tl.sum(tl.where(counts, tokens * share[None, :], 0.0), 0)
+    mean = tl.sum(tl.where(counts, tokens * share[None, :], 0.0), 0).to(start.dtype.element_ty).to(tl.float32)
     rest = tl.where(counts, tokens - mean[None, :], 0.0)
     return mean, tl.sum(rest * rest, 0) * share
 
