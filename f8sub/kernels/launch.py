@@ -56,7 +56,7 @@ def prefetch(start: tl.tensor, size: tl.tensor) -> None:
 
 def _known_to_triton(given: Any) -> Any:
     if isinstance(given, tuple):
-        return given._make(map(_known_to_triton, given))  # type: ignore[attr-defined]
+        return getattr(given, "_make", tuple)(map(_known_to_triton, given))
     return given.view(torch.uint8) if given is not None and given.dtype == E8M0 else given
 
 
@@ -71,7 +71,7 @@ def triton_dtype(dtype: torch.dtype) -> tl.dtype:
 class Launch:
     """A kernel with its grid and all but its leading arguments bound. It runs on the current device.
 
-    The leading arguments are tensors, None, or named tuples of those. The first `run` compiles the kernel, and later
+    The leading arguments are tensors, None, or tuples of those. The first `run` compiles the kernel, and later
     ones go straight to it. They must therefore pass tensors of the same dtypes, device and 16-byte alignment.
 
     A kernel that adds to a product which it has rounded to 16 bits needs `keeps_roundings`. Otherwise the compiler

@@ -60,6 +60,20 @@ def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: boo
     return CastTile(elements // width, width // group_width, group_width, warps, has_one_scale, partial_amax)
 
 
+class RowTile(NamedTuple):
+    chunk: int  # Columns, eight for each thread.
+    warps: int
+
+
+def for_rows(part_widths: Sequence[int], group: int) -> RowTile | None:
+    """None unless a row of these parts fits in registers, and its groups (0 for none) lie inside chunks. Not fitted."""
+    columns = sum(part_widths)
+    # Several rows must fit on an SM, so that one is loaded while another is computed.
+    warps = 16 if columns > 1 << 14 else min(8, _next_power_of_two(-(-columns // 1024)))
+    has_whole_groups = group == 0 or (256 % group == 0 and not any(width % group for width in part_widths[:-1]))
+    return RowTile(256 * warps, warps) if has_whole_groups and columns <= 1 << 15 else None
+
+
 class PortableTile(NamedTuple):
     tokens: int
     features: int

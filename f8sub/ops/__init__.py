@@ -2,10 +2,12 @@
 
 from .attention.library import append, decode, resized
 from .gemm.library import add_linear_, grouped_linear, linear, linear_to_float8, quantize, residual_linear
+from .rows import cast_rows
 
 __all__ = [
     "add_linear_",
     "append",
+    "cast_rows",
     "decode",
     "grouped_linear",
     "linear",
