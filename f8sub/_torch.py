@@ -114,6 +114,23 @@ def name_e8m0_for_inductor() -> None:
     DTYPE_TO_CPP.setdefault(torch.float8_e8m0fnu, "c10::Float8_e8m0fnu")
 
 
+def add_inductor_pass(op: Callable[..., object], rewrite: Callable[[torch.fx.Graph], None]) -> None:
+    """Have Inductor call `rewrite` on a graph for each node of `op` that is still in it, after autograd's split.
+
+    The public hooks are settings. A user's own pass would replace ours there, and ours would change every graph's key.
+    """
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+
+    register = register_graph_pattern(CallFunctionVarArgs(op), pass_dict=pass_patterns[-1])  # type: ignore[arg-type]
+    register(lambda match, *arguments, **options: rewrite(match.graph))
+
+
+def traced_size(size: int | torch.SymInt) -> int | None:
+    """The value that a size has in the call that is being compiled, if it does not depend on data. It adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
+
+
 def is_only_holder(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()  # This object is the second holder.
     return torch._C._storage_Use_Count(storage._cdata) == 2

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from .. import ops
+from .. import folding, ops
 from ..core import numerics
 from ..core.grid import Axis
 from ..core.specs import Prologue
 from ..ops.gemm.description import GemmRecipe, as_rows, make_recipe
-from . import static_scales
+from . import static_scales, tracing
 from .dispatch import decompose, implements, unsupported
 from .float8_tensor import Float8Tensor
 
@@ -50,7 +50,8 @@ def project(
     x, x_scale = codes_and_scale(x)
     if (static := static_scale(recipe, weight)) is not None:
         x_scale = static.expand(*x.shape[:-2], -1)
-    return ops.linear(x, x_scale, *codes_and_scale(weight), bias, None, recipe.to_text())
+    text = folding.marked(recipe, tracing.source_digest()) if folding.applies(x, recipe) else recipe.to_text()
+    return ops.linear(x, x_scale, *codes_and_scale(weight), bias, None, text)
 
 
 def check_dtypes(*operands: torch.Tensor | None) -> None:

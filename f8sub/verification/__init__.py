@@ -17,10 +17,11 @@ from ..ops import plans
 from ..ops.attention.library import DECODE
 from ..ops.attention.step import STEP
 from ..ops.gemm.choose import GEMM
+from ..ops.rows import ROW_CAST
 from ..ops.static_scale import observer
 from .calls import following_calls
 from .graphs import watching_replays
-from .recompute import compared_attention, compared_pieces
+from .recompute import SharedCasts, compared_attention, compared_pieces
 from .report import Tally, VerifyReport
 from .weights import Layer, Weights
 
@@ -94,9 +95,12 @@ class _Checker:
         self._weights, self._against = weights, against
         self._tallies: defaultdict[Layer, Tally] = defaultdict(Tally)
         self._in_graphs: Counter[str] = Counter()
+        self._shared_casts = SharedCasts()
         self._lock = threading.Lock()
 
     def see_call(self, operation: plans.Operation, settings: Any, tensors: Any, out: torch.Tensor) -> None:
+        if operation is ROW_CAST and not is_capturing(out[0]):
+            self._shared_casts.note(settings, tensors, out[0])
         reads_codes = operation is DECODE or (operation is STEP and tensors[-1].slots.key_scales is not None)
         is_checked = operation is GEMM or (reads_codes and self._against == "reference")
         if not is_checked or observer.get() is not None or out.numel() == 0:  # Calibration runs products of its own.
@@ -109,6 +113,7 @@ class _Checker:
                 compared = compared_attention(operation, settings, tensors, out)
                 self._tallies[_ATTENTION].add(*compared, view=out.shape[1:])
                 return
+            settings, tensors = self._shared_casts.undone(settings, tensors)
             for piece, actual, expected in compared_pieces(settings, tensors, out, self._against, self._weights):
                 self._tallies[piece.layer].add(actual, expected, piece.view)
 

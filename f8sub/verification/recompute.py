@@ -1,11 +1,14 @@
 """What a product should have given, computed on the CPU."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ..core import hardware, numerics
+from ..core.rows import RowProgram, evaluate
+from ..core.specs import ActivationSpec
 from ..kernels.operands import NO_PROLOGUE
 from ..ops.attention.reference import decode
 from ..ops.attention.step import STEP, step_in_torch
@@ -13,6 +16,23 @@ from ..ops.gemm import reference
 from ..ops.gemm.description import Gemm, GemmRecipe, Operands, as_rows, rows_by_expert
 from ..ops.plans import Operation, Tensors
 from .weights import Piece, Weights
+
+
+class SharedCasts:
+    """A compiled product may get codes from a cast that it shares. It is checked as if it had cast x itself."""
+
+    def __init__(self) -> None:
+        self._dense: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[ActivationSpec, torch.Tensor]]
+        self._dense = weakref.WeakKeyDictionary()
+
+    def note(self, program: RowProgram, inputs: Tensors, codes: torch.Tensor) -> None:
+        # A copy, since the graph may write over an input before the last product runs.
+        self._dense[codes.untyped_storage()] = program.cast, evaluate(program, _on_cpu(inputs))[0].clone()
+
+    def undone(self, recipe: GemmRecipe, operands: Operands) -> tuple[GemmRecipe, Operands]:
+        if (found := self._dense.get(operands.x.untyped_storage())) is None:
+            return recipe, operands
+        return recipe._replace(cast=found[0]), operands._replace(x=found[1], x_scale=None)
 
 
 def compared_pieces(

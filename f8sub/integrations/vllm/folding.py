@@ -6,7 +6,6 @@ product before it. vLLM's norms are still single ops here, and its activations a
 
 import operator
 from collections import Counter
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,20 +13,13 @@ from torch.fx import Graph, Node
 
 from ... import ops
 from ...core.specs import Prologue, PrologueKind
+from ...folding.nodes import CONVERSION, activation, call, formula, layout, replace
 from ...ops.gemm.description import recipe_from_text
 
 aten = torch.ops.aten
 
 _NORM, _ADD_AND_NORM = "vllm_ir.rms_norm.default", "vllm_ir.fused_add_rms_norm.default"
-_CONVERSION = "prims.convert_element_type.default"
-
-# How Inductor spells each activation, in the terms of `_formula`.
-_ACTIVATIONS: dict[str, PrologueKind] = {
-    "mul(x, sigmoid(x))": "silu_mul",
-    "div(x, add(exp(neg(x)), 1))": "silu_mul",
-    "mul(mul(x, 0.5), add(tanh(mul(add(x, mul(mul(mul(x, x), x), 0.044715)), 0.797885)), 1))": "gelu_mul",
-}
-_DEEPEST_FORMULA = 12
+_GATES: dict[str | None, PrologueKind] = {"silu": "silu_mul", "gelu_tanh": "gelu_mul"}
 
 
 class _Folded(NamedTuple):
@@ -46,22 +38,10 @@ def fold_(graph: Graph) -> Counter[str]:
             continue
         if folded := _norm(x) or _add_and_norm(x, counts) or _gated_activation(x):
             text = recipe._replace(prologue=folded.prologue).to_text()
-            _replace(linear, _call(linear, ops.linear, folded.x, *operands, folded.norm_weight, text, like=linear))
+            replace(linear, call(linear, ops.linear, folded.x, *operands, folded.norm_weight, text, like=linear))
             counts["activations" if folded.prologue.is_gate else "norms"] += 1
     graph.eliminate_dead_code()
     return counts
-
-
-def _call(before: Node, target: Callable[..., object], *arguments: object, like: Node) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, arguments)  # type: ignore[arg-type]
-    node.meta["val"] = like.meta["val"].new_empty(like.meta["val"].shape)
-    return node
-
-
-def _replace(old: Node, new: Node) -> None:
-    old.replace_all_uses_with(new)
-    old.graph.erase_node(old)
 
 
 def _norm(node: Node) -> _Folded | None:
@@ -69,15 +49,15 @@ def _norm(node: Node) -> _Folded | None:
 
 
 def _as_prologue(x: Node, weight: Node | None, eps: float, variance_size: int | None = None) -> _Folded | None:
-    if weight is None or variance_size is not None or _layout(weight)[0] != _layout(x)[0][-1:]:
+    if weight is None or variance_size is not None or layout(weight)[0] != layout(x)[0][-1:]:
         return None
     # Gemma's norm adds one to its weight in float32, and vLLM multiplies in the weight's dtype.
     own = _unconverted(weight.args[0]) if weight.target is aten.add.Tensor else weight  # type: ignore[arg-type]
-    if _layout(own)[1] != _layout(x)[1]:
+    if layout(own)[1] != layout(x)[1]:
         return None
     if own is weight:
         return _Folded(x, Prologue("rms_norm", eps), weight)
-    is_gemma = _formula(weight, own) == "add(x, 1)" and _layout(weight)[1] == torch.float32
+    is_gemma = formula(weight, own) == "add(x, 1)" and layout(weight)[1] == torch.float32
     return _Folded(x, Prologue("rms_norm_plus_one", eps), own) if is_gemma else None
 
 
@@ -87,29 +67,29 @@ def _add_and_norm(node: Node, counts: Counter[str]) -> _Folded | None:
     if str(both.target) != _ADD_AND_NORM or both.kwargs:
         return None
     branch, residual, *settings = both.args
-    if _layout(branch) != _layout(residual) or not (folded := _as_prologue(branch, *settings)):  # type: ignore[arg-type]
+    if layout(branch) != layout(residual) or not (folded := _as_prologue(branch, *settings)):  # type: ignore[arg-type]
         return None
     product = folded.x
     if product.target is ops.linear and len(product.users) == 1 and residual is not product:
-        total = _call(both, ops.residual_linear, residual, *product.args, like=product)
+        total = call(both, ops.residual_linear, residual, *product.args, like=product)
         counts["residual adds"] += 1
     else:
-        total = _call(both, aten.add.Tensor, branch, residual, like=product)
+        total = call(both, aten.add.Tensor, branch, residual, like=product)
     for user in [user for user in both.users if user.args[1] == 1]:
-        _replace(user, total)
+        replace(user, total)
     return folded._replace(x=total)
 
 
 def _gated_activation(node: Node) -> _Folded | None:
     """This is f(x[..., :n]) * x[..., n:], for an x of 2n columns."""
     up = node.args[1] if node.target is aten.mul.Tensor else None
-    if not isinstance(up, Node) or not (right := _columns(up)) or _layout(up) != _layout(node):
+    if not isinstance(up, Node) or not (right := _columns(up)) or layout(up) != layout(node):
         return None
     x, half = up.all_input_nodes[0], len(right)
-    if right != range(half, 2 * half) or _layout(x)[0][-1] != str(2 * half):
+    if right != range(half, 2 * half) or layout(x)[0][-1] != str(2 * half):
         return None
-    formulas = (_formula(node.args[0], gate) for gate in x.users if _columns(gate) == range(half))
-    return next((_Folded(x, Prologue(_ACTIVATIONS[formula])) for formula in formulas if formula in _ACTIVATIONS), None)
+    names = (activation(node.args[0], gate) for gate in x.users if _columns(gate) == range(half))
+    return next((_Folded(x, Prologue(_GATES[name])) for name in names if name in _GATES), None)
 
 
 def _columns(node: Node) -> range | None:
@@ -121,25 +101,5 @@ def _columns(node: Node) -> range | None:
     return range(shape[-1])[slice(*bounds)] if is_plain else None  # type: ignore[arg-type]
 
 
-def _layout(node: Node) -> tuple[tuple[str, ...], torch.dtype]:
-    """Sizes are compared as text, since comparing symbolic ones would add a guard."""
-    value = node.meta["val"]
-    return tuple(map(str, value.shape)), value.dtype
-
-
 def _unconverted(node: Node) -> Node:
-    return node.args[0] if str(node.target) == _CONVERSION else node  # type: ignore[return-value]
-
-
-def _formula(value: object, x: Node, depth: int = 0) -> str:
-    """Write a value as a function of x, without its changes of dtype."""
-    if isinstance(value, int | float):
-        return f"{value:g}"
-    if value is x:
-        return "x"
-    if not isinstance(value, Node) or value.op != "call_function" or value.kwargs or depth > _DEEPEST_FORMULA:
-        return "?"
-    if str(value.target) == _CONVERSION:
-        return _formula(value.args[0], x, depth + 1)
-    arguments = ", ".join(_formula(argument, x, depth + 1) for argument in value.args)
-    return f"{str(value.target).removeprefix('aten.').partition('.')[0]}({arguments})"
+    return node.args[0] if node.target is CONVERSION else node  # type: ignore[return-value]
