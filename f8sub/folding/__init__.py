@@ -23,7 +23,7 @@ from ..core.specs import ActivationSpec
 from ..kernels.tiles import FEW_TOKENS
 from ..ops.gemm.description import GemmRecipe, recipe_from_text
 from ..ops.rows import tile_for
-from .nodes import call, replace
+from .nodes import call, erase_unused, replace
 from .regions import Region, only_cast, region_before
 from .steps import width_of
 
@@ -45,8 +45,11 @@ def applies(x: torch.Tensor, recipe: GemmRecipe) -> bool:
     cast, x_axes = recipe.cast, recipe.x_axes
     if cast is None or x_axes is None or cast.is_static or cast.mx_rule or x_axes[1].offset or x.dim() != 2:
         return False
-    needs_padding = cast.k_block != WHOLE and recipe.mm_config.backend == "scaled_mm"
-    return not needs_padding and (_torch.traced_size(x.shape[0]) or 0) > FEW_TOKENS
+    if cast.token_block != 1 and (cast.token_block, cast.k_block) != (WHOLE, WHOLE):
+        return False
+    # Only its own cast gives the block mode of `_scaled_mm` the multiple of four tokens that it needs.
+    takes_codes = cast.k_block == WHOLE or recipe.mm_config.backend != "scaled_mm"
+    return takes_codes and (_torch.traced_size(x.shape[0]) or 0) > FEW_TOKENS
 
 
 def marked(recipe: GemmRecipe, digest: bytes) -> str:
@@ -77,8 +80,6 @@ def fold_(graph: Graph) -> Counter[str]:
         counts[_fold(root, products)] += len(products)
         for product in products:
             del waiting[product]
-    if counts:
-        graph.eliminate_dead_code()
     return counts
 
 
@@ -127,7 +128,8 @@ def _fold(root: Node, products: list[Node]) -> str:
 def _rewrite(region: Region, before: Node, products: list[Node]) -> None:
     graph, text = before.graph, region.program.to_text()
     examples = [node.meta["val"] for node in region.inputs]
-    for x in (*examples, *(product.all_input_nodes[0].meta["val"] for product in products)):
+    dense = [product.all_input_nodes[0] for product in products]
+    for x in (*examples, *(node.meta["val"] for node in dense)):
         int(x.shape[-1] if x.dim() else 1)  # The program holds the widths, so this guards one that is symbolic.
     with graph.inserting_before(before), examples[0].fake_mode:
         shared = graph.call_function(ops.cast_rows, (region.inputs, text))
@@ -146,3 +148,4 @@ def _rewrite(region: Region, before: Node, products: list[Node]) -> None:
     for product in products:
         text = _recipe(product)._replace(cast=None).to_text()
         replace(product, call(product, ops.linear, codes, scales, *product.args[2:-1], text, like=product))
+    erase_unused([*dense, *region.kept])

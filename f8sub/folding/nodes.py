@@ -1,7 +1,7 @@
 """Reading and rewriting the nodes of Inductor's graph, for our own pass and for the one in vLLM."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.fx import Node
@@ -30,6 +30,15 @@ def call(before: Node, target: Callable[..., object], *arguments: object, like: 
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def erase_unused(nodes: Iterable[Node]) -> None:
+    """Erase those without users, and in turn what only they used. The rest of the graph is not ours to tidy."""
+    waiting = set(nodes)
+    while waiting:
+        if not (node := waiting.pop()).users and not node.is_impure():
+            waiting.update(node.all_input_nodes)
+            node.graph.erase_node(node)
 
 
 def layout(node: Node) -> tuple[tuple[str, ...], torch.dtype]:

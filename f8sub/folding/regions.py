@@ -33,13 +33,13 @@ def only_cast(x: Node, cast: ActivationSpec) -> Region:
 def region_before(root: Node, readers: Collection[Node], cast: ActivationSpec) -> Region | None:
     """`readers` are the nodes that will read the codes instead of `root`. None if no work is worth moving."""
     parts = _parts(root, readers)
-    readings, kept, span = _walk_back(root, parts, readers)
+    readings, kept, gone, span = _walk_back(root, parts, readers)
     if not readings and len(parts) == 1:
         return None
     leaves = dict.fromkeys(x for x in (*parts, *(x for r in readings.values() for x in r.nodes)) if x not in readings)
     large = [x for x in leaves if _has_all_rows(x, root)]
-    if sum(_row_bytes(x) for x in large if _is_inductors(x)) > _row_bytes(root):
-        return None  # Inductor would have to write out more for us than it does now.
+    if sum(_row_bytes(x) for x in large if _is_inductors(x) and gone.issuperset(x.users)) >= _row_bytes(root):
+        return None  # Inductor would have to write out as much for our sake as it does now.
     steps = Steps(readings)
     for x in large:  # Their loads are the slow ones, so they start first.
         steps.of(x)
@@ -62,14 +62,14 @@ def _parts(root: Node, readers: Collection[Node]) -> list[Node]:
 
 def _walk_back(
     root: Node, parts: list[Node], readers: Collection[Node]
-) -> tuple[dict[Node, Reading], list[Node], list[Node]]:
-    """The readings of the region's nodes, those to keep, and the span. A node is met after all of its users."""
+) -> tuple[dict[Node, Reading], list[Node], set[Node], list[Node]]:
+    """The readings of the region's nodes, those to keep, those that go, and the span."""
     readings: dict[Node, Reading] = {}
     kept, span = [], []
     wanted = set(filter(read, parts))
     gone = {*readers, *([] if root in parts else [root])}  # The fold leaves these without users.
     earlier: set[Node] = set()  # These stay, and the cast's inputs depend on them.
-    node = root
+    node = root  # Going backwards, we meet a node after all of its users.
     while wanted and len(readings) < _MOST_NODES and not node.is_impure():
         others = [user for user in node.users if user not in gone]
         reading = read(node) if node in wanted else None
@@ -90,7 +90,7 @@ def _walk_back(
             earlier.add(node)
         span.append(node)
         node = node.prev
-    return readings, kept, span[::-1]
+    return readings, kept, gone, span[::-1]
 
 
 def _is_worth_taking(node: Node, reading: Reading, root: Node) -> bool:

@@ -1,4 +1,4 @@
-"""The arithmetic of `numerics.apply_prologue`, element by element, in float32 values that DTYPE can hold."""
+"""The arithmetic of `numerics.apply_prologue` and of a row program's activations, element by element, in float32."""
 
 import triton
 import triton.language as tl

@@ -86,7 +86,7 @@ def test_the_cast_input_is_kept_for_another_reader():
 
 LEFT_ALONE = {
     "an unknown op": lambda x, y: x.sin(),
-    "two unknown ops": lambda x, y: x.sin() + y.cos(),
+    "a product with an unknown op": lambda x, y: x * x.sin(),
     "an unknown op in float32": lambda x, y: x.float().sin().to(x.dtype),
     "an add with an alpha": lambda x, y: torch.add(x, y, alpha=2),
     "a division that rounds": lambda x, y: torch.div(x, 0.3, rounding_mode="floor"),
