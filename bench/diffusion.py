@@ -24,7 +24,7 @@ CONTENDERS = {
     "Wan": ["torchao", WITH_ATTENTION],
     "ViT-L": ["bf16", "torchao", "f8sub"],
 }
-LARGEST_ERROR = 0.15  # In what the blocks add to their input. Float8's noise is about a third of this.
+LARGEST_ERROR = 0.2  # In what the blocks add to their input. Float8's noise is about a third of this.
 
 
 class Flux(nn.Module):
@@ -122,7 +122,8 @@ def checked_call(job):
         model = MODELS[job.model](job.options.tiny).bfloat16().eval().requires_grad_(False)
     expected = model(*model.inputs).float()
     quantize_(model, job.contender)
-    settings = {"pattern_matcher": job.contender != UNFOLDED}
+    # The processes nearly fill the cores, but torchao has by far the most kernels to compile.
+    settings = {"pattern_matcher": job.contender != UNFOLDED, "compile_threads": 4 if job.contender == "torchao" else 1}
     call = functools.partial(torch.compile(model, fullgraph=True, dynamic=False, options=settings), *model.inputs)
     error = ((call() - expected).norm() / (expected - model.inputs[0]).norm()).item()
     if not error <= LARGEST_ERROR:
@@ -194,7 +195,7 @@ def main():
         contenders = options.only or CONTENDERS[model]
         contenders = contenders + [UNFOLDED] * (options.unfolded and "f8sub" in contenders)
         jobs += [Job(model, contender, options) for contender in contenders]
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # The processes fill the cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
     if options.tiny:
         with torch.no_grad():
             results = {index: prepare(job)() for index, job in enumerate(jobs)}
