@@ -16,6 +16,7 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis, UnspecializeRestar
 from torch._dynamo.symbolic_convert import tls as dynamo_state
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import CompileContext
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorException
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -23,7 +24,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_map, tree_map_only
 
-__all__ = ["OpOverload", "is_traceable_wrapper_subclass_type", "tree_map", "tree_map_only"]
+__all__ = ["OpOverload", "auto_functionalized", "is_traceable_wrapper_subclass_type", "tree_map", "tree_map_only"]
 
 Found = TypeVar("Found")
 

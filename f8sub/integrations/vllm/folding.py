@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from ... import ops
+from ... import _torch, ops
 from ...core.specs import Prologue, PrologueKind
 from ...folding.nodes import CONVERSION, activation, call, formula, layout, replace
 from ...ops.gemm.description import recipe_from_text
@@ -41,7 +41,23 @@ def fold_(graph: Graph) -> Counter[str]:
             replace(linear, call(linear, ops.linear, folded.x, *operands, folded.norm_weight, text, like=linear))
             counts["activations" if folded.prologue.is_gate else "norms"] += 1
     graph.eliminate_dead_code()
+    for product in [node for node in graph.nodes if node.target is ops.residual_linear]:
+        _add_in_place(product)
     return counts
+
+
+def _add_in_place(product: Node) -> None:
+    """An MLP's last product is the peak of memory, so it writes into the residual stream if nothing else needs that."""
+    total, x, x_scale, weight, weight_scale, bias, norm_weight, recipe = product.args
+    if total.target is not ops.residual_linear or bias or norm_weight or len(layout(product)[0]) != 2:
+        return
+    if recipe_from_text(recipe).mm_config.backend or any(user > product for user in total.users):
+        return
+    operands = {"x": x, "x_scale": x_scale, "weight": weight, "weight_scale": weight_scale, "recipe": recipe}
+    with product.graph.inserting_before(product):
+        written = product.graph.call_function(_torch.auto_functionalized, (ops.add_linear_,), {"total": total, **operands})
+    written.meta["val"] = None, product.meta["val"]
+    replace(product, call(product, operator.getitem, written, 1, like=product))
 
 
 def _norm(node: Node) -> _Folded | None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core.formats import dtype_name
 from ...core.grid import Axis, Grid
 from ...core.library import define
 from ...core.specs import MxRule, ScaleRule
@@ -80,12 +81,13 @@ def _add_linear_(
     total: Tensor, x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor, recipe: str
 ) -> None:
     """Add x[M, K] · weight[N, K]ᵀ to total[M, N]."""
-    if total.dtype != torch.float32 or total.shape != (len(x), len(weight)) or not total.is_contiguous():
+    parsed = recipe_from_text(recipe)
+    if total.dtype != parsed.out_dtype or total.shape != (len(x), len(weight)) or not total.is_contiguous():
         raise ValueError(
-            f"A product can be added only to a contiguous float32 tensor of shape {(len(x), len(weight))}; got "
-            f"{total.dtype} of shape {tuple(total.shape)} and strides {total.stride()}"
+            f"A product can be added only to a contiguous {dtype_name(parsed.out_dtype)} tensor of shape "
+            f"{(len(x), len(weight))}; got {total.dtype} of shape {tuple(total.shape)} and strides {total.stride()}"
         )
-    run_gemm(recipe_from_text(recipe), Operands(x, x_scale, weight, weight_scale, Epilogue(residual=total), out=total))
+    run_gemm(parsed, Operands(x, x_scale, weight, weight_scale, Epilogue(residual=total), out=total))
 
 
 def _linear_to_float8(

@@ -58,8 +58,9 @@ def refusal(gemm: Gemm) -> str | None:
         return "it needs a CUDA or ROCm GPU"
     if reason := float8_refusal(gpu, *gemm.code_dtypes):
         return reason
-    if gemm.experts or recipe.output or gemm.has_byte_scales or gemm.operands.out is not None:
-        return "it is not used for grouped products, float8 outputs, MX scales or adding in place"
+    adds_to_float32 = gemm.operands.out is not None and recipe.out_dtype == torch.float32
+    if gemm.experts or recipe.output or gemm.has_byte_scales or adds_to_float32:
+        return "it is not used for grouped products, float8 outputs, MX scales or adding in place to float32"
     if (scaling := _scaling(gemm)) is None:
         return "it needs float8 activations" if recipe.x_axes is None else "it has no mode for this scale grid"
     if scaling == "block" and (gpu.capability != 90 or gpu.runtime < (12, 9)):
@@ -141,7 +142,8 @@ def plan(gemm: Gemm) -> Plan:
         out = out if len(out) == m else out[:m]
         out = out if bias is None or fuses_bias else out.add_(bias)
         out = out if factor is None else (out.float() * factor).to(out.dtype)
-        return out if residual is None else out.add_(residual.view(m, n))
+        target = out if operands.out is None else operands.out
+        return out if residual is None else torch.add(out, residual.view(m, n), out=target)
 
     kernel = f"torch._scaled_mm with {scaling} scales" + (f", K padded to {k + padding}" if padding else "")
     return Plan(cast.then(kernel) if cast else kernel, run)

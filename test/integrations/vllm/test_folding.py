@@ -41,13 +41,17 @@ class Linear:
         return ops.linear(x, None, *self.parts, None, None, self.recipe)
 
 
+def inputs():
+    return [torch.randn(*shape, dtype=torch.bfloat16) for shape in [(5, WIDTH), (5, WIDTH), (WIDTH,)]]
+
+
 def folded(function):
     """What the pass folds in Inductor's graph of a function, whose results it must not change."""
-    inputs = [torch.randn(*shape, dtype=torch.bfloat16) for shape in [(5, WIDTH), (5, WIDTH), (WIDTH,)]]
-    module = make_fx(function, select_decomp_table(), "fake", _allow_non_fake_inputs=True)(*inputs)
+    given = inputs()
+    module = make_fx(function, select_decomp_table(), "fake", _allow_non_fake_inputs=True)(*given)
     counts = fold_(module.graph)
     module.recompile()
-    for actual, expected in zip(module(*inputs), function(*inputs), strict=True):
+    for actual, expected in zip(module(*given), function(*given), strict=True):
         assert_exact(actual, expected)
     return dict(counts)
 
@@ -77,6 +81,21 @@ def test_a_sum_stays_apart_from_a_product_that_has_another_reader(ir):
         return qkv(hidden), residual, branch
 
     assert folded(layer) == {"norms": 1}
+
+
+@pytest.mark.parametrize("is_read_later", [False, True])
+def test_a_residual_is_overwritten_only_after_its_last_reader(ir, is_read_later):
+    o, up, down, qkv = Linear(), Linear(), Linear(), Linear()
+
+    def layer(x, residual, weight):
+        hidden, middle = ir.fused_add_rms_norm(o(x), residual, weight, EPS)
+        hidden, last = ir.fused_add_rms_norm(down(up(hidden)), middle, weight, EPS)
+        return qkv(hidden), middle if is_read_later else last
+
+    module = make_fx(layer, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs())
+    fold_(module.graph)
+    assert ("add_linear_" in str(module.graph)) != is_read_later
+    assert folded(layer) == {"norms": 2, "residual adds": 2}
 
 
 def wide(x):
