@@ -1,7 +1,6 @@
 """Times the layer set on a GPU, beside bf16, compiled torchao, bare `_scaled_mm` and installed peers, as Markdown."""
 
 import argparse
-import collections
 import json
 import math
 import os
@@ -43,6 +42,13 @@ SPEED_UPS = [
 # What the tile rules were not fitted to: Qwen2.5-7B's widths; and Llama's K projection with two shards of its MLP.
 UNFITTED_SETS = [(4608, 3584), (37888, 3584), (3584, 18944)], [(1024, 4096), (3584, 4096), (4096, 1792)]
 UNFITTED_TOKENS = 3, 100, 1500
+LARGE_SETS = {"Llama": LAYER_SET, "Qwen": UNFITTED_SETS[0], "Flux": [(3072, 3072), (12288, 3072), (3072, 12288)]}
+# For each granularity: the token counts, our contender and its peer.
+LARGE_PRODUCTS = {
+    "PerTensor": ((1024, 4096), "f8sub", "torchao"),
+    "PerRow": ((1024, 4096), "f8sub", "torchao"),
+    "blocks": ((256, 1024, 4096), "f8sub, no cast", "DeepGEMM, no cast"),
+}
 
 
 def floor(granularity, tokens, shapes):
@@ -93,26 +99,62 @@ def prepare(job):
     return lambda: [time_layer(shape) for shape in shapes]
 
 
-def print_layer_sets(sets, options):
-    """`sets` has the token counts for each tuple of shapes."""
-    names = [name for name in CONTENDERS if not any(part in name for part in options.without)]
+def time_layers(cells, options):
+    """`cells` has the contenders for each `(shapes, granularity, tokens)`. Returns `{shape: times}` for each cell."""
     parts = [
-        (shapes, (granularity, tokens, [shape for shape in shapes if shape[1] == k], names))
-        for shapes, token_counts in sets.items()
-        for granularity in reversed(options.granularity)  # Those with the most peers to compile come first.
-        for tokens in token_counts
+        ((shapes, granularity, tokens), (granularity, tokens, [shape for shape in shapes if shape[1] == k], names))
+        for (shapes, granularity, tokens), names in cells.items()
         for k in dict.fromkeys(k for _, k in shapes)
     ]
     results = prepare_together_measure_alone(prepare, [job for _, job in parts], options.processes, options.deadline)
-    layers = collections.defaultdict(list)
+    layers = {cell: {} for cell in cells}
     for index, times in results.items():
-        shapes, (granularity, tokens, _, _) = parts[index]
-        layers[shapes, granularity, tokens] += times
+        cell, (_, _, shapes, _) = parts[index]
+        layers[cell].update(zip(shapes, times, strict=True))
+    return layers
+
+
+def print_layer_sets(sets, options):
+    """`sets` has the token counts for each tuple of shapes."""
+    names = [name for name in CONTENDERS if not any(part in name for part in options.without)]
+    cells = [
+        (shapes, granularity, tokens)
+        for shapes, token_counts in sets.items()
+        for granularity in reversed(options.granularity)  # Those with the most peers to compile come first.
+        for tokens in token_counts
+    ]
+    layers = time_layers(dict.fromkeys(cells, names), options)
     for shapes, token_counts in sets.items():
         print("\nµs for", *(f"{n}×{k}" for n, k in shapes), "together, and the floor's share of that time")
         for granularity in options.granularity:
-            cells = {tokens: layers[shapes, granularity, tokens] for tokens in token_counts}
-            print_table(granularity, shapes, {m: times for m, times in cells.items() if len(times) == len(shapes)})
+            timed = {tokens: list(layers[shapes, granularity, tokens].values()) for tokens in token_counts}
+            print_table(granularity, shapes, {m: times for m, times in timed.items() if len(times) == len(shapes)})
+
+
+def print_large_products(options):
+    """Only one peer is compiled for each product, since compiling takes far longer than timing."""
+    rows = [
+        (model, (tuple(shapes), granularity, tokens), names)
+        for granularity, (token_counts, *names) in LARGE_PRODUCTS.items()
+        if granularity in options.granularity
+        for model, shapes in LARGE_SETS.items()
+        for tokens in token_counts
+    ]
+    layers = time_layers({cell: names for _, cell, names in rows}, options)
+    print("\n| Scales | Widths | Tokens | Peer | f8sub, µs (TFLOP/s) | Peer, µs (TFLOP/s) | Speed-up | By layer |")
+    print("|---|---|--:|---|--:|--:|--:|---|")
+    for model, (shapes, granularity, tokens), (ours, peer) in rows:
+        times = [layers[shapes, granularity, tokens].get(shape, {}) for shape in shapes]
+        cells = ["not timed", "", "", ""]
+        if all(ours in layer and peer in layer for layer in times):
+            operations = 2 * tokens * sum(map(math.prod, shapes))
+            totals = [sum(layer[name] for layer in times) for name in (ours, peer)]
+            cells = [f"{total:.0f} ({operations / total / 1e6:.0f})" for total in totals]
+            cells += [
+                f"**{totals[1] / totals[0]:.2f}**",
+                " ".join(f"{layer[peer] / layer[ours]:.2f}" for layer in times),
+            ]
+        print(f"| {granularity} | {model} | {tokens} | {peer} | {' | '.join(cells)} |")
 
 
 def print_table(granularity, shapes, layer_times):
@@ -174,6 +216,7 @@ def main():
     parser.add_argument("--granularity", nargs="+", choices=everything, default=everything)
     parser.add_argument("--shapes", nargs="+", type=parse_shape, default=LAYER_SET, metavar="NxK")
     parser.add_argument("--unfitted", action="store_true", help="also time shapes that the tile rules never saw")
+    parser.add_argument("--large", action="store_true", help="time only large products, each beside its fastest peer")
     parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER", help="by part of its name")
     parser.add_argument("--eager", action="store_true", help="also time eager calls")
     parser.add_argument("--deadline", type=float, default=math.inf, help="seconds after which no compiling begins")
@@ -188,7 +231,9 @@ def main():
     )
     sets = {tuple(options.shapes): options.tokens} if options.tokens else {}
     sets |= {tuple(shapes): UNFITTED_TOKENS for shapes in UNFITTED_SETS if options.unfitted}
-    if sets:
+    if options.large:
+        print_large_products(options)
+    elif sets:
         print_layer_sets(sets, options)
     if options.eager:
         print_host_times()
