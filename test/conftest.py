@@ -125,6 +125,7 @@ def each_triton(request, monkeypatch):
     if folder := request.param:
         assert (folder / "triton").is_dir(), f"F8SUB_NEWEST_TRITON names {folder}, which holds no Triton"
         monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    return folder
 
 
 @pytest.fixture

@@ -174,21 +174,44 @@ class PipelineTile(NamedTuple):
     step: int = STEP
     band: int = 16
     has_long_epilogue: bool = False  # It quantizes the output, or adds to it.
+    has_blocks: bool = False  # Each step of a run has its own partial sum.
+    # The rest is for the float8 product alone. See `hopper.large_m.Method` for all but the first three.
+    is_paired: bool = False  # Two SMs share each read of the weight. It needs Gluon's multicast.
+    tail_unroll: int = 0  # If not 0, a short last wave is shared out piece by piece, and has this `unroll`.
+    has_one_buffer: bool = False  # For the output, even with narrow pieces. That may leave room for another stage.
+    defers_store: bool = False
+    frees_early: bool = False
+    passes_early: bool = False
+    awaits_early: bool = False
+    joins_pieces: bool = False
+    holds_x: bool = False
+    holds_scales: bool = False
 
     @property
     def width(self) -> int:
         return self.piece * self.pieces
 
     @property
+    def ctas(self) -> int:
+        return 2 if self.is_paired else 1
+
+    @property
     def registers(self) -> int:
         """For a computing thread. Taking no more than it needs leaves room on the SM for the cast beside it."""
-        working = self.piece // 2 if self.is_precise else self.step // 4 * self.unroll
-        return min(232, self.width // 2 + working + (96 if self.has_long_epilogue else 56))
+        partial = (self.width if self.joins_pieces else self.piece) * (self.unroll if self.has_blocks else 1)
+        working = partial // 2 if self.is_precise else self.step // 4 * self.unroll
+        working += self.holds_x * self.step // 8 * self.unroll + self.defers_store * 24
+        most = 240 if self.holds_x or self.defers_store else 232
+        return min(most, self.width // 2 + working + (96 if self.has_long_epilogue else 56))
+
+    @property
+    def loader_registers(self) -> int:
+        return 40 if self.registers <= 232 else 24
 
     @property
     def mean_registers(self) -> int:
         """What each thread is launched with, before the loading warp group hands most of its own to the others."""
-        return -(-(2 * self.registers + 40) // 24) * 8
+        return -(-(2 * self.registers + self.loader_registers) // 24) * 8
 
     def stages(self, stage_bytes: int, out_bytes: int, gpu: Gpu) -> int:
         return min(8, (gpu.shared_memory - out_bytes - _SPARE_SHARED_MEMORY) // stage_bytes)
@@ -234,4 +257,5 @@ def for_pipeline(desc: GemmDesc, gpu: Gpu) -> PipelineTile:
         return -(-needed // gpu.processors) * costs[tile]
 
     best = min((tile for tile in costs if decodes or tile.piece >= desc.out_group), key=cost)
-    return best._replace(has_long_epilogue=desc.out.axes is not None or desc.has_residual)
+    has_long_epilogue = desc.out.axes is not None or desc.has_residual
+    return best._replace(has_long_epilogue=has_long_epilogue, has_blocks=desc.weight.has_blocks)

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 from support import GRANULARITIES, uneven
 
 from f8sub import Float8DynamicConfig, Float8MMConfig, Float8Tensor, MXFP8Config, PerBlock, PerRow, PerTensor, linear
+from f8sub.kernels import tiles
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -29,6 +31,11 @@ class Case:
     mm: dict = dataclasses.field(default_factory=dict)
     activation: dict = dataclasses.field(default_factory=dict)  # Changes to the config's activation spec.
     output: dict = dataclasses.field(default_factory=dict)  # Options of `linear`.
+    tile: dict = dataclasses.field(default_factory=dict)  # Changes to the rule's PipelineTile, inside `with_tile`.
+
+    def with_tile(self):
+        rule = tiles.for_pipeline
+        return mock.patch.object(tiles, "for_pipeline", lambda *problem: rule(*problem)._replace(**self.tile))
 
     def call(self, x, weight, bias):
         return linear(x, weight, bias, **self.output)
@@ -199,6 +206,19 @@ LARGE_CASES = {f"{g}-{name}": case for g in ("row", "block", "mx") for name, cas
     "wide-few-tokens": Case("block", 33, 8704, 512),
 }
 
+_WIDE, _THREE = {"piece": 128, "pieces": 2}, {"piece": 64, "pieces": 3}
+_EARLY = {"defers_store": True, "frees_early": True, "passes_early": True}
+_JOINED = {"joins_pieces": True, "holds_x": True, "has_one_buffer": True}
+_HELD = {"holds_scales": True, "awaits_early": True}
+# On 132 SMs these shapes leave a last wave that is shared out. The longer K has more steps than a warp has lanes.
+TILE_CASES = {
+    "row-tail": Case("row", 1100, 4112, 272, bias=False, tile=_WIDE | _EARLY | {"unroll": 2, "tail_unroll": 2}),
+    "block-tail": Case("block", 1100, 4104, 4240, tile=_WIDE | _HELD | {"tail_unroll": 2}),
+    "block-joined": Case("block", 2300, 4304, 272, tile=_THREE | _JOINED | {"tail_unroll": 1}),
+    "row-paired": Case("row", 1100, 4104, 400, tile=_WIDE | {"unroll": 2, "tail_unroll": 2, "is_paired": True}),
+    "block-paired": Case("block", 1100, 4104, 656, FP16, tile=_WIDE | {"is_paired": True, "defers_store": True}),
+}
+
 _FEW, _MANY = [0, 3, 1, 0, 0, 17, 2], [130, 0, 61, 1, 256, 0]
 GROUPED_CASES = {
     **{f"grouped-{g}-few": GroupedCase(g, _FEW, 136, 272, spare=2) for g in (*GRANULARITIES, "mx")},
@@ -245,4 +265,4 @@ LARGE_OUTPUT_CASES = {
         *([] if "128" in name else [Case("mx", 600, 2960, 256)]),
     )
 }
-ALL_CASES = CASES | LARGE_CASES | GROUPED_CASES | LARGE_GROUPED_CASES | OUTPUT_CASES | LARGE_OUTPUT_CASES
+ALL_CASES = CASES | LARGE_CASES | TILE_CASES | GROUPED_CASES | LARGE_GROUPED_CASES | OUTPUT_CASES | LARGE_OUTPUT_CASES

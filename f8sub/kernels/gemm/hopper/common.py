@@ -19,14 +19,36 @@ def await_previous_kernel() -> None:
 
 
 @gluon.constexpr_function
-def mma_layout(width: int, dtype: gl.dtype, warps: int = 4) -> gl.NVMMADistributedLayout:
+def spread(ctas: int, *is_halved: int) -> list[list[int]]:
+    """How a tensor lies across a pair of SMs: each has half of the axis that is marked, or all if none is."""
+    return [list(is_halved)] * (ctas - 1)
+
+
+@gluon.constexpr_function
+def mma_layout(width: int, dtype: gl.dtype, warps: int = 4, ctas: int = 1) -> gl.NVMMADistributedLayout:
     """An accumulator of `width` columns and 16 rows a warp, for operands of `dtype`."""
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, width, 256 // dtype.primitive_bitwidth])
+    instruction = [16, width, 256 // dtype.primitive_bitwidth]
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], instruction, spread(ctas, 1, 0))
+
+
+@gluon.constexpr_function
+def one_each(warps: int, ctas: int) -> gl.BlockedLayout:
+    """A vector with one element a thread, of which each SM has a copy."""
+    return gl.BlockedLayout([1], [32], [warps], [0], spread(ctas, 0))
+
+
+@gluon.constexpr_function
+def shared_vector(ctas: int, is_halved: int) -> gl.SwizzledSharedLayout:
+    return gl.SwizzledSharedLayout(1, 1, 1, [0], spread(ctas, is_halved))
 
 
 @gluon.jit
-def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+def allocate_barriers(
+    COUNT: gl.constexpr, ARRIVALS: gl.constexpr, IS_JOINT: gl.constexpr = False
+) -> gl.shared_memory_descriptor:
+    """Each SM of a pair has its own. A joint one takes ARRIVALS from each SM, and only the first SM waits on it."""
+    LAYOUT: gl.constexpr = shared_vector(gl.num_ctas(), 0 if IS_JOINT else 1)
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1 if IS_JOINT else gl.num_ctas()], LAYOUT)
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
     return barriers

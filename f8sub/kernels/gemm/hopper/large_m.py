@@ -1,8 +1,8 @@
 """The float8 product for many tokens, which is bound by the tensor cores. Tokens are the tall operand.
 
 A tensor core keeps about 14 bits when it sums float8 products. For precise accumulation, each piece is summed there
-for one or two steps only, and then added to a float32 total; block scales ride on that addition for free. While one
-warp group adds, the other has the tensor core.
+for a *run* of one or two steps only, and then added to a float32 total; block scales ride on that addition for free.
+While one warp group adds, the other has the tensor core.
 """
 
 from typing import NamedTuple
@@ -10,32 +10,40 @@ from typing import NamedTuple
 import torch
 
 from ....core.hardware import Gpu
+from ... import Refused
 from ...launch import Launch, View
 from ...operands import Epilogue, Experts, GemmDesc, Kernel, ScaleRows
 from ...tiles import STEP, PipelineTile
 from ..epilogue import Encoding
-from .common import first_scales, mma_layout
-from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from .common import first_scales, mma_layout, one_each, shared_vector, spread
+from .gluon_api import HAS_MULTICAST, TmaView, barrier, gl, gluon, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
+    BOX_ROWS,
     BlockScales,
     Ring,
     allocate_ring,
     await_stage,
     begin_computing,
     end_computing,
+    free_stage,
     load,
     own_rows,
     pass_turn,
+    slot,
+    stage_of,
     take_turn,
+    wide_scales,
 )
 from .schedule import (
     GROUP_ROWS,
-    GROUPS,
     Extent,
+    Tile,
     Tiling,
     count_tiles,
+    count_whole,
     extent_of,
     locate,
+    locate_tail,
     program_count,
     shared_arguments,
     tiling_for,
@@ -43,17 +51,123 @@ from .schedule import (
 )
 from .store import store_piece
 
+_LANES = gl.constexpr(32)
 
-class _Scales(NamedTuple):
-    x: gl.tensor
+
+class Method(NamedTuple):
+    """How a warp group sums. All but the first change only the speed of precise sums, and no bit of them."""
+
+    is_precise: gl.constexpr
+    defers_store: gl.constexpr  # A tile is stored while the tensor core has the first run of the next.
+    frees_early: gl.constexpr  # A run's first stage goes back to the loader before its last is read.
+    passes_early: gl.constexpr  # The other group may queue its MMAs from a run's last step on.
+    awaits_early: gl.constexpr  # The next run's first stage is waited for while the tensor core ends this run.
+    joins_pieces: gl.constexpr  # All pieces are summed in one turn, which takes registers for all their partial sums.
+    holds_x: gl.constexpr  # x is read into registers once for all pieces.
+    holds_scales: gl.constexpr  # Each lane keeps the weight's block scale of one step, and the loader reads none.
+
+
+class _Inputs(NamedTuple):
+    ring: Ring
+    blocks: gl.tuple  # Empty, or one BlockScales.
+    x_scales: gl.tensor
     x_grid: ScaleRows
-    weight: gl.tensor
+    weight_scales: gl.tensor
     weight_grid: ScaleRows
 
 
+class _Output(NamedTuple):
+    out: tma.tensor_descriptor
+    buffers: gl.shared_memory_descriptor
+    epilogue: Epilogue
+    encoding: Encoding
+    extent: Extent
+
+
+class _Finish(NamedTuple):
+    """What makes a group's totals into its result. Features' values are held one a thread until they are needed."""
+
+    tile: Tile
+    x_scale: gl.tuple  # Empty with blocks, as the next is.
+    scales: gl.tuple  # For each piece.
+    biases: gl.tuple
+
+
 @gluon.jit
-def _weight_piece(ring: Ring, stage: gl.tensor, PIECE: gl.constexpr, tiling: Tiling) -> gl.shared_memory_descriptor:
-    return ring.wide.index(stage * tiling.pieces + PIECE).permute((1, 0))
+def _zeros(PIECES: gl.constexpr, tiling: Tiling) -> gl.tuple:
+    MMA: gl.constexpr = mma_layout(tiling.piece, gl.float8e4nv, ctas=tiling.ctas)
+    zeros = ()
+    for _ in gl.static_range(PIECES):
+        zeros += (gl.zeros((GROUP_ROWS * tiling.ctas, tiling.piece), gl.float32, MMA),)
+    return zeros
+
+
+@gluon.jit
+def _one_each(COUNT: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, COUNT, one_each(4, gl.num_ctas()))
+
+
+@gluon.jit
+def _first_token(tile: Tile, GROUP: gl.constexpr) -> gl.tensor:
+    return tile.token + GROUP * GROUP_ROWS * gl.num_ctas()
+
+
+@gluon.jit
+def _request_finish(tile: Tile, inputs: _Inputs, output: _Output, tiling: Tiling, GROUP: gl.constexpr) -> _Finish:
+    ROWS: gl.constexpr = gl.SliceLayout(1, mma_layout(tiling.piece, gl.float8e4nv, ctas=tiling.ctas))
+    tokens, features, bias = output.extent.tokens, output.extent.features, output.epilogue.bias
+    x_scale, scales, biases = (), (), ()
+    for piece in gl.static_range(tiling.pieces):
+        feature = tile.feature + piece * tiling.piece + _one_each(tiling.piece)
+        if not len(inputs.blocks):
+            places = first_scales(inputs.weight_scales + tile.scale_offset, inputs.weight_grid, feature, features)
+            scales += (gl.load(places),)
+        if output.epilogue.bias is not None:
+            biases += (gl.load(bias + feature, feature < features),)
+    if not len(inputs.blocks):
+        token = _first_token(tile, GROUP) + gl.arange(0, GROUP_ROWS * tiling.ctas, ROWS)
+        x_scale = (gl.load(first_scales(inputs.x_scales, inputs.x_grid, token, tokens)),)
+    return _Finish(tile, x_scale, scales, biases)
+
+
+@gluon.jit
+def _store(result: gl.tensor, finish: _Finish, output: _Output, PIECE: gl.constexpr, GROUP: gl.constexpr) -> None:
+    COLUMNS: gl.constexpr = gl.SliceLayout(0, result.type.layout)
+    BUFFERS: gl.constexpr = output.buffers.shape[0]
+    if len(finish.scales):
+        result = result * gl.convert_layout(finish.scales[PIECE], COLUMNS)[None, :] * finish.x_scale[0][:, None]
+    if len(finish.biases):
+        result += gl.convert_layout(finish.biases[PIECE], COLUMNS)[None, :]
+    store_piece(
+        output.out,
+        output.buffers.index(PIECE % BUFFERS),
+        result,
+        _first_token(finish.tile, GROUP),
+        finish.tile.feature + PIECE * result.shape[1],
+        finish.tile,
+        output.extent,
+        output.epilogue,
+        output.encoding,
+        BUFFERS - 1 if PIECE else 0,
+    )
+
+
+@gluon.jit
+def _store_all(totals: gl.tuple, finish: _Finish, output: _Output, GROUP: gl.constexpr) -> None:
+    for piece in gl.static_range(len(totals)):
+        _store(totals[piece], finish, output, piece, GROUP)
+
+
+@gluon.jit
+def _multiply(
+    x: gl.tensor, ring: Ring, stage: gl.tensor, FIRST: gl.constexpr, sums: gl.tuple, ADDS: gl.constexpr, tiling: Tiling
+) -> gl.tuple:
+    """Starts a step of one piece for each of the `sums`, from the FIRST on."""
+    started = ()
+    for place in gl.static_range(len(sums)):
+        weight = slot(ring.wide, stage, FIRST + place, tiling).permute((1, 0))
+        started += (warpgroup_mma(x, weight, sums[place], use_acc=ADDS, is_async=True),)
+    return started
 
 
 @gluon.jit
@@ -72,50 +186,111 @@ def _end_basic_block(never_negative: gl.tensor) -> None:
 
 
 @gluon.jit
+def _scale_at(held: gl.tensor, step: gl.tensor) -> gl.tensor:
+    """A warp sums integers in one instruction."""
+    bits = gl.where(_one_each(_LANES) == step % _LANES, held.to(gl.int32, bitcast=True), 0)
+    return gl.sum(bits, 0).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _await_sums(sums: gl.tuple, STILL_RUNNING: gl.constexpr) -> gl.tuple:
+    return [warpgroup_mma_wait(STILL_RUNNING, (pending,)) for pending in sums]
+
+
+@gluon.jit
 def _sum_fast(totals: gl.tuple, ring: Ring, turn: gl.tensor, tiling: Tiling, GROUP: gl.constexpr) -> gl.tuple:
     """One step, summed in the tensor core onto all the steps before."""
     stage = await_stage(ring, turn, tiling)
     x = own_rows(ring.tall, stage, GROUP)
     take_turn(GROUP)
-    pending = ()
-    for piece in gl.static_range(tiling.pieces):
-        pending += (warpgroup_mma(x, _weight_piece(ring, stage, piece, tiling), totals[piece], is_async=True),)
+    pending = _multiply(x, ring, stage, 0, totals, True, tiling)
     pass_turn(GROUP)
-    totals = [warpgroup_mma_wait(0, (total,)) for total in pending]
-    mbarrier.arrive(ring.freed.index(stage))
+    totals = _await_sums(pending, 0)
+    free_stage(ring, stage)
     return totals
 
 
 @gluon.jit
 def _sum_precisely(
-    totals: gl.tuple, block_scales: gl.tuple, ring: Ring, turn: gl.tensor, tiling: Tiling, GROUP: gl.constexpr
+    totals: gl.tuple,
+    unstored: gl.tuple,
+    held: gl.tuple,
+    first_step: gl.tensor,
+    turn: gl.tensor,
+    inputs: _Inputs,
+    output: _Output,
+    tiling: Tiling,
+    method: Method,
+    GROUP: gl.constexpr,
 ) -> gl.tuple:
-    """A few steps, piece by piece: there are registers for the totals and for only one piece's partial sum."""
-    MMA: gl.constexpr = mma_layout(tiling.piece, ring.tall.dtype)
-    stages, new_totals = (), ()
-    for piece in gl.static_range(tiling.pieces):
-        partial = gl.zeros((GROUP_ROWS, tiling.piece), gl.float32, MMA)
+    """A run, piece by piece: there are registers for the totals and for only one piece's partial sum.
+
+    If `unstored` holds a _Finish, the totals are still those of the tile before, and are stored and not added to.
+    """
+    MMA: gl.constexpr = totals[0].type.layout
+    LAST: gl.constexpr = tiling.unroll - 1
+    TOGETHER: gl.constexpr = tiling.pieces if method.joins_pieces else 1
+    SUMS: gl.constexpr = tiling.unroll if len(inputs.blocks) else 1  # Steps with their own scales cannot share one.
+    ring, turn = inputs.ring, turn + first_step
+    stages, xs, x_scales, new_totals = (), (), (), ()
+    for first in gl.static_range(0, tiling.pieces, TOGETHER):
+        partials = ()
         for step in gl.static_range(tiling.unroll):
-            if piece == 0:
-                stages += (await_stage(ring, turn + step, tiling),)
+            if first == 0:
+                if step == 0 and method.awaits_early:
+                    barrier()  # Triton would put it after the turn is taken, while the tensor core waits.
+                    stages += (stage_of(turn, tiling),)
+                else:
+                    stages += (await_stage(ring, turn + step, tiling),)
+                if method.holds_x and tiling.pieces > 1:
+                    xs += (own_rows(ring.tall, stages[step], GROUP).load(gl.DotOperandLayout(0, MMA, 4)),)
+                else:
+                    xs += (own_rows(ring.tall, stages[step], GROUP),)
             if step == 0:
                 take_turn(GROUP)
-            x, weight = own_rows(ring.tall, stages[step], GROUP), _weight_piece(ring, stages[step], piece, tiling)
-            partial = warpgroup_mma(x, weight, partial, use_acc=step > 0, is_async=True)
-        pass_turn(GROUP)
+            if step == LAST and method.passes_early:
+                pass_turn(GROUP)
+            if step < SUMS:
+                partials += _multiply(xs[step], ring, stages[step], first, _zeros(TOGETHER, tiling), False, tiling)
+            else:
+                partials = _multiply(xs[step], ring, stages[step], first, partials, True, tiling)
+        if not method.passes_early:
+            pass_turn(GROUP)
 
-        scale = 1.0
-        if len(block_scales):
-            if piece == 0:
-                x_scale = own_rows(block_scales[0].tall_ring, stages[0], GROUP).load(gl.SliceLayout(1, MMA))
-            weight_scale = block_scales[0].wide_ring.index(stages[0] * tiling.pieces + piece)
-            scale = (x_scale * weight_scale.load(gl.SliceLayout(1, MMA)))[:, None]
-        partial = warpgroup_mma_wait(0, (partial,))
-        if piece == tiling.pieces - 1:
+        if len(unstored):
+            for piece in gl.static_range(first, first + TOGETHER):
+                _store(totals[piece], unstored[0], output, piece, GROUP)
+        scales = ()
+        if len(inputs.blocks):
+            for step in gl.static_range(SUMS):
+                if first == 0:
+                    x_scales += (
+                        own_rows(inputs.blocks[0].tall_ring, stages[step], GROUP).load(gl.SliceLayout(1, MMA)),
+                    )
+                for piece in gl.static_range(first, first + TOGETHER):
+                    if len(held):
+                        scale = _scale_at(held[piece], first_step + step)
+                    else:
+                        scale = slot(inputs.blocks[0].wide_ring[0], stages[step], piece, tiling).load(
+                            gl.SliceLayout(1, MMA)
+                        )
+                    scales += ((x_scales[step] * scale)[:, None],)
+
+        if first + TOGETHER < tiling.pieces:
+            partials = _await_sums(partials, 0)
+        else:
+            if method.awaits_early:
+                await_stage(ring, turn + tiling.unroll, tiling, first_step + tiling.unroll < tiling.steps)
             for step in gl.static_range(tiling.unroll):
-                mbarrier.arrive(ring.freed.index(stages[step]))
-        new_totals += (_add_now(totals[piece], partial, scale),)
-        if piece < tiling.pieces - 1:
+                if step == 0 or method.frees_early:
+                    partials = _await_sums(partials, (LAST - step) * TOGETHER if method.frees_early else 0)
+                free_stage(ring, stages[step])
+        for place in gl.static_range(TOGETHER):
+            total = _zeros(1, tiling)[0] if len(unstored) else totals[first + place]
+            for index in gl.static_range(place, len(partials), TOGETHER):
+                total = _add_now(total, partials[index], scales[index] if len(scales) else 1.0)
+            new_totals += (total,)
+        if first + TOGETHER < tiling.pieces:
             _end_basic_block(turn)
     return new_totals
 
@@ -124,72 +299,95 @@ def _sum_precisely(
 def _sit_out(ring: Ring, turn: gl.tensor, tiling: Tiling, TURNS: gl.constexpr, GROUP: gl.constexpr) -> None:
     """A group whose rows lie past its expert's last leaves the tensor core to the other, but keeps in step."""
     for step in gl.static_range(tiling.unroll):
-        mbarrier.arrive(ring.freed.index(await_stage(ring, turn + step, tiling)))
+        free_stage(ring, await_stage(ring, turn + step, tiling))
     for _ in gl.static_range(TURNS):
         take_turn(GROUP)
         pass_turn(GROUP)
 
 
 @gluon.jit
-def _compute(
-    encoding: Encoding,
-    ring: Ring,
-    block_scales: gl.tuple,
-    operand_scales: _Scales,
-    out: tma.tensor_descriptor,
-    epilogue: Epilogue,
-    out_buffers: gl.shared_memory_descriptor,
-    extent: Extent,
+def _hold_scales(
+    tile: Tile, step: gl.tensor, inputs: _Inputs, extent: Extent, tiling: Tiling, method: Method
+) -> gl.tuple:
+    if method.holds_scales:
+        return wide_scales(inputs.blocks[0], tile, step + _one_each(_LANES), extent, tiling)
+    else:
+        return ()
+
+
+@gluon.jit
+def _sum_tile(
+    totals: gl.tuple,
+    unstored: gl.tuple,
+    tile: Tile,
+    turn: gl.tensor,
+    inputs: _Inputs,
+    output: _Output,
     tiling: Tiling,
-    IS_PRECISE: gl.constexpr,
+    method: Method,
     GROUP: gl.constexpr,
+) -> gl.tuple:
+    """The tile's totals, and their _Finish. `totals` are zeros, or those of the tile that is `unstored`."""
+    extent = output.extent
+    held = _hold_scales(tile, 0, inputs, extent, tiling, method)
+    if method.awaits_early:
+        await_stage(inputs.ring, turn, tiling)
+    if len(unstored):
+        totals = _sum_precisely(totals, unstored, held, 0, turn, inputs, output, tiling, method, GROUP)
+    finish = _request_finish(tile, inputs, output, tiling, GROUP)
+    busy_steps = tiling.steps
+    if len(extent.routing):
+        busy_steps = gl.where(_first_token(tile, GROUP) < tile.end, tiling.steps, 0)
+    for step in range(len(unstored) * tiling.unroll, busy_steps, tiling.unroll):
+        if method.is_precise:
+            totals = _sum_precisely(totals, (), held, step, turn, inputs, output, tiling, method, GROUP)
+        else:
+            totals = _sum_fast(totals, inputs.ring, turn + step, tiling, GROUP)
+        if method.holds_scales and (step + tiling.unroll) % _LANES == 0:
+            held = _hold_scales(tile, step + tiling.unroll, inputs, extent, tiling, method)
+    if len(extent.routing):
+        for step in range(busy_steps, tiling.steps, tiling.unroll):
+            _sit_out(
+                inputs.ring,
+                turn + step,
+                tiling,
+                tiling.pieces if method.is_precise and not method.joins_pieces else 1,
+                GROUP,
+            )
+    return totals, finish
+
+
+@gluon.jit
+def _compute(
+    inputs: _Inputs, output: _Output, tiling: Tiling, tail: gl.tuple, method: Method, GROUP: gl.constexpr
 ) -> None:
-    MMA: gl.constexpr = mma_layout(tiling.piece, ring.tall.dtype)
-    ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    BUFFERS: gl.constexpr = out_buffers.shape[0]
-    tokens, features = extent.tokens, extent.features
-    x_scales, x_grid, weight_scales, weight_grid = operand_scales
+    extent = output.extent
     begin_computing(GROUP)
     turn = 0
     counts = count_tiles(extent, tiling)
-    for index in range(gl.program_id(0), counts[0] * counts[1], gl.num_programs(0)):
+    whole = count_whole(counts, tiling, tail)
+    if method.defers_store:
+        # The tile before the first lies past the last token, so its store writes nothing.
+        zero = gl.to_tensor(0)
+        nowhere = Tile(extent.tokens, zero, zero, zero, zero, extent.tokens)
+        totals, finish = _zeros(tiling.pieces, tiling), _request_finish(nowhere, inputs, output, tiling, GROUP)
+    for index in range(gl.program_id(0), whole, gl.num_programs(0)):
         tile = locate(index, counts, extent, tiling)
-        first_token, first_feature = tile.token + GROUP * GROUP_ROWS, tile.feature
-
-        # What the epilogue needs is requested now, one value a thread, and spread over the threads only then.
-        totals, scales, biases = (), (), ()
-        for piece in gl.static_range(tiling.pieces):
-            totals += (gl.zeros((GROUP_ROWS, tiling.piece), gl.float32, MMA),)
-            feature = first_feature + piece * tiling.piece + gl.arange(0, tiling.piece, ONE_EACH)
-            if not len(block_scales):
-                scales += (gl.load(first_scales(weight_scales + tile.scale_offset, weight_grid, feature, features)),)
-            if epilogue.bias is not None:
-                biases += (gl.load(epilogue.bias + feature, feature < features),)
-        if len(scales):
-            token = first_token + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, MMA))
-            x_scale = gl.load(first_scales(x_scales, x_grid, token, tokens))[:, None]
-
-        busy_steps = gl.where(first_token < tile.end, tiling.steps, 0) if len(extent.routing) else tiling.steps
-        for step in range(0, busy_steps, tiling.unroll):
-            if IS_PRECISE:
-                totals = _sum_precisely(totals, block_scales, ring, turn + step, tiling, GROUP)
-            else:
-                totals = _sum_fast(totals, ring, turn + step, tiling, GROUP)
-        if len(extent.routing):
-            for step in range(busy_steps, tiling.steps, tiling.unroll):
-                _sit_out(ring, turn + step, tiling, tiling.pieces if IS_PRECISE else 1, GROUP)
-        turn += tiling.steps
-
-        for piece in gl.static_range(tiling.pieces):
-            result = totals[piece]
-            if len(scales):
-                result = result * gl.convert_layout(scales[piece], gl.SliceLayout(0, MMA))[None, :] * x_scale
-            if epilogue.bias is not None:
-                result += gl.convert_layout(biases[piece], gl.SliceLayout(0, MMA))[None, :]
-            buffer, start = out_buffers.index(piece % BUFFERS), first_feature + piece * tiling.piece
-            store_piece(
-                out, buffer, result, first_token, start, tile, extent, epilogue, encoding, BUFFERS - 1 if piece else 0
+        if method.defers_store:
+            totals, finish = _sum_tile(totals, (finish,), tile, turn, inputs, output, tiling, method, GROUP)
+        else:
+            totals, finish = _sum_tile(
+                _zeros(tiling.pieces, tiling), (), tile, turn, inputs, output, tiling, method, GROUP
             )
+            _store_all(totals, finish, output, GROUP)
+        turn += tiling.steps
+    if method.defers_store:
+        _store_all(totals, finish, output, GROUP)
+    if len(tail):
+        has_piece, piece = locate_tail(whole, counts, extent, tiling)
+        if has_piece:
+            total, last = _sum_tile(_zeros(1, tail[0]), (), piece, turn, inputs, output, tail[0], method, GROUP)
+            _store_all(total, last, output, GROUP)
     end_computing(GROUP)
 
 
@@ -212,55 +410,73 @@ def large_m_gemm(
     last_step: gl.tensor,
     weight_grid: ScaleRows,
     tiling: Tiling,
-    IS_PRECISE: gl.constexpr,
+    tail: gl.tuple,
+    method: Method,
     HAS_BLOCKS: gl.constexpr,
     OUT_BUFFERS: gl.constexpr,
     REGISTERS: gl.constexpr,
+    LOADER_REGISTERS: gl.constexpr,
     FOLLOWS_CAST: gl.constexpr,
 ) -> None:
     """With blocks, `x_scales` is a descriptor."""
     ring = allocate_ring(x, weight, tiling)
     blocks = ()
     if HAS_BLOCKS:
-        x_ring = gl.allocate_shared_memory(gl.float32, [tiling.stages, GROUPS * GROUP_ROWS], x_scales.layout)
-        weight_ring = gl.allocate_shared_memory(
-            gl.float32, [tiling.stages * tiling.pieces, 1], gl.SwizzledSharedLayout(1, 1, 1, [0])
-        )
+        x_ring = gl.allocate_shared_memory(gl.float32, [tiling.stages * tiling.ctas, BOX_ROWS], x_scales.layout)
+        weight_ring = ()
+        if not method.holds_scales:
+            PLAIN: gl.constexpr = shared_vector(tiling.ctas, 0)
+            weight_ring = (gl.allocate_shared_memory(gl.float32, [tiling.stages * tiling.pieces, 1], PLAIN),)
         blocks = (BlockScales(x_scales, x_step_stride, x_ring, weight_scales, weight_grid, weight_ring, last_step),)
-    first_buffers = gl.allocate_shared_memory(out.dtype, [OUT_BUFFERS, GROUP_ROWS, tiling.piece], out.layout)
-    second_buffers = gl.allocate_shared_memory(out.dtype, [OUT_BUFFERS, GROUP_ROWS, tiling.piece], out.layout)
+    BUFFERS: gl.constexpr = [OUT_BUFFERS, GROUP_ROWS * tiling.ctas, tiling.piece]
     extent = extent_of(tokens, features, routes, experts, out_address)
-    scales = _Scales(x_scales, x_grid, weight_scales, weight_grid)
+    inputs = _Inputs(ring, blocks, x_scales, x_grid, weight_scales, weight_grid)
+    first_buffers = gl.allocate_shared_memory(out.dtype, BUFFERS, out.layout)
+    second_buffers = gl.allocate_shared_memory(out.dtype, BUFFERS, out.layout)
     gl.warp_specialize(
         [
-            (_compute, (encoding, ring, blocks, scales, out, epilogue, first_buffers, extent, tiling, IS_PRECISE, 0)),
-            (_compute, (encoding, ring, blocks, scales, out, epilogue, second_buffers, extent, tiling, IS_PRECISE, 1)),
-            (load, (x, weight, blocks, ring, extent, tiling, FOLLOWS_CAST)),
+            (_compute, (inputs, _Output(out, first_buffers, epilogue, encoding, extent), tiling, tail, method, 0)),
+            (_compute, (inputs, _Output(out, second_buffers, epilogue, encoding, extent), tiling, tail, method, 1)),
+            (load, (x, weight, blocks, ring, extent, tiling, tail, FOLLOWS_CAST)),
         ],
         [4, 1],
-        [REGISTERS, 40],
+        [REGISTERS, LOADER_REGISTERS],
     )
+
+
+def _method(tile: PipelineTile, desc: GemmDesc) -> Method:
+    if tile.is_paired and not HAS_MULTICAST:
+        raise Refused("this Triton's Gluon has no multicast")
+    if desc.experts and (tile.is_paired or tile.defers_store):
+        raise Refused("a grouped product's tiles cannot be paired or stored late")
+    if not tile.is_precise and max(tile.unroll, tile.tail_unroll) > 1:
+        raise Refused("fast sums take one step at a time")
+    tile = tile._replace(holds_scales=tile.holds_scales and desc.weight.has_blocks)
+    return Method(*(gl.constexpr(tile.is_precise and getattr(tile, name)) for name in Method._fields))
 
 
 def plan_large_m(desc: GemmDesc, tile: PipelineTile, gpu: Gpu) -> Kernel:
     x, weight, out_dtype, has_blocks = desc.x, desc.weight, desc.out.dtype, desc.weight.has_blocks
     alignment = 4 if has_blocks else 1  # The copy engine starts x's scales on a 16-byte boundary.
-    last_step = (weight.columns - 1) // STEP
+    last_step, ctas = (weight.columns - 1) // STEP, tile.ctas
     views: dict[str, View] = {
-        "x": TmaView(x.dtype, [x.rows, x.columns], list(x.strides), [128, STEP]),
-        "weight": weight_view(desc, [tile.piece, STEP]),
-        "out": TmaView(out_dtype, [x.rows, weight.rows], [weight.rows, 1], [64, tile.piece]),
+        "x": TmaView(x.dtype, [x.rows, x.columns], list(x.strides), [128, STEP], spread(ctas, 1, 0)),
+        "weight": weight_view(desc, [tile.piece, STEP], spread(ctas, 0, 0)),
+        "out": TmaView(out_dtype, [x.rows, weight.rows], [weight.rows, 1], [64 * ctas, tile.piece], spread(ctas, 1, 0)),
     }
     if has_blocks:
-        views["x_scales"] = TmaView(torch.float32, [last_step * x.scale_strides[1] + x.rows], [1], [128])
-    out_buffers = 2 if tile.piece < 128 and tile.pieces > 1 else 1
+        length = last_step * x.scale_strides[1] + x.rows
+        views["x_scales"] = TmaView(torch.float32, [length], [1], [128], spread(ctas, 1))
+    out_buffers = 2 if tile.piece < 128 and tile.pieces > 1 and not tile.has_one_buffer else 1
     stage_bytes = (128 + tile.width) * STEP + (128 * 4 if has_blocks else 0)
     stages = tile.stages(stage_bytes, out_buffers * 128 * tile.piece * out_dtype.itemsize, gpu)
+    tails = [tile._replace(pieces=1, unroll=tile.tail_unroll)] if tile.tail_unroll else []
     launch = Launch(
         large_m_gemm,
-        program_count(desc, 128, tile.width, alignment, gpu),
+        program_count(desc, 128 * ctas, tile.width, alignment, gpu, ctas),
         gpu,
         warps=4,
+        ctas=ctas,
         registers=tile.mean_registers,
         views=views,
         **shared_arguments(desc),
@@ -268,11 +484,13 @@ def plan_large_m(desc: GemmDesc, tile: PipelineTile, gpu: Gpu) -> Kernel:
         x_step_stride=x.scale_strides[1],
         last_step=last_step,
         tiling=tiling_for(tile, desc, stages, tokens_are_tall=True),
-        IS_PRECISE=tile.is_precise,
+        tail=tuple(tiling_for(tail, desc, stages, tokens_are_tall=True) for tail in tails),
+        method=_method(tile, desc),
         HAS_BLOCKS=has_blocks,
         OUT_BUFFERS=out_buffers,
         REGISTERS=tile.registers,
+        LOADER_REGISTERS=tile.loader_registers,
         FOLLOWS_CAST=desc.follows_cast and desc.experts is None,
     )
-    description = f"warp-specialized kernel, 128×{tile.width} tiles"
+    description = f"warp-specialized kernel, 128×{tile.width} tiles" + " in pairs" * tile.is_paired
     return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[4]), 128, alignment)
