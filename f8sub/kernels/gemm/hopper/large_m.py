@@ -15,7 +15,8 @@ from ...launch import Launch, View
 from ...operands import Epilogue, Experts, GemmDesc, Kernel, ScaleRows
 from ...tiles import STEP, PipelineTile
 from ..epilogue import Encoding
-from .common import first_scales, mma_layout, one_each, shared_vector, spread
+from .common import mma_layout, one_each, shared_vector, spread
+from .finish import Output, RowScales, finish_piece, finish_tile, first_token, request_finish
 from .gluon_api import HAS_MULTICAST, TmaView, barrier, gl, gluon, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
     BOX_ROWS,
@@ -49,7 +50,6 @@ from .schedule import (
     tiling_for,
     weight_view,
 )
-from .store import store_piece
 
 _LANES = gl.constexpr(32)
 
@@ -67,32 +67,6 @@ class Method(NamedTuple):
     holds_scales: gl.constexpr  # Each lane keeps the weight's block scale of one step, and the loader reads none.
 
 
-class _Inputs(NamedTuple):
-    ring: Ring
-    blocks: gl.tuple  # Empty, or one BlockScales.
-    x_scales: gl.tensor
-    x_grid: ScaleRows
-    weight_scales: gl.tensor
-    weight_grid: ScaleRows
-
-
-class _Output(NamedTuple):
-    out: tma.tensor_descriptor
-    buffers: gl.shared_memory_descriptor
-    epilogue: Epilogue
-    encoding: Encoding
-    extent: Extent
-
-
-class _Finish(NamedTuple):
-    """What makes a group's totals into its result. Features' values are held one a thread until they are needed."""
-
-    tile: Tile
-    x_scale: gl.tuple  # Empty with blocks, as the next is.
-    scales: gl.tuple  # For each piece.
-    biases: gl.tuple
-
-
 @gluon.jit
 def _zeros(PIECES: gl.constexpr, tiling: Tiling) -> gl.tuple:
     MMA: gl.constexpr = mma_layout(tiling.piece, gl.float8e4nv, ctas=tiling.ctas)
@@ -100,62 +74,6 @@ def _zeros(PIECES: gl.constexpr, tiling: Tiling) -> gl.tuple:
     for _ in gl.static_range(PIECES):
         zeros += (gl.zeros((GROUP_ROWS * tiling.ctas, tiling.piece), gl.float32, MMA),)
     return zeros
-
-
-@gluon.jit
-def _one_each(COUNT: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, COUNT, one_each(4, gl.num_ctas()))
-
-
-@gluon.jit
-def _first_token(tile: Tile, GROUP: gl.constexpr) -> gl.tensor:
-    return tile.token + GROUP * GROUP_ROWS * gl.num_ctas()
-
-
-@gluon.jit
-def _request_finish(tile: Tile, inputs: _Inputs, output: _Output, tiling: Tiling, GROUP: gl.constexpr) -> _Finish:
-    ROWS: gl.constexpr = gl.SliceLayout(1, mma_layout(tiling.piece, gl.float8e4nv, ctas=tiling.ctas))
-    tokens, features, bias = output.extent.tokens, output.extent.features, output.epilogue.bias
-    x_scale, scales, biases = (), (), ()
-    for piece in gl.static_range(tiling.pieces):
-        feature = tile.feature + piece * tiling.piece + _one_each(tiling.piece)
-        if not len(inputs.blocks):
-            places = first_scales(inputs.weight_scales + tile.scale_offset, inputs.weight_grid, feature, features)
-            scales += (gl.load(places),)
-        if output.epilogue.bias is not None:
-            biases += (gl.load(bias + feature, feature < features),)
-    if not len(inputs.blocks):
-        token = _first_token(tile, GROUP) + gl.arange(0, GROUP_ROWS * tiling.ctas, ROWS)
-        x_scale = (gl.load(first_scales(inputs.x_scales, inputs.x_grid, token, tokens)),)
-    return _Finish(tile, x_scale, scales, biases)
-
-
-@gluon.jit
-def _store(result: gl.tensor, finish: _Finish, output: _Output, PIECE: gl.constexpr, GROUP: gl.constexpr) -> None:
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, result.type.layout)
-    BUFFERS: gl.constexpr = output.buffers.shape[0]
-    if len(finish.scales):
-        result = result * gl.convert_layout(finish.scales[PIECE], COLUMNS)[None, :] * finish.x_scale[0][:, None]
-    if len(finish.biases):
-        result += gl.convert_layout(finish.biases[PIECE], COLUMNS)[None, :]
-    store_piece(
-        output.out,
-        output.buffers.index(PIECE % BUFFERS),
-        result,
-        _first_token(finish.tile, GROUP),
-        finish.tile.feature + PIECE * result.shape[1],
-        finish.tile,
-        output.extent,
-        output.epilogue,
-        output.encoding,
-        BUFFERS - 1 if PIECE else 0,
-    )
-
-
-@gluon.jit
-def _store_all(totals: gl.tuple, finish: _Finish, output: _Output, GROUP: gl.constexpr) -> None:
-    for piece in gl.static_range(len(totals)):
-        _store(totals[piece], finish, output, piece, GROUP)
 
 
 @gluon.jit
@@ -186,9 +104,14 @@ def _end_basic_block(never_negative: gl.tensor) -> None:
 
 
 @gluon.jit
+def _lanes() -> gl.tensor:
+    return gl.arange(0, _LANES, one_each(4, gl.num_ctas()))
+
+
+@gluon.jit
 def _scale_at(held: gl.tensor, step: gl.tensor) -> gl.tensor:
     """A warp sums integers in one instruction."""
-    bits = gl.where(_one_each(_LANES) == step % _LANES, held.to(gl.int32, bitcast=True), 0)
+    bits = gl.where(_lanes() == step % _LANES, held.to(gl.int32, bitcast=True), 0)
     return gl.sum(bits, 0).to(gl.float32, bitcast=True)
 
 
@@ -217,21 +140,23 @@ def _sum_precisely(
     held: gl.tuple,
     first_step: gl.tensor,
     turn: gl.tensor,
-    inputs: _Inputs,
-    output: _Output,
+    ring: Ring,
+    blocks: gl.tuple,
+    output: Output,
     tiling: Tiling,
     method: Method,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
     """A run, piece by piece: there are registers for the totals and for only one piece's partial sum.
 
-    If `unstored` holds a _Finish, the totals are still those of the tile before, and are stored and not added to.
+    If `unstored` holds a Finish, the totals are still those of the tile before, and are stored and not added to.
     """
     MMA: gl.constexpr = totals[0].type.layout
+    ROWS: gl.constexpr = gl.SliceLayout(1, MMA)
     LAST: gl.constexpr = tiling.unroll - 1
     TOGETHER: gl.constexpr = tiling.pieces if method.joins_pieces else 1
-    SUMS: gl.constexpr = tiling.unroll if len(inputs.blocks) else 1  # Steps with their own scales cannot share one.
-    ring, turn = inputs.ring, turn + first_step
+    SUMS: gl.constexpr = tiling.unroll if len(blocks) else 1  # Steps with their own scales cannot share one.
+    turn += first_step
     stages, xs, x_scales, new_totals = (), (), (), ()
     for first in gl.static_range(0, tiling.pieces, TOGETHER):
         partials = ()
@@ -259,22 +184,17 @@ def _sum_precisely(
 
         if len(unstored):
             for piece in gl.static_range(first, first + TOGETHER):
-                _store(totals[piece], unstored[0], output, piece, GROUP)
+                finish_piece(totals[piece], unstored[0], output, piece, GROUP)
         scales = ()
-        if len(inputs.blocks):
-            for step in gl.static_range(SUMS):
-                if first == 0:
-                    x_scales += (
-                        own_rows(inputs.blocks[0].tall_ring, stages[step], GROUP).load(gl.SliceLayout(1, MMA)),
-                    )
-                for piece in gl.static_range(first, first + TOGETHER):
-                    if len(held):
-                        scale = _scale_at(held[piece], first_step + step)
-                    else:
-                        scale = slot(inputs.blocks[0].wide_ring[0], stages[step], piece, tiling).load(
-                            gl.SliceLayout(1, MMA)
-                        )
-                    scales += ((x_scales[step] * scale)[:, None],)
+        for step in gl.static_range(SUMS * len(blocks)):
+            if first == 0:
+                x_scales += (own_rows(blocks[0].tall_ring, stages[step], GROUP).load(ROWS),)
+            for piece in gl.static_range(first, first + TOGETHER):
+                if len(held):
+                    scale = _scale_at(held[piece], first_step + step)
+                else:
+                    scale = slot(blocks[0].wide_ring[0], stages[step], piece, tiling).load(ROWS)
+                scales += ((x_scales[step] * scale)[:, None],)
 
         if first + TOGETHER < tiling.pieces:
             partials = _await_sums(partials, 0)
@@ -296,21 +216,21 @@ def _sum_precisely(
 
 
 @gluon.jit
-def _sit_out(ring: Ring, turn: gl.tensor, tiling: Tiling, TURNS: gl.constexpr, GROUP: gl.constexpr) -> None:
+def _sit_out(ring: Ring, turn: gl.tensor, tiling: Tiling, method: Method, GROUP: gl.constexpr) -> None:
     """A group whose rows lie past its expert's last leaves the tensor core to the other, but keeps in step."""
     for step in gl.static_range(tiling.unroll):
         free_stage(ring, await_stage(ring, turn + step, tiling))
-    for _ in gl.static_range(TURNS):
+    for _ in gl.static_range(tiling.pieces if method.is_precise and not method.joins_pieces else 1):
         take_turn(GROUP)
         pass_turn(GROUP)
 
 
 @gluon.jit
 def _hold_scales(
-    tile: Tile, step: gl.tensor, inputs: _Inputs, extent: Extent, tiling: Tiling, method: Method
+    tile: Tile, step: gl.tensor, blocks: gl.tuple, extent: Extent, tiling: Tiling, method: Method
 ) -> gl.tuple:
     if method.holds_scales:
-        return wide_scales(inputs.blocks[0], tile, step + _one_each(_LANES), extent, tiling)
+        return wide_scales(blocks[0], tile, step + _lanes(), extent, tiling)
     else:
         return ()
 
@@ -321,73 +241,66 @@ def _sum_tile(
     unstored: gl.tuple,
     tile: Tile,
     turn: gl.tensor,
-    inputs: _Inputs,
-    output: _Output,
+    ring: Ring,
+    blocks: gl.tuple,
+    output: Output,
     tiling: Tiling,
     method: Method,
     GROUP: gl.constexpr,
 ) -> gl.tuple:
-    """The tile's totals, and their _Finish. `totals` are zeros, or those of the tile that is `unstored`."""
+    """The tile's totals, and their Finish. `totals` are zeros, or those of the tile that is `unstored`."""
     extent = output.extent
-    held = _hold_scales(tile, 0, inputs, extent, tiling, method)
+    held = _hold_scales(tile, 0, blocks, extent, tiling, method)
     if method.awaits_early:
-        await_stage(inputs.ring, turn, tiling)
+        await_stage(ring, turn, tiling)
     if len(unstored):
-        totals = _sum_precisely(totals, unstored, held, 0, turn, inputs, output, tiling, method, GROUP)
-    finish = _request_finish(tile, inputs, output, tiling, GROUP)
+        totals = _sum_precisely(totals, unstored, held, 0, turn, ring, blocks, output, tiling, method, GROUP)
+    finish = request_finish(tile, output, tiling, GROUP)
     busy_steps = tiling.steps
     if len(extent.routing):
-        busy_steps = gl.where(_first_token(tile, GROUP) < tile.end, tiling.steps, 0)
+        busy_steps = gl.where(first_token(tile, GROUP) < tile.end, tiling.steps, 0)
     for step in range(len(unstored) * tiling.unroll, busy_steps, tiling.unroll):
         if method.is_precise:
-            totals = _sum_precisely(totals, (), held, step, turn, inputs, output, tiling, method, GROUP)
+            totals = _sum_precisely(totals, (), held, step, turn, ring, blocks, output, tiling, method, GROUP)
         else:
-            totals = _sum_fast(totals, inputs.ring, turn + step, tiling, GROUP)
+            totals = _sum_fast(totals, ring, turn + step, tiling, GROUP)
         if method.holds_scales and (step + tiling.unroll) % _LANES == 0:
-            held = _hold_scales(tile, step + tiling.unroll, inputs, extent, tiling, method)
+            held = _hold_scales(tile, step + tiling.unroll, blocks, extent, tiling, method)
     if len(extent.routing):
         for step in range(busy_steps, tiling.steps, tiling.unroll):
-            _sit_out(
-                inputs.ring,
-                turn + step,
-                tiling,
-                tiling.pieces if method.is_precise and not method.joins_pieces else 1,
-                GROUP,
-            )
+            _sit_out(ring, turn + step, tiling, method, GROUP)
     return totals, finish
 
 
 @gluon.jit
 def _compute(
-    inputs: _Inputs, output: _Output, tiling: Tiling, tail: gl.tuple, method: Method, GROUP: gl.constexpr
+    ring: Ring, blocks: gl.tuple, output: Output, tiling: Tiling, tail: gl.tuple, method: Method, GROUP: gl.constexpr
 ) -> None:
     extent = output.extent
     begin_computing(GROUP)
-    turn = 0
+    turn, zeros = 0, _zeros(tiling.pieces, tiling)
     counts = count_tiles(extent, tiling)
     whole = count_whole(counts, tiling, tail)
     if method.defers_store:
         # The tile before the first lies past the last token, so its store writes nothing.
         zero = gl.to_tensor(0)
         nowhere = Tile(extent.tokens, zero, zero, zero, zero, extent.tokens)
-        totals, finish = _zeros(tiling.pieces, tiling), _request_finish(nowhere, inputs, output, tiling, GROUP)
+        totals, finish = zeros, request_finish(nowhere, output, tiling, GROUP)
     for index in range(gl.program_id(0), whole, gl.num_programs(0)):
         tile = locate(index, counts, extent, tiling)
         if method.defers_store:
-            totals, finish = _sum_tile(totals, (finish,), tile, turn, inputs, output, tiling, method, GROUP)
+            totals, finish = _sum_tile(totals, (finish,), tile, turn, ring, blocks, output, tiling, method, GROUP)
         else:
-            totals, finish = _sum_tile(
-                _zeros(tiling.pieces, tiling), (), tile, turn, inputs, output, tiling, method, GROUP
-            )
-            _store_all(totals, finish, output, GROUP)
+            totals, finish = _sum_tile(zeros, (), tile, turn, ring, blocks, output, tiling, method, GROUP)
+            finish_tile(totals, finish, output, GROUP)
         turn += tiling.steps
     if method.defers_store:
-        _store_all(totals, finish, output, GROUP)
+        finish_tile(totals, finish, output, GROUP)
     if len(tail):
         has_piece, piece = locate_tail(whole, counts, extent, tiling)
         if has_piece:
-            total, last = _sum_tile(_zeros(1, tail[0]), (), piece, turn, inputs, output, tail[0], method, GROUP)
-            _store_all(total, last, output, GROUP)
+            total, last = _sum_tile(zeros[:1], (), piece, turn, ring, blocks, output, tail[0], method, GROUP)
+            finish_tile(total, last, output, GROUP)
     end_computing(GROUP)
 
 
@@ -430,13 +343,13 @@ def large_m_gemm(
         blocks = (BlockScales(x_scales, x_step_stride, x_ring, weight_scales, weight_grid, weight_ring, last_step),)
     BUFFERS: gl.constexpr = [OUT_BUFFERS, GROUP_ROWS * tiling.ctas, tiling.piece]
     extent = extent_of(tokens, features, routes, experts, out_address)
-    inputs = _Inputs(ring, blocks, x_scales, x_grid, weight_scales, weight_grid)
-    first_buffers = gl.allocate_shared_memory(out.dtype, BUFFERS, out.layout)
-    second_buffers = gl.allocate_shared_memory(out.dtype, BUFFERS, out.layout)
-    gl.warp_specialize(
+    scales = () if HAS_BLOCKS else (RowScales(x_scales, x_grid, weight_scales, weight_grid),)
+    upper = gl.allocate_shared_memory(out.dtype, BUFFERS, out.layout)
+    lower = gl.allocate_shared_memory(out.dtype, BUFFERS, out.layout)
+    gl.warp_specialize(  # Triton 3.6 cannot assign a tuple that holds a string, as `encoding` does.
         [
-            (_compute, (inputs, _Output(out, first_buffers, epilogue, encoding, extent), tiling, tail, method, 0)),
-            (_compute, (inputs, _Output(out, second_buffers, epilogue, encoding, extent), tiling, tail, method, 1)),
+            (_compute, (ring, blocks, Output(out, upper, scales, epilogue, encoding, extent), tiling, tail, method, 0)),
+            (_compute, (ring, blocks, Output(out, lower, scales, epilogue, encoding, extent), tiling, tail, method, 1)),
             (load, (x, weight, blocks, ring, extent, tiling, tail, FOLLOWS_CAST)),
         ],
         [4, 1],
