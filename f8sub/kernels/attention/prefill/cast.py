@@ -133,7 +133,7 @@ def cast_keys(
     mean_bias = tl.sum(query_means * mean[:, None], 0)
     query_means = query_means.to(key.dtype.element_ty)
     for block in tl.range(first, end, num_stages=STAGES):
-        token, index = block * _KEY_BLOCK + place, key_head * blocks + block
+        token, index = place + block * _KEY_BLOCK, key_head * blocks + block
         k = load_tokens(start, key_strides, token, token < keys, heads)
         steps = load_mask(mask, mask_strides, key_head, token, keys, heads)[:, None]
         bias = (tl.dot(k.to(key.dtype.element_ty), query_means) - mean_bias) * to_steps
@@ -200,7 +200,7 @@ def cast_queries(
 
     start = head_start(query, query_strides, head, heads.per_sequence * heads.group)
     for tile in tl.range(first, end, num_stages=STAGES):
-        token = tile * TILE + tl.arange(0, TILE)
+        token = tl.arange(0, TILE) + tile * TILE
         row, is_inside = head * queries + token, token < queries
         q = ((load_tokens(start, query_strides, token, is_inside, heads) - mean) * gain).to(tl.bfloat16)
         sink_score = tl.sum(tl.dot(q, sink_key), 1) * to_steps + sink_bias
