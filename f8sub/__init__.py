@@ -13,6 +13,7 @@ from .generation import explain_generate
 from .integrations import torchao as _torchao  # noqa: F401  # It registers our configs with torchao.
 from .integrations.pretrained import load_pretrained, save_pretrained
 from .integrations.transformers.registration import register_with_transformers
+from .quantization.attention import quantize_attention_
 from .quantization.calibrate import calibrate_
 from .quantization.config import (
     Float8DynamicConfig,
@@ -23,6 +24,7 @@ from .quantization.config import (
 )
 from .quantization.fuse import fuse_
 from .quantization.quantize import dequantize_, quantize_
+from .sdpa import float8_attention
 from .tensor import Float8Tensor
 from .verification import verify
 
@@ -47,6 +49,7 @@ __all__ = [
     "dequantize_",
     "explain",
     "explain_generate",
+    "float8_attention",
     "fuse_",
     "linear",
     "load_model",
@@ -54,6 +57,7 @@ __all__ = [
     "open_checkpoint",
     "parallel",
     "quantize_",
+    "quantize_attention_",
     "register_with_transformers",
     "save_model",
     "save_pretrained",

@@ -40,6 +40,7 @@ assert_async = torch._assert_async
 disable_current_modes = _disable_current_modes
 flash_attention = torch._scaled_dot_product_flash_attention
 forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
+function_modes = torch.overrides._get_current_function_mode_stack
 fused_sdp_choice = torch._fused_sdp_choice
 functionalize_unsafe_set = torch._functionalize_unsafe_set
 global_hooks = torch.nn.modules.module._global_forward_hooks
@@ -88,6 +89,11 @@ def autocast_dtype(tensor: torch.Tensor) -> torch.dtype:
 def has_tangents() -> bool:
     """Whether forward-mode autograd is on."""
     return forward_ad._current_level >= 0
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write to the tensor, or to a view of it."""
+    return tensor._version
 
 
 def is_transformed() -> bool:

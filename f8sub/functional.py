@@ -15,6 +15,7 @@ from .ops.attention.library import DECODE
 from .ops.gemm.choose import GEMM
 from .ops.gemm.description import Operands, as_rows, why_x_stays_dense
 from .ops.plans import Explanation
+from .sdpa import explain_attention, read_call
 from .tensor import Float8Tensor
 from .tensor.matmul import check_dtypes, codes_and_scale, recipe_for, static_scale
 from .tensor.outputs import project_to_float8
@@ -46,7 +47,7 @@ def linear(
         out_mx_rule: "ceil" or "floor", to make groups of 32 an MXFP8 tensor.
         seed: Round stochastically. An int, or an int64 tensor on the weight's device, which a CUDA graph can change.
     """
-    _check_weight(weight)
+    _checked_weight(weight)
     if all(option is None for option in (out_scale, out_group_size, out_float8_dtype, out_mx_rule, seed)):
         return F.linear(x, weight, bias)
     _check_shapes(x, weight, bias, "A float8 output")
@@ -96,12 +97,26 @@ def _one_element(value: object, dtype: torch.dtype, device: torch.device, rule: 
     raise ValueError(f"{rule}, or a tensor of one {dtype_name(dtype)} on {device}; got {value!r}")
 
 
-def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = None) -> Explanation:
+def explain(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    attn_mask: torch.Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Explanation:
     """Which backend and kernel would run `linear(x, weight, bias)`, and why the others would not. Runs nothing.
 
-    Given a 4-D query, and float8 keys and values, it explains a decoding step of their attention instead.
+    Given a dense query, key and value, it explains `float8_attention` with these options instead. Given a 4-D query,
+    and float8 keys and values, it explains a decoding step of their attention.
     """
-    _check_weight(weight)
+    if not isinstance(weight, Float8Tensor) and isinstance(bias, torch.Tensor) and bias.dim() > 1:
+        return explain_attention(read_call(x, weight, bias, attn_mask, is_causal, scale, enable_gqa))
+    weight = _checked_weight(weight)
+    if attn_mask is not None or is_causal or scale is not None or enable_gqa:
+        raise TypeError("attn_mask, is_causal, scale and enable_gqa are for a dense query, key and value")
     if weight.dim() == 4 and isinstance(bias, Float8Tensor):
         return plans.explain(DECODE, x.shape[-1] ** -0.5, decode_operands(x, weight, bias), "left dense")
     _check_shapes(x, weight, bias, "explain")
@@ -122,9 +137,10 @@ def explain(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None = N
     )
 
 
-def _check_weight(weight: object) -> None:
+def _checked_weight(weight: object) -> Float8Tensor:
     if not isinstance(weight, Float8Tensor):
         raise TypeError(f"weight must be a Float8Tensor, not {type(weight).__name__}; see Float8Tensor.from_hp")
+    return weight
 
 
 def _check_shapes(x: torch.Tensor, weight: Float8Tensor, bias: torch.Tensor | None, subject: str) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from denoisers import denoiser
 from models import decoder, mixture
 
 import f8sub
@@ -42,6 +43,7 @@ PUBLIC = {
     "dequantize_",
     "explain",
     "explain_generate",
+    "float8_attention",
     "fuse_",
     "linear",
     "load_model",
@@ -49,6 +51,7 @@ PUBLIC = {
     "open_checkpoint",
     "parallel",
     "quantize_",
+    "quantize_attention_",
     "register_with_transformers",
     "save_model",
     "save_pretrained",
@@ -59,6 +62,8 @@ PUBLIC = {
 SAVED = {
     "f8sub.tensor.pickling": ["rebuild"],
     "f8sub.generation.paths": ["FastGenerate"],
+    "f8sub.models.attention_interface": ["Registration"],
+    "f8sub.models.attention_processors": ["SwitchedAttention"],
     "f8sub.models.fused": ["FusedAttention", "FusedExperts", "FusedLayer", "FusedMLP"],
     "f8sub.models.subclasses": ["new_instance"],
     "f8sub.nn.fused": ["FusedLinear", "Site"],
@@ -154,7 +159,9 @@ def test_a_saved_model_names_only_what_stays_in_place():
     f8sub.quantize_(model, f8sub.Float8SchemeConfig(uneven, uneven, uneven, targets=["lm_head", "Embedding"]))
     f8sub.quantize_(model, f8sub.Float8SchemeConfig(output=uneven, targets="model.layers.0.mlp.down_proj"))
     f8sub.quantize_(model, f8sub.Float8SchemeConfig(input=f8sub.Float8Spec("tensor"), targets="LlamaAttention"))
-    torch.save([model, others], file)
+    attending = torch.nn.ModuleList([decoder(), denoiser()])
+    f8sub.quantize_attention_(attending)
+    torch.save([model, others, attending], file)
     with zipfile.ZipFile(file) as archive:
         opcodes = pickletools.genops(archive.read("archive/data.pkl"))
     named = {name for opcode, name, _ in opcodes if opcode.name == "GLOBAL" and name.startswith("f8sub")}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._torch import DisableTorchFunctionSubclass
 from ..core.specs import Prologue
 from ..kernels.attention.operands import Heads, StepSettings
-from ..models import families, reading
+from ..models import attention_interface, families, reading
 from ..models.fused import FusedLayer, read_layer
 from ..models.reading import Unfusable
 from ..nn import decoder
@@ -31,6 +31,7 @@ class Layer(NamedTuple):
     quantizers: Quantizers
     mlp_stream: decoder.Residual
     mlp: decoder.Mlp | decoder.Mixture
+    min_tokens: int | None  # From this length on, a prompt's attention is in float8.
 
 
 class Model(NamedTuple):
@@ -62,7 +63,7 @@ def _read_model(model: "PreTrainedModel") -> Model:
     weight, config = reading.parameter(embedding, "weight", "embed_tokens", embedding.weight.dtype), stack.config
     if embedding.max_norm is not None:
         raise Unfusable("embed_tokens has a max_norm")
-    _check_attention(config._attn_implementation)
+    _check_attention(attention_interface.plain_name(config._attn_implementation))
     if len(stack.layers) < config.num_hidden_layers:
         raise Unfusable("it has fewer layers than its config says")
     x, layers = torch.empty(0, dtype=weight.dtype, device=weight.device), []
@@ -136,7 +137,7 @@ def _read_layer(module: nn.Module, x: Tensor, index: int, window: int | None, ro
     usual = reading.read_usual_attention(attention, row, qkv, x.dtype)
     if not state["is_causal"] or state["layer_idx"] != index:
         raise Unfusable("attention is not causal, or its layer_idx is not its place")
-    implementation = state["config"]._attn_implementation
+    implementation = attention_interface.plain_name(state["config"]._attn_implementation)
     soft_cap = None if implementation == "sdpa" else usual.soft_cap  # transformers' SDPA has none.
     return Layer(
         reading.read_stream(module, layer_row, layer_row.attention_norms, x.dtype),
@@ -148,6 +149,7 @@ def _read_layer(module: nn.Module, x: Tensor, index: int, window: int | None, ro
         static_qkv_quantizers(attention) if state["_forward_pre_hooks"] else {},
         reading.read_stream(module, layer_row, layer_row.mlp_norms, x.dtype),
         reading.read_feed_forward(reading.child(module, "mlp"), x.dtype),
+        attention_interface.min_tokens_of(attention),
     )
 
 

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from .. import _torch
 from ..kernels.attention.operands import RotaryInputs, Slots
+from ..models.attention_switch import why_too_short
 from ..nn import decoder
 from ..ops.attention.rotary import ROTATE, Destination, split_heads
+from ..sdpa import float8_attention, note_dense
 from ..tensor import Float8Tensor
 from .angles import Rotations
 from .model import Layer, Model
@@ -47,14 +49,20 @@ def run_prompt(
 ) -> tuple[Tensor, list[Slots]]:
     """The last token's logits, and each layer's cache. Unless it `is_tuned`, it sums in transformers' own order."""
     x, (batch, tokens), slots = embedded(model, ids), ids.shape, []
-    room = tokens + -tokens % _PADDED_TO if is_tuned and tokens > _LONGEST_FOR_FLASH else tokens
+    in_float8 = {least: _is_in_float8(tokens, least) for least in {layer.min_tokens for layer in model.layers}}
+    is_padded = is_tuned and tokens > _LONGEST_FOR_FLASH and not any(in_float8.values())  # Zeros would move its means.
+    room = tokens + -tokens % _PADDED_TO if is_padded else tokens
     scratch = functools.cache(lambda width: (x.new_empty if room == tokens else x.new_zeros)(batch, room, width))
 
     def attend(layer: Layer, inputs: RotaryInputs, qkv: Tensor) -> Tensor:
         heads = layer.settings.heads
         slots.append(Slots(*(x.new_empty(batch, heads.keys, capacity, heads.size) for _ in "kv")))
         qkv = ROTATE(heads, qkv, inputs, Destination(scratch(qkv.shape[2]), *slots[-1][:2]))
-        out = _causal_attention(*split_heads(qkv, heads), scale=layer.settings.scale, is_tuned=is_tuned)
+        (query, key, value), scale = split_heads(qkv, heads), layer.settings.scale
+        if in_float8[layer.min_tokens]:
+            out = float8_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        else:
+            out = _causal_attention(query, key, value, scale=scale, is_tuned=is_tuned)
         return out.transpose(1, 2).flatten(2)
 
     for layer in model.layers:
@@ -68,6 +76,13 @@ def run_prompt(
         x = decoder.add_projection(x, layer.attention_stream, hidden, layer.attention.o)
         x = decoder.mlp_block(x, layer.mlp_stream, layer.mlp)
     return logits_of(model, x[:, -1:].contiguous()), slots
+
+
+def _is_in_float8(tokens: int, min_tokens: int | None) -> bool:
+    if min_tokens is not None and (reason := why_too_short(tokens, tokens, min_tokens)) is not None:
+        note_dense(reason)
+        return False
+    return min_tokens is not None
 
 
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor, *, scale: float, is_tuned: bool) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend
 
 from .. import _torch
+from . import attention_interface
 from .reading import config_of
 
 
@@ -38,7 +39,7 @@ def uses_stock_sdpa(attention: nn.Module) -> bool:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    is_chosen = config_of(attention)._attn_implementation == "sdpa"
+    is_chosen = attention_interface.plain_name(config_of(attention)._attn_implementation) == "sdpa"
     return is_chosen and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
 
 
@@ -47,6 +48,8 @@ def attend(attention: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     (batch, _, tokens, width), scale = query.shape, attention.__dict__["scaling"]
+    if (out := attention_interface.attend(attention, query, key, value, mask, scale)) is not None:
+        return out.flatten(2)
     if mask is not None and isinstance(key, Tensor):
         if _kernel_takes_groups(query.device, query.dtype, width):
             out = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)

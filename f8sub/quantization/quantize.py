@@ -19,6 +19,7 @@ from ..nn import simulated
 from ..nn.base import ManagedLayer
 from ..tensor import Float8Tensor
 from . import experts, parts, selection, sharded
+from .attention import restore_attention_
 from .config import Config
 from .load_guard import set_load_hook_
 from .report import QuantizeReport
@@ -47,9 +48,13 @@ def quantize_(model: nn.Module, config: AOBaseConfig, filter_fn: FilterFn | None
 
 
 def dequantize_(model: nn.Module) -> None:
-    """Replace, in place, every float8 weight with the dense tensor that it stands for, and drop all static scales."""
+    """Replace, in place, every float8 weight with the dense tensor that it stands for.
+
+    It also drops all static scales, and undoes `quantize_attention_`.
+    """
     check_model(model)
     check_not_offloaded(model, [module for module in model.modules() if _holds_float8(module)], "dequantize")
+    restore_attention_(model)
     for module in list(model.modules()):
         parts.clear_activations_(module)
         if "weight" in parts.quantizers_of(module):

@@ -24,10 +24,11 @@ def attend(
     scale: float | None = None,
 ) -> torch.Tensor:
     """Run SDPA over the keys' codes and scales and the values'. Query heads share their heads in groups."""
-    query = _autocast(query)
+    query = autocast(query)
     if attn_mask is not None:
-        attn_mask = attn_mask if attn_mask.dtype == torch.float32 else _autocast(attn_mask)
-        attn_mask = _checked_mask(attn_mask, (*query.shape[:3], cache[0].shape[2]), query.dtype, is_causal)
+        if is_causal:
+            raise ValueError("Pass attn_mask or is_causal=True, not both")
+        attn_mask = checked_mask(attn_mask, (*query.shape[:3], cache[0].shape[2]), query.dtype)
     needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (query, attn_mask))
     needs_gradient |= _torch.has_tangents()  # Else the op would give tangents of zero.
     if _is_step(query, cache) and not (is_causal or dropout_p or needs_gradient):
@@ -47,23 +48,27 @@ def attend(
     )
 
 
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
     dtype = _torch.autocast_dtype(tensor)
     return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
-def _checked_mask(mask: torch.Tensor, shape: Sequence[int], dtype: torch.dtype, is_causal: bool) -> torch.Tensor:
-    """Check the mask, and return it with four dimensions."""
-    if is_causal:
-        raise ValueError("Pass attn_mask or is_causal=True, not both")
+def is_causal_bias(mask: object) -> bool:
+    """Such a mask holds no values. Importing its module would change Dynamo's tables."""
+    return type(mask).__module__ == "torch.nn.attention.bias"
+
+
+def checked_mask(mask: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Check the mask, and return it with as many dimensions as the scores, which have this shape."""
+    mask, rank = mask if mask.dtype == torch.float32 else autocast(mask), len(shape)
     if mask.dtype not in (torch.bool, torch.float32, dtype):
         raise TypeError(f"attn_mask must be bool, float32 or of the query's dtype, {dtype}; got {mask.dtype}")
-    if mask.dim() > 4 or any(n != 1 and n != full for n, full in zip(mask.shape[::-1], shape[::-1], strict=False)):
+    if mask.dim() > rank or any(n != 1 and n != full for n, full in zip(mask.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(
             f"attn_mask of shape {tuple(mask.shape)} does not broadcast to {tuple(shape)}, which is "
             "[batch, heads, queries, keys]"
         )
-    return mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
+    return mask if mask.dim() == rank else mask[(None,) * (rank - mask.dim())]
 
 
 def _codes_and_scales(states: Any) -> tuple[torch.Tensor, ...]:
@@ -109,7 +114,7 @@ def decode_operands(
             "dtype, batch and head size, whose heads divide its own and whose scales do not change within a head; "
             f"got {got}. SDPA gives other operands to torch's attention, dequantized."
         )
-    return _autocast(query), cache, None
+    return autocast(query), cache, None
 
 
 def _dense(tensor: Any) -> Any:
@@ -130,7 +135,7 @@ def _sdpa(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     query, attn_mask = _dense(query), _dense(attn_mask)
-    if type(attn_mask).__module__ == "torch.nn.attention.bias":  # It holds no values, and has its own handler.
+    if is_causal_bias(attn_mask):  # It has its own handler.
         function = attn_mask._dispatch  # type: ignore[union-attr]
     elif (cache := _cache_of(query, key, value, enable_gqa)) is not None:
         return attend(query, cache, attn_mask, dropout_p, is_causal, scale)

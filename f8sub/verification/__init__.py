@@ -15,9 +15,12 @@ from torch import nn
 from ..core.hardware import is_capturing
 from ..ops import plans
 from ..ops.attention.library import DECODE
+from ..ops.attention.prefill import PREFILL, Settings
 from ..ops.attention.step import STEP
 from ..ops.gemm.choose import GEMM
 from ..ops.static_scale import observer
+from ..sdpa import watching_dense
+from .attention import attending_layer, compared_prefill, why_op_stayed_dense
 from .calls import following_calls
 from .graphs import watching_replays
 from .recompute import compared_attention, compared_pieces
@@ -35,7 +38,7 @@ def verify(
     original: nn.Module | Mapping[str, torch.Tensor] | None = None,
     tolerance: float | None = None,
 ) -> Iterator[VerifyReport]:
-    """Recompute on the CPU every float8 product inside the block, on any thread, and report each layer's error.
+    """Recompute on the CPU every float8 product and attention in the block, on any thread, and report their errors.
 
     The report is filled when the block ends, even by an exception.
 
@@ -48,9 +51,14 @@ def verify(
             incomplete.
     """
     _check_arguments(model, against, original, tolerance)
-    checker, report = _Checker(Weights(model, original), against), VerifyReport(against)
+    checker, report = _Checker(model, Weights(model, original), against), VerifyReport(against)
     try:
-        with plans.watching(checker.see_call), watching_replays(checker.see_replay), following_calls():
+        with (
+            plans.watching(checker.see_call),
+            watching_dense(checker.see_dense),
+            watching_replays(checker.see_replay),
+            following_calls(),
+        ):
             yield report
     finally:
         checker.fill(report)
@@ -90,20 +98,24 @@ def _enforce(report: VerifyReport, tolerance: float) -> None:
 class _Checker:
     """It only records. To raise from inside a product would spoil a graph's capture, or fail an unrelated thread."""
 
-    def __init__(self, weights: Weights, against: str) -> None:
-        self._weights, self._against = weights, against
+    def __init__(self, model: nn.Module | None, weights: Weights, against: str) -> None:
+        self._model, self._weights, self._against = model, weights, against
+        self._dense: dict[tuple[str, str], None] = {}  # A set that keeps its order.
         self._tallies: defaultdict[Layer, Tally] = defaultdict(Tally)
         self._in_graphs: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def see_call(self, operation: plans.Operation, settings: Any, tensors: Any, out: torch.Tensor) -> None:
         reads_codes = operation is DECODE or (operation is STEP and tensors[-1].slots.key_scales is not None)
-        is_checked = operation is GEMM or (reads_codes and self._against == "reference")
+        is_checked = operation in (GEMM, PREFILL) or (reads_codes and self._against == "reference")
         if not is_checked or observer.get() is not None or out.numel() == 0:  # Calibration runs products of its own.
             return
         with self._lock, torch.no_grad(), torch.autocast("cpu", enabled=False):
             if is_capturing(out):
                 self._in_graphs["captured product(s)"] += 1
+                return
+            if operation is PREFILL:
+                self._see_prefill(settings, tensors, out)
                 return
             if reads_codes:
                 compared = compared_attention(operation, settings, tensors, out)
@@ -111,6 +123,18 @@ class _Checker:
                 return
             for piece, actual, expected in compared_pieces(settings, tensors, out, self._against, self._weights):
                 self._tallies[piece.layer].add(actual, expected, piece.view)
+
+    def _see_prefill(self, settings: Settings, tensors: plans.Tensors, out: torch.Tensor) -> None:
+        layer = attending_layer(self._model)
+        if (reason := why_op_stayed_dense(settings, tensors)) is not None:
+            self._dense[layer.name, reason] = None
+        else:
+            compared = compared_prefill(settings, tensors, out, self._against)
+            self._tallies[layer].add(*compared, view=compared[0].shape[1])
+
+    def see_dense(self, reason: str) -> None:
+        with self._lock:
+            self._dense[attending_layer(self._model).name, reason] = None
 
     def see_replay(self) -> None:
         with self._lock:
@@ -120,6 +144,7 @@ class _Checker:
         with self._lock:
             layers = [tally.result(layer, self._against) for layer, tally in self._tallies.items()]
             counts = " and ".join(f"{count} {what}" for what, count in self._in_graphs.items())
+            report.dense_attention = tuple(self._dense)
         report.layers = sorted(layers, key=lambda layer: -layer.error)
         if counts:
             report.unchecked.append(

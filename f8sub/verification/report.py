@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from ..quantization.report import grouped_names
 from .weights import Layer
 
 # A feature is judged as if at least this many tokens had run. With fewer, the worst of thousands would be mere chance.
@@ -41,21 +42,28 @@ class VerifyReport:
         against: "reference" or "bf16".
         layers: The layers, worst first.
         unchecked: Why the check was incomplete, if it was.
+        dense_attention: The name and the reason wherever a call of float8 attention stayed dense.
     """
 
     against: str
     layers: list[LayerError] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    dense_attention: tuple[tuple[str, str], ...] = ()
 
     def __repr__(self) -> str:
         if not self.layers:
-            return "\n".join(self.unchecked) or "The report is filled when its block ends."
+            return "\n".join(self._dense_lines() + self.unchecked) or "The report is filled when its block ends."
         lines = [f"Error against {self.against}, worst first", "    error   typical   tokens  weight       layer"]
         for layer in self.layers:
             numbers = f"{_percent(layer.error)} {_percent(layer.typical)} {layer.tokens:8}"
             note = f" (NaN or infinity in {layer.non_finite} tokens)" if layer.non_finite else ""
             lines.append(f"{numbers}  {layer.weight:<11}  {layer.name}{note}")
-        return "\n".join(lines + self.unchecked)
+        return "\n".join(lines + self._dense_lines() + self.unchecked)
+
+    def _dense_lines(self) -> list[str]:
+        reasons = dict.fromkeys(why for _, why in self.dense_attention)
+        groups = {why: [name for name, other in self.dense_attention if other == why] for why in reasons}
+        return [f"Left dense: {names}, because {why}" for why in reasons for names in grouped_names(groups[why])]
 
 
 def _percent(error: float) -> str:

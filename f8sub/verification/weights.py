@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..core.formats import DENSE_DTYPES
+from ..models.attention_switch import min_tokens_of
 from ..models.slots import local_part
 from ..tensor import Float8Tensor
 from .calls import running_modules
@@ -120,7 +121,7 @@ class Weights:
             for model in [*([] if self._model is None else [self._model]), running[0]]:
                 for name, module in model.named_modules():
                     if module is running[-1]:
-                        return Layer(self._name(model, _uncompiled(f"{name}.<{size} copy>".lstrip("."))), id(model))
+                        return Layer(self._name(model, uncompiled(f"{name}.<{size} copy>".lstrip("."))), id(model))
         if storage not in self._numbers:
             self._numbers[storage] = next(self._next_number)
         return Layer(f"weight {self._numbers[storage]} ({size})")
@@ -139,7 +140,7 @@ def _expert_copied_to(codes: torch.Tensor) -> torch.Tensor:
     return codes
 
 
-def _uncompiled(key: str) -> str:
+def uncompiled(key: str) -> str:
     return ".".join(part for part in key.split(".") if part != "_orig_mod")
 
 
@@ -150,18 +151,20 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 def _float8_weights(model: nn.Module) -> Iterator[tuple[str, Float8Tensor]]:
     for key, tensor in _tensors(model):
         if isinstance(weight := local_part(tensor), Float8Tensor):
-            yield _uncompiled(key), weight
+            yield uncompiled(key), weight
 
 
 def _originals(model: nn.Module, original: nn.Module | Mapping[str, torch.Tensor] | None) -> dict[str, torch.Tensor]:
     """The dense form of as many of the model's float8 weights as `original` has."""
     weights = dict(_float8_weights(model))
+    if not weights and any(min_tokens_of(module) is not None for module in model.modules()):
+        return {}
     if not weights:
         raise ValueError(f"This {type(model).__name__} has no float8 weight; call quantize_ before verify")
     if original is None:
         return {}
     given = dict(_tensors(original)) if isinstance(original, nn.Module) else original
-    found = {name: local_part(given[key]) for key in given if (name := _uncompiled(str(key))) in weights}
+    found = {name: local_part(given[key]) for key in given if (name := uncompiled(str(key))) in weights}
     if not found:
         raise ValueError(f"original has none of the model's float8 weights, such as {next(iter(weights))!r}")
     for key, dense in found.items():
