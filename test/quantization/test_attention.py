@@ -169,7 +169,7 @@ def with_eager(model):
         (t5, "position bias"),
         (lambda: decoder("mistral", sliding_window=8), "window of 8 tokens"),
         (lambda: with_eager(decoder()), "set_attn_implementation"),
-        (lambda: decoder("gptj", rotary_dim=16), "attention interface"),
+        (lambda: decoder("bloom"), "attention interface"),
         (lambda: decoder("falcon"), "attention interface|computes something else"),
         (
             lambda: decoder("deepseek_v32", **MIXTURES["deepseek_v3"], moe_intermediate_size=32),
