@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from f8sub import Float8Tensor, explain, float8_attention, verify
+from f8sub.ops.attention import prefill
 
 QUERIES, KEYS, SIZE = 40, 56, 64
 
@@ -190,9 +191,8 @@ def masked_attention(query, key, value, mask):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
-def test_one_compiled_graph_serves_all_lengths(device, backend):
-    function = compiled(masked_attention, backend, dynamic=True)
+def test_one_compiled_graph_serves_all_lengths(device):
+    function = compiled(masked_attention, "inductor" if device.type == "cuda" else "aot_eager", dynamic=True)
     for length, stance in (70, "default"), (90, "fail_on_recompile"):
         query = torch.randn(3, length, 4, SIZE).to(device, torch.bfloat16).transpose(1, 2)
         key, value = (torch.randn(3, 2, 2 * length + 1, SIZE).to(query) for _ in "kv")
@@ -234,8 +234,6 @@ def test_verify_measures_it_against_both(device):
 
 
 def test_verify_finds_a_wrong_kernel(monkeypatch):
-    from f8sub.ops.attention import prefill
-
     def without_the_mask(name, attend, settings):
         return prefill.Plan(name, lambda tensors: attend(*tensors[:3], None, *settings))
 

@@ -33,22 +33,27 @@ def make_mask(
     **options: object,
 ) -> Tensor | None:
     """The mask function of our attention implementation."""
-    from transformers import masking_utils
+    from transformers.masking_utils import (
+        ALL_MASK_ATTENTION_FUNCTIONS,
+        bidirectional_mask_function,
+        causal_mask_function,
+        prepare_padding_mask,
+    )
     from transformers.utils.import_utils import is_tracing
 
     def sdpa_mask() -> Tensor | None:
         sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
-        make: Callable[..., Tensor | None] = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+        make: Callable[..., Tensor | None] = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
         return make(**sizes, q_offset=q_offset, kv_offset=kv_offset, attention_mask=attention_mask, **options)
 
     if q_length == 1 or (isinstance(q_offset, Tensor) and is_tracing(q_offset)):
         return sdpa_mask()
     start = int(q_offset) if isinstance(q_offset, Tensor) else q_offset  # SDPA's function reads it on the host too.
-    function, window = options.get("mask_function", masking_utils.causal_mask_function), options.get("local_size")
+    function, window = options.get("mask_function", causal_mask_function), options.get("local_size")
     # A window's function has no name. transformers allows SDPA to skip its mask only where nothing is laid over it.
     is_wide = isinstance(window, int) and start + q_length <= window and kv_offset + kv_length <= window
-    is_causal = function is masking_utils.causal_mask_function or (is_wide and options.get("allow_is_causal_skip"))
-    sees_all = function is masking_utils.bidirectional_mask_function
+    is_causal = function is causal_mask_function or (is_wide and options.get("allow_is_causal_skip"))
+    sees_all = function is bidirectional_mask_function
     if not (is_causal or sees_all or (is_wide and options.get("allow_is_bidirectional_skip"))):
         return sdpa_mask()
 
@@ -59,7 +64,7 @@ def make_mask(
             mask = sdpa_mask()
         version = None if mask is None else _torch.version_of(mask)
     if mask is not None:
-        keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        keys = prepare_padding_mask(attention_mask, kv_length, kv_offset)
         keys = (
             None if keys is None else keys[:, None, None, kv_offset : kv_offset + kv_length].to(torch.bool, copy=True)
         )

@@ -306,8 +306,9 @@ def test_the_fused_loop_serves_it(device, fuses_first, is_padded):
     for step in [f8sub.fuse_, lambda model: quantize_attention_(model, LONG)][:: 1 if fuses_first else -1]:
         step(fused)
     assert f8sub.explain_generate(fused, **inputs).loop == "f8sub"
+    logits = fused.generate(**inputs, **GREEDY | DETAILS).logits[0]  # A watched call would use no CUDA graphs.
     with op_calls() as calls:
-        logits = fused.generate(**inputs, **GREEDY | DETAILS).logits[0]
+        fused.generate(**inputs, **GREEDY)
     assert calls == [Seen(TOKENS, TOKENS, is_padded, 0)] * 2
     assert relative_error(logits, unfused.generate(**inputs, **GREEDY | DETAILS).logits[0]) <= 0.1 * logits.is_cuda
 
