@@ -16,6 +16,7 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis, UnspecializeRestar
 from torch._dynamo.symbolic_convert import tls as dynamo_state
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import CompileContext
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorException
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -23,7 +24,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_map, tree_map_only
 
-__all__ = ["OpOverload", "is_traceable_wrapper_subclass_type", "tree_map", "tree_map_only"]
+__all__ = ["OpOverload", "auto_functionalized", "is_traceable_wrapper_subclass_type", "tree_map", "tree_map_only"]
 
 Found = TypeVar("Found")
 
@@ -118,6 +119,23 @@ def name_e8m0_for_inductor() -> None:
     from torch._inductor.codegen.cpp_utils import DTYPE_TO_CPP
 
     DTYPE_TO_CPP.setdefault(torch.float8_e8m0fnu, "c10::Float8_e8m0fnu")
+
+
+def add_inductor_pass(op: Callable[..., object], rewrite: Callable[[torch.fx.Graph], None]) -> None:
+    """Have Inductor call `rewrite` on a graph for each node of `op` that is still in it, after autograd's split.
+
+    The public hooks are settings. A user's own pass would replace ours there, and ours would change every graph's key.
+    """
+    from torch._inductor.fx_passes.post_grad import pass_patterns
+    from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+
+    register = register_graph_pattern(CallFunctionVarArgs(op), pass_dict=pass_patterns[-1])  # type: ignore[arg-type]
+    register(lambda match, *arguments, **options: rewrite(match.graph))
+
+
+def traced_size(size: int | torch.SymInt) -> int | None:
+    """The value that a size has in the call that is being compiled, if it does not depend on data. It adds no guard."""
+    return size if isinstance(size, int) else size.node.hint
 
 
 def is_only_holder(tensor: torch.Tensor) -> bool:
