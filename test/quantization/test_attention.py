@@ -358,9 +358,10 @@ def test_smollm2_with_every_layer_in_float8(device, monkeypatch):
     name = located("HuggingFaceTB/SmolLM2-135M-Instruct")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(device)
     ids = transformers.AutoTokenizer.from_pretrained(name)(comparison.evaluation_text(), return_tensors="pt").input_ids
-    expected = model(ids.to(device)).logits
+    ids = ids.to(device) if device.type == "cuda" else ids[:, :512]  # The reference is slow.
+    expected = model(ids).logits
     quantize_attention_(model, min_tokens=0)
     with op_calls() as calls:
-        kl = mean_kl(model(ids.to(device)).logits, expected)
+        kl = mean_kl(model(ids).logits, expected)
     print(f"\nSmolLM2 with attention alone, {ids.shape[1]} tokens, KL: {kl:.4f}")
     assert len(calls) == model.config.num_hidden_layers and 0 < kl <= 0.01
