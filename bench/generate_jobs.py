@@ -26,6 +26,7 @@ MODELS = {
         | {"num_attention_heads": 28, "num_key_value_heads": 4},
     ),
 }
+MODELS["Experts×2"] = MODELS["Experts"][0], MODELS["Experts"][1] | {"num_hidden_layers": 24}
 PROMPT, FEW, MANY = 256, 8, 136  # A token's time is the difference between two calls, over that of their lengths.
 
 
@@ -160,7 +161,7 @@ CHECKPOINTS = {
 }
 
 
-def vllm_timer(name, scheme, batches, cache_gib, quantization=None):
+def vllm_timer(name, scheme, batch, cache_gib, **options):
     """Starts vLLM in this process, on a float8 checkpoint. Returns a function like `call_seconds`."""
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -174,16 +175,15 @@ def vllm_timer(name, scheme, batches, cache_gib, quantization=None):
     config.save_pretrained(folder := tempfile.mkdtemp())
     engine = LLM(
         folder,
-        quantization=quantization,
         load_format="dummy",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
         max_model_len=8448,
-        max_num_seqs=max(batches),
+        max_num_seqs=batch,
         max_num_batched_tokens=8448,
         gpu_memory_utilization=0.05,
-        kv_cache_memory_bytes=cache_gib << 30,
-        compilation_config={"cudagraph_capture_sizes": batches},
+        kv_cache_memory_bytes=int(cache_gib * 2**30),
+        **options,
     )
     engine.apply_model(randomize_vllm)
 
@@ -199,7 +199,8 @@ def vllm_timer(name, scheme, batches, cache_gib, quantization=None):
 
 def vllm_float8(name):
     """Stock vLLM on a PerRow checkpoint."""
-    seconds = vllm_timer(name, "rows", [1, 32], 2 if name == "8B" else 1)
+    graphs = {"cudagraph_capture_sizes": [1, 32]}
+    seconds = vllm_timer(name, "rows", 32, 2 if name == "8B" else 1, compilation_config=graphs)
     seconds(32, PROMPT, FEW)
     torch.cuda.empty_cache()
     yield

@@ -43,7 +43,10 @@ def contenders(batch, heads, key_heads, tokens, size, is_causal):
     dense = copies_of(inputs, 2 * batch * tokens * size * (heads + 2 * key_heads))
     calls = {"f8sub": (lambda inputs: f8sub.float8_attention(*inputs, **options), dense), "cuDNN bf16": (cudnn, dense)}
     if find_spec("vllm"):
-        flash, cast = flash_attention_3(batch, tokens, is_causal), [[t.to(torch.float8_e4m3fn) for t in q] for q in dense]
+        flash, cast = (
+            flash_attention_3(batch, tokens, is_causal),
+            [[t.to(torch.float8_e4m3fn) for t in q] for q in dense],
+        )
         calls |= {"FA3 bf16": (flash, dense), "FA3 float8, no cast": (flash, cast)}
     expected = cudnn(dense[0]).float()
     for name, (call, copies) in calls.items():

@@ -17,8 +17,8 @@ import torch
 from generate import measure, print_table
 from generate_jobs import FEW, PROMPT, best_ms, token_ms, vllm_timer
 
-CASES = ["8B rows", "Experts rows", "8B blocks"]
-BATCHES, CACHE_GIB = [1, 32, 128], {"8B": 7, "Experts": 2}
+CASES = ["8B rows", "Experts rows", "8B blocks", "Experts×2 rows"]
+BATCHES, CACHE_GIB = [1, 32, 128], {"8B": 6.5, "Experts": 1.5, "Experts×2": 2.5}
 METHODS = {"vLLM": None, "f8sub": "f8sub"}
 OPTIONAL_KERNELS = ["flashinfer", "deep_gemm", "vllm.third_party.deep_gemm"]
 
@@ -42,7 +42,7 @@ def served(quantization, profiles, case):
         name: tempfile.mkdtemp() for name in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
     }
     (model, scheme), start = case.split(), time.perf_counter()
-    seconds = vllm_timer(model, scheme, BATCHES, CACHE_GIB[model], quantization)
+    seconds = vllm_timer(model, scheme, max(BATCHES), CACHE_GIB[model], quantization=quantization)
     seconds(1, PROMPT, FEW)
     start_up = time.perf_counter() - start
     torch.cuda.empty_cache()

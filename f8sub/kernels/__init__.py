@@ -3,8 +3,8 @@
 import functools
 import importlib
 import os
-from collections.abc import Hashable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -16,7 +16,8 @@ from ..core.hardware import Gpu, float8_refusal
 # Why a kernel does not compile, by its name and its tensors' dtypes. The sizes are left out, so that it is tried once.
 FAILURES: dict[tuple[str, Hashable], str] = {}
 only_compiles: ContextVar[bool] = ContextVar("only_compiles", default=False)
-compilers: ContextVar[Executor | None] = ContextVar("compilers", default=None)
+# For each kernel that is compiling ahead, what loads it afterwards.
+awaited: ContextVar[dict[object, Callable[[], None]] | None] = ContextVar("awaited", default=None)
 
 
 class Refused(RuntimeError):
@@ -35,16 +36,22 @@ def compiling_only() -> Iterator[None]:
 
 @contextmanager
 def compiling_ahead() -> Iterator[None]:
-    """As `compiling_only`, but the kernels compile side by side, and the block waits for them at its end.
+    """As `compiling_only`, but the kernels compile side by side, each once, and the block waits for them at its end.
 
     Most of Triton's compiler releases the GIL. An error is left for the kernel's first launch to meet.
     """
+    from triton import AsyncCompileMode
+
+    loaders: dict[object, Callable[[], None]] = {}
     with ThreadPoolExecutor(os.cpu_count()) as pool, compiling_only():
-        token = compilers.set(pool)
+        token = awaited.set(loaders)
         try:
-            yield
+            with AsyncCompileMode(pool, ignore_errors=True):
+                yield
         finally:
-            compilers.reset(token)
+            awaited.reset(token)
+        for load in loaders.values():
+            pool.submit(load)
 
 
 def has_failed(*names: str) -> bool:

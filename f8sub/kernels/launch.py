@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from .._torch import current_raw_stream
 from ..core.formats import E8M0, dtype_name
 from ..core.hardware import Gpu
-from . import FAILURES, Refused, compilers, only_compiles, slow_launch_reason, triton_release
+from . import FAILURES, Refused, awaited, only_compiles, slow_launch_reason, triton_release
 
 _RELEASE = triton_release()
 _MOST_DESCRIPTORS = 256  # A launch serves all layers of one shape.
@@ -108,8 +108,9 @@ class Launch:
         self.run(*tensors)
 
     def _compile_and_run(self, *tensors: Any) -> None:
-        if (pool := compilers.get()) is not None:
-            pool.submit(self._compile_and_load, *tensors)
+        if (loaders := awaited.get()) is not None:
+            kernel = self._kernel.warmup(*self._all_arguments(tensors), grid=self._grid, **self._options)
+            loaders[kernel] = functools.partial(self._load, kernel, tensors[0].get_device())
         elif only_compiles.get():
             self.compile(*tensors)
         elif not tensors[0].is_cuda:
@@ -122,10 +123,10 @@ class Launch:
             self.run = (self._past_the_wrappers if is_direct else self._past_the_jit)(compiled, tensors)
             self.run(*tensors)
 
-    def _compile_and_load(self, *tensors: Any) -> None:
+    def _load(self, kernel: CompiledKernel | triton.FutureKernel, device: int) -> None:
         """Loading a kernel runs the C compiler for its launcher, which takes about as long as the kernel did."""
-        with torch.cuda.device_of(tensors[0]):
-            self.compile(*tensors)[self._grid]
+        with torch.cuda.device(device):
+            (kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel)[self._grid]
 
     def compile(self, *tensors: Any) -> CompiledKernel:
         name = self._kernel.__name__

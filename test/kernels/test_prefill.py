@@ -153,7 +153,10 @@ class TestOnAGpu:
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize(("dtype", "size", "backend"), [(torch.float16, 64, "gluon"), (torch.float32, 64, "sdpa"), (torch.float16, 272, "sdpa")])
+@pytest.mark.parametrize(
+    ("dtype", "size", "backend"),
+    [(torch.float16, 64, "gluon"), (torch.float32, 64, "sdpa"), (torch.float16, 272, "sdpa")],
+)
 def test_the_op_picks_its_backend(dtype, size, backend):
     tensors = *(tensor.cuda() for tensor in narrow(200, 200, size, dtype=dtype)), None
     assert plans.explain(prefill.PREFILL, prefill.Settings(0, 0.1), tensors, "").backend == backend

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase, RoutedExperts
 
+from ...ops.gemm.description import recipe_from_text
 from . import parameters
 from .incoming import IncomingWeight
 from .routed import ACTIVATIONS, routed_experts
 from .shard import Shard, Span
 from .sources import Source, is_weight
+from .warm_up import warm_up
 
 GATE_UP, DOWN = "w13_", "w2_"
 
@@ -108,6 +110,12 @@ class Float8ExpertsMethod(FusedMoEMethodBase):
             static = [scale for e in range(self.experts) if (scale := shard.static_scale(by_expert[e])) is not None]
             parameters.finish_(layer, prefix, shard, by_row, torch.stack(static) if static else None)
         self.is_loaded = True
+        warm_up(self.recipes[0], layer.get_parameter(f"{GATE_UP}weight"), functools.partial(self._run_on_zeros, layer))
+
+    def _run_on_zeros(self, layer: RoutedExperts, tokens: int) -> None:
+        new, choices = layer.get_parameter(f"{GATE_UP}weight").new_zeros, (tokens, layer.top_k)
+        x = new(tokens, self.shards[GATE_UP].columns.total, dtype=recipe_from_text(self.recipes[0]).out_dtype)
+        self.apply(layer, x, new(choices, dtype=torch.float32), new(choices, dtype=torch.int64))
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> None:
         """Only vLLM's own kernels read one."""

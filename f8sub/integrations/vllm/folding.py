@@ -55,7 +55,9 @@ def _add_in_place(product: Node) -> None:
         return
     operands = {"x": x, "x_scale": x_scale, "weight": weight, "weight_scale": weight_scale, "recipe": recipe}
     with product.graph.inserting_before(product):
-        written = product.graph.call_function(_torch.auto_functionalized, (ops.add_linear_,), {"total": total, **operands})
+        written = product.graph.call_function(
+            _torch.auto_functionalized, (ops.add_linear_,), {"total": total, **operands}
+        )
     written.meta["val"] = None, product.meta["val"]
     replace(product, call(product, operator.getitem, written, 1, like=product))
 

@@ -1,17 +1,21 @@
 """vLLM's linear layers and output heads in float8."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor, nn
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, LinearMethodBase, RowParallelLinear
 
 from ... import ops
+from ...core.specs import Prologue
+from ...ops.gemm.description import recipe_from_text
 from . import parameters
 from .incoming import IncomingWeight
 from .shard import Shard, Span
 from .sources import Source, is_weight
+from .warm_up import warm_up
 
 
 class Float8LinearMethod(LinearMethodBase):
@@ -66,9 +70,37 @@ class Float8LinearMethod(LinearMethodBase):
             self._copy(by_row, self.shard.by_row(scales), shard_id)
         parameters.finish_(layer, "", self.shard, by_row.data, self.shard.static_scale(sections.values()))
         self.is_loaded = True
+        if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+            recipe, adds = self._once_folded(layer)
+            warm_up(recipe, layer.weight, functools.partial(_run_on_anything, layer, recipe, adds))
+
+    def _once_folded(self, layer: LinearBase) -> tuple[str, bool]:
+        """The usual result of `folding`: the layer's recipe, and whether it adds a residual.
+
+        A wrong guess only costs the time to compile.
+        """
+        recipe = recipe_from_text(self.recipe)
+        if recipe.cast is None:
+            return self.recipe, False
+        if isinstance(layer, ColumnParallelLinear):
+            return recipe._replace(prologue=Prologue("rms_norm", 1e-6)).to_text(), False
+        prologue = Prologue("silu_mul") if layer.prefix.endswith("down_proj") else None
+        return recipe._replace(prologue=prologue).to_text(), layer.tp_size == 1
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return ops.linear(x, layer.static_scale, layer.weight, layer.cell_scale, bias, None, self.recipe)
 
     def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:
         self.source.refuse("is float8, and vLLM ties it to a dense embedding")
+
+
+def _run_on_anything(layer: LinearBase, text: str, adds: bool, tokens: int) -> None:
+    recipe, (features, width) = recipe_from_text(text), layer.weight.shape
+    new, prologue = functools.partial(layer.weight.new_empty, dtype=recipe.out_dtype), recipe.prologue
+    x = new(tokens, 2 * width if prologue and prologue.is_gate else width)
+    norm_weight = new(width) if prologue and not prologue.is_gate else None
+    operands = x, layer.static_scale, layer.weight, layer.cell_scale, layer.bias, norm_weight, text
+    if adds:
+        ops.residual_linear(new(tokens, features), *operands)
+    else:
+        ops.linear(*operands)
