@@ -1,7 +1,9 @@
-"""The kernels of the cache and of a fused layer compile for each card, and fit its shared memory."""
+"""The kernels of attention and of a fused layer compile for each card, and fit its shared memory."""
 
 import pytest
 from fresh_python import compiled_kernels
+
+CASTS = dict.fromkeys(["cast_values", "cast_keys", "cast_queries"], False)
 
 
 @pytest.mark.slow
@@ -26,3 +28,16 @@ def test_a_fused_layers_kernels_compile(card):
         assert not kernel["has_narrow_fma"] or card == "A100", kernel  # Ampere has no other way to multiply bf16.
         if kernel["kernel"] == "attend_step":
             assert kernel["uses_mma"] and (kernel["copies_vectors"] or card == "MI300")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("each_triton")
+def test_float8_attention_compiles_for_hopper():
+    assert dict(compiled_kernels("compile_prefill.py", "H100", "gluon")) == CASTS | {"hopper_attention": True}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["L40S", "B200"])
+def test_portable_float8_attention_compiles(card):
+    pytest.importorskip("triton")
+    assert dict(compiled_kernels("compile_prefill.py", card, "triton")) == CASTS | {"portable_attention": True}

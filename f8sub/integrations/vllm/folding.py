@@ -48,7 +48,8 @@ def fold_(graph: Graph) -> Counter[str]:
 
 def _add_in_place(product: Node) -> None:
     """An MLP's last product is the peak of memory, so it writes into the residual stream if nothing else needs that."""
-    total, x, x_scale, weight, weight_scale, bias, norm_weight, recipe = product.args
+    total = product.all_input_nodes[0]
+    _, x, x_scale, weight, weight_scale, bias, norm_weight, recipe = product.args
     if total.target is not ops.residual_linear or bias or norm_weight or len(layout(product)[0]) != 2:
         return
     if recipe_from_text(recipe).mm_config.backend or any(user > product for user in total.users):

@@ -67,9 +67,10 @@ def plan_kernels(backend: str, problem: Problem, tensors: Tensors) -> Plan:
     else:
         from ...kernels.attention.prefill.portable import plan_attention
 
-    gpu = hardware.describe(tensors[0].device)
-    cast = plan_casts(problem, *tensors, gpu, in_thread_order=backend == "gluon")
-    name, launch = plan_attention(problem, _empty_output(*tensors[:3]), gpu)
+    query, key, value, key_mask = tensors
+    gpu = hardware.describe(query.device)
+    cast = plan_casts(problem, query, key, value, key_mask, gpu, in_thread_order=backend == "gluon")
+    name, launch = plan_attention(problem, _empty_output(query, key, value), gpu)  # type: ignore[arg-type]
 
     def run(tensors: Tensors) -> Tensor:
         codes, factors = cast(*tensors)

@@ -35,7 +35,7 @@ _PEAK_CODE = gl.constexpr(operands.PEAK_CODE)
 _CACHED_BYTES = 16 << 20  # Of keys and values that the running tiles may read, so that L2 keeps them.
 # Four threads share two rows of an accumulator. Each keeps the running softmax of only one, which saves registers.
 _ONE_ROW_EACH = gl.constexpr(gl.DistributedLinearLayout([], [[8], [0], [1], [2], [4]], [[16], [32]], [], [64]))
-VARIANT = {"groups": 3, "turns": False, "pack": 0, "stages": 4, "mode": 0}
+VARIANT = {"groups": 3, "turns": False, "pack": 0, "stages": 4, "mode": 3}
 
 
 class _Work(NamedTuple):
@@ -99,7 +99,7 @@ def _blocks_of(tile: gl.tensor, work: _Work, shape: _Shape) -> gl.tensor:
     """At least one, also for a tile that sees no key."""
     if len(work.diagonal):
         last_seen = gl.maximum(tile + shape.groups * _ROWS - 1 + work.diagonal[0], 0)
-        return gl.minimum(work.blocks, last_seen // _KEY_BLOCK + 1)
+        return gl.minimum(work.blocks, (last_seen // _KEY_BLOCK | (1 if shape.mode >= 4 else 0)) + 1)
     else:
         return work.blocks
 
@@ -228,7 +228,7 @@ def _ask_for_scores(q: gl.shared_memory_descriptor, rings: _Rings, stage: gl.ten
 
 
 @gluon.jit
-def _softmax(
+def _scores(
     products: gl.tensor, q_scale: gl.tensor, reach: gl.tuple, block: gl.tensor, rings: _Rings, stage: gl.tensor, shape: _Shape
 ) -> gl.tuple:
     """A block's probabilities and their peak. `reach` is empty, or the last key that the group's first query sees."""
@@ -242,6 +242,12 @@ def _softmax(
             key = gl.arange(0, _KEY_BLOCK, gl.SliceLayout(0, P))[None, :]
             # Only two bits of a key depend on the thread. Apart from them, each comparison is with a constant.
             scores = gl.where(key & ~12 <= last_seen[:, None] - (key & 12), scores, HIDDEN)
+    return scores
+
+
+@gluon.jit
+def _softmax(products, q_scale, reach, block, rings, stage, shape):
+    scores = _scores(products, q_scale, reach, block, rings, stage, shape)
     peak = softmax.peak_of(scores)
     return _probabilities(scores, peak, shape.pack), gl.convert_layout(peak, _ONE_ROW_EACH)
 
@@ -313,6 +319,34 @@ def _attend(
                 if piece < shape.pieces - 1:
                     _end_basic_block(block)
             sums = new_sums
+    elif shape.mode >= 4:
+        TOTAL: gl.constexpr = mma_layout(8, gl.float8e4nv)
+        for block in range(0, blocks, 2):
+            stage, other = _await_stage(rings, turn + block, shape), _await_stage(rings, turn + block + 1, shape)
+            take_turn(shape, GROUP)
+            first, second = _ask_for_scores(q, rings, stage), _ask_for_scores(q, rings, other)
+            pass_turn(shape, GROUP)
+            first = _scores(warpgroup_mma_wait(1, (first,)), q_scale, reach, block, rings, stage, shape)
+            peak = gl.max(first, 1) if shape.mode % 2 == 1 else 0
+            if shape.mode % 2 == 1:
+                _end_basic_block(block)
+            second = _scores(warpgroup_mma_wait(0, (second,)), q_scale, reach, block + 1, rings, other, shape)
+            peak = softmax.peak_of(gl.maximum(peak[:, None], gl.max(second, 1)[:, None]) if shape.mode % 2 == 1 else gl.maximum(first, second))
+            p = _as_codes(_probabilities(first, peak, shape.pack), "mov.b32 $0, $1;")
+            more = _as_codes(_probabilities(second, peak, shape.pack), "mov.b32 $0, $1;")
+            peak = gl.convert_layout(peak, _ONE_ROW_EACH)
+            if shape.mode >= 6:
+                _end_basic_block(block)
+            take_turn(shape, GROUP)
+            part = warpgroup_mma(more, rings.value.index(other).permute((1, 0)), _ask_for_values(p, rings, stage, shape, 0), is_async=True)
+            totals = warpgroup_mma(gl.convert_layout(more, gl.DotOperandLayout(0, TOTAL, 4)), rings.ones.permute((1, 0)), _ask_for_total(p, rings), is_async=True)
+            pass_turn(shape, GROUP)
+            rows, factor = _with_unit(rows, peak, rings, stage, shape)
+            _end_basic_block(block)
+            part, totals = warpgroup_mma_wait(0, (part, totals))
+            mbarrier.arrive(rings.freed.index(stage))
+            mbarrier.arrive(rings.freed.index(other))
+            rows, sums = _with_total(rows, peak, totals), (_add_now(sums[0], factor, part),)
     elif shape.mode == 1:
         stage = _await_stage(rings, turn, shape)
         products = warpgroup_mma_wait(0, (_ask_for_scores(q, rings, stage),))
