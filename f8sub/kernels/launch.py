@@ -73,7 +73,6 @@ class Launch:
 
     The leading arguments are tensors, None, or tuples of those. The first `run` compiles the kernel, and later
     ones go straight to it. They must therefore pass tensors of the same dtypes, device and 16-byte alignment.
-    Each program is a cluster of `ctas` thread blocks.
 
     A kernel that adds to a product which it has rounded to 16 bits needs `keeps_roundings`. Otherwise the compiler
     makes the two into one 16-bit FMA, which skips that rounding.
@@ -87,13 +86,12 @@ class Launch:
         *,
         warps: int,
         stages: int = 1,
-        ctas: int = 1,
         registers: int | None = None,
         keeps_roundings: bool = False,
         views: dict[str, View] | None = None,
         **arguments: Any,
     ) -> None:
-        self._options: dict[str, Any] = {"num_warps": warps, "num_stages": stages, "num_ctas": ctas}
+        self._options: dict[str, Any] = {"num_warps": warps, "num_stages": stages}
         self._options["enable_fp_fusion"] = not keeps_roundings  # Triton 3.9 warns that its default will change.
         if gpu is not None and gpu.has_dependent_launch:
             self._options |= {"launch_pdl": True, "maxnreg": registers}

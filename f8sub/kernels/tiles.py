@@ -188,44 +188,25 @@ class PipelineTile(NamedTuple):
     step: int = STEP
     band: int = 16
     has_long_epilogue: bool = False  # It quantizes the output, or adds to it.
-    has_blocks: bool = False  # Each step of a run has its own partial sum.
-    # The rest is for the float8 product alone. See `hopper.large_m.Method` for all but the first three.
-    is_paired: bool = False  # Two SMs share each read of the weight. It needs Gluon's multicast.
-    tail_unroll: int = 0  # If not 0, a short last wave is shared out piece by piece, and has this `unroll`.
-    has_one_buffer: bool = False  # For the output, even with narrow pieces. That may leave room for another stage.
-    defers_store: bool = False
-    frees_early: bool = False
-    passes_early: bool = False
-    awaits_early: bool = False
-    joins_pieces: bool = False
-    holds_x: bool = False
-    holds_scales: bool = False
+    has_tail: bool = False  # A short last wave is shared out piece by piece.
+    joins_pieces: bool = False  # All pieces are summed in one turn, which takes registers for all their partial sums.
+    holds_scales: bool = False  # The computing warps read the weight's block scales, since the loader would lag.
 
     @property
     def width(self) -> int:
         return self.piece * self.pieces
 
     @property
-    def ctas(self) -> int:
-        return 2 if self.is_paired else 1
-
-    @property
     def registers(self) -> int:
         """For a computing thread. Taking no more than it needs leaves room on the SM for the cast beside it."""
-        partial = (self.width if self.joins_pieces else self.piece) * (self.unroll if self.has_blocks else 1)
+        partial = (self.width if self.joins_pieces else self.piece) * (self.unroll if self.holds_scales else 1)
         working = partial // 2 if self.is_precise else self.step // 4 * self.unroll
-        working += self.holds_x * self.step // 8 * self.unroll + self.defers_store * 24
-        most = 240 if self.holds_x or self.defers_store else 232
-        return min(most, self.width // 2 + working + (96 if self.has_long_epilogue else 56))
-
-    @property
-    def loader_registers(self) -> int:
-        return 40 if self.registers <= 232 else 24
+        return min(232, self.width // 2 + working + (96 if self.has_long_epilogue else 56))
 
     @property
     def mean_registers(self) -> int:
         """What each thread is launched with, before the loading warp group hands most of its own to the others."""
-        return -(-(2 * self.registers + self.loader_registers) // 24) * 8
+        return -(-(2 * self.registers + 40) // 24) * 8
 
     def stages(self, stage_bytes: int, out_bytes: int, gpu: Gpu) -> int:
         return min(8, (gpu.shared_memory - out_bytes - _SPARE_SHARED_MEMORY) // stage_bytes)
@@ -233,9 +214,9 @@ class PipelineTile(NamedTuple):
 
 # Each tile, and the µs that it takes at K = 4096 when every SM has one.
 _PRECISE_TILES = {
-    PipelineTile(128, 2, 2, is_precise=True): 25.0,
-    PipelineTile(64, 3, 2, is_precise=True): 21.5,
-    PipelineTile(128, 1, 2, is_precise=True): 15.0,
+    PipelineTile(128, 2, 2, is_precise=True): 26.0,
+    PipelineTile(64, 3, 2, is_precise=True, joins_pieces=True): 21.0,
+    PipelineTile(128, 1, 2, is_precise=True): 14.0,
     PipelineTile(64, 1, 1, is_precise=True): 9.5,
 }
 _FAST_TILES = {
@@ -245,10 +226,13 @@ _FAST_TILES = {
     PipelineTile(64, 1): 9.5,
 }
 _BLOCK_TILES = {
-    PipelineTile(128, 2, is_precise=True): 27.5,
-    PipelineTile(128, 1, is_precise=True): 15.0,
+    PipelineTile(128, 2, is_precise=True): 28.0,
+    PipelineTile(128, 1, is_precise=True): 15.3,
     PipelineTile(64, 1, is_precise=True): 11.0,
 }
+# Experts do without this one, since their short K would be padded to whole runs.
+_NARROW_BLOCK_TILE = {PipelineTile(64, 1, 4, is_precise=True, holds_scales=True): 10.2}
+_TAIL = 0.62  # Of a whole wave's time.
 _WEIGHT_ONLY_TILES = {
     PipelineTile(128, 2, step=64): 42.0,
     PipelineTile(64, 3): 33.5,
@@ -262,14 +246,17 @@ def for_pipeline(desc: GemmDesc, gpu: Gpu) -> PipelineTile:
     decodes = desc.x.axes is None
     if decodes:
         costs = _WEIGHT_ONLY_TILES
+    elif desc.weight.has_blocks:
+        costs = _BLOCK_TILES if desc.experts else _BLOCK_TILES | _NARROW_BLOCK_TILE
     else:
-        costs = _BLOCK_TILES if desc.weight.has_blocks else _PRECISE_TILES if desc.is_precise else _FAST_TILES
+        costs = _PRECISE_TILES if desc.is_precise else _FAST_TILES
 
-    def cost(tile: PipelineTile) -> float:
+    def scheduled(tile: PipelineTile) -> tuple[float, PipelineTile]:
         tokens, features = (tile.width, 128) if decodes else (128, tile.width)
-        needed = _token_tiles(desc, tokens) * -(-desc.weight.rows // features)
-        return -(-needed // gpu.processors) * costs[tile]
+        waves, left = divmod(_token_tiles(desc, tokens) * -(-desc.weight.rows // features), gpu.processors)
+        has_tail = not (decodes or desc.experts) and tile.pieces == 2 and waves > 0 and 0 < 2 * left <= gpu.processors
+        return (waves + (_TAIL if has_tail else left > 0)) * costs[tile], tile._replace(has_tail=has_tail)
 
-    best = min((tile for tile in costs if decodes or tile.piece >= desc.out_group), key=cost)
-    has_long_epilogue = desc.out.axes is not None or desc.has_residual
-    return best._replace(has_long_epilogue=has_long_epilogue, has_blocks=desc.weight.has_blocks)
+    choices = (scheduled(tile) for tile in costs if decodes or tile.piece >= desc.out_group)
+    best = min(choices, key=lambda choice: choice[0])[1]
+    return best._replace(has_long_epilogue=desc.out.axes is not None or desc.has_residual)

@@ -2,13 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from unittest import mock
 
 import torch
 from support import GRANULARITIES, uneven
 
 from f8sub import Float8DynamicConfig, Float8MMConfig, Float8Tensor, MXFP8Config, PerBlock, PerRow, PerTensor, linear
-from f8sub.kernels import tiles
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -31,11 +29,6 @@ class Case:
     mm: dict = dataclasses.field(default_factory=dict)
     activation: dict = dataclasses.field(default_factory=dict)  # Changes to the config's activation spec.
     output: dict = dataclasses.field(default_factory=dict)  # Options of `linear`.
-    tile: dict = dataclasses.field(default_factory=dict)  # Changes to the rule's PipelineTile, inside `with_tile`.
-
-    def with_tile(self):
-        rule = tiles.for_pipeline
-        return mock.patch.object(tiles, "for_pipeline", lambda *problem: rule(*problem)._replace(**self.tile))
 
     def call(self, x, weight, bias):
         return linear(x, weight, bias, **self.output)
@@ -196,6 +189,10 @@ def _hopper_tiles(g):
 # Large enough to reach each tile of the Hopper kernels, and so too slow for the interpreter.
 LARGE_CASES = {f"{g}-{name}": case for g in ("row", "block", "mx") for name, case in _hopper_tiles(g).items()} | {
     "tensor-tiles": Case("tensor", 700, 6664, 272),
+    "row-tail": Case("row", 2000, 7000, 400),
+    "row-fast-tail": Case("row", 2000, 7000, 272, mm={"use_fast_accum": True}),
+    "block-tail": Case("block", 1000, 6024, 400),
+    "block-more-steps-than-lanes": Case("block", 250, 4008, 8336),
     "fused-tensors-tiles": Case("tensor", 300, 4104, 256, view=_fused),
     "k-shard-tiles": Case("row", 300, 4104, 512, view=lambda w: w[8:, 128:400]),
     "e5m2-tiles": Case("row", 300, 4104, 256, config={"activation_dtype": E5M2, "weight_dtype": E5M2}),
@@ -204,19 +201,6 @@ LARGE_CASES = {f"{g}-{name}": case for g in ("row", "block", "mx") for name, cas
     "mx-aligned-tiles-of-256": Case("mx", 1000, 4000, 512),
     "very-long-k": Case("block", 4, 256, 40960),
     "wide-few-tokens": Case("block", 33, 8704, 512),
-}
-
-_WIDE, _THREE = {"piece": 128, "pieces": 2}, {"piece": 64, "pieces": 3}
-_EARLY = {"defers_store": True, "frees_early": True, "passes_early": True}
-_JOINED = {"joins_pieces": True, "holds_x": True, "has_one_buffer": True}
-_HELD = {"holds_scales": True, "awaits_early": True}
-# On 132 SMs these shapes leave a last wave that is shared out. The longer K has more steps than a warp has lanes.
-TILE_CASES = {
-    "row-tail": Case("row", 1100, 4112, 272, bias=False, tile=_WIDE | _EARLY | {"unroll": 2, "tail_unroll": 2}),
-    "block-tail": Case("block", 1100, 4104, 4240, tile=_WIDE | _HELD | {"tail_unroll": 2}),
-    "block-joined": Case("block", 2300, 4304, 272, tile=_THREE | _JOINED | {"tail_unroll": 1}),
-    "row-paired": Case("row", 1100, 4104, 400, tile=_WIDE | {"unroll": 2, "tail_unroll": 2, "is_paired": True}),
-    "block-paired": Case("block", 1100, 4104, 656, FP16, tile=_WIDE | {"is_paired": True, "defers_store": True}),
 }
 
 _FEW, _MANY = [0, 3, 1, 0, 0, 17, 2], [130, 0, 61, 1, 256, 0]
@@ -236,6 +220,7 @@ LARGE_GROUPED_CASES = {
     **{f"routed-{g}": GroupedCase(g, _ROUTED, 1000, 384, spare=131) for g in (*GRANULARITIES, "mx")},
     "routed-block-tiles-of-256": GroupedCase("block", _ROUTED, 1536, 256),
     "routed-fast": GroupedCase("row", _ROUTED, 1336, 272, FP16, mm={"use_fast_accum": True}),
+    "routed-row-tiles-of-256": GroupedCase("row", _ROUTED, 1536, 384),
     "routed-float32": GroupedCase("block", _MANY, 260, 256, FP32),
     "routed-weight-only": GroupedCase("block", _ROUTED, 520, 272, weight_only=True),
     "routed-static": GroupedCase("block", _MANY, 136, 256, activation=STATIC),
@@ -262,7 +247,8 @@ LARGE_OUTPUT_CASES = {
         Case("block", 40, 1024, 512, bias=False),
         Case("tensor", 1000, 4016, 256),
         Case("block", 300, 4096, 256, FP32, bias=False),
+        *([Case("block", 1000, 6016, 256)] if "128" in name else []),  # It has a tail.
         *([] if "128" in name else [Case("mx", 600, 2960, 256)]),
     )
 }
-ALL_CASES = CASES | LARGE_CASES | TILE_CASES | GROUPED_CASES | LARGE_GROUPED_CASES | OUTPUT_CASES | LARGE_OUTPUT_CASES
+ALL_CASES = CASES | LARGE_CASES | GROUPED_CASES | LARGE_GROUPED_CASES | OUTPUT_CASES | LARGE_OUTPUT_CASES

@@ -78,7 +78,6 @@ def main(card, backend, *names):
         code = kernel.asm["amdgcn" if gpu.is_amd else "ptx"]
         uses_mma = re.search(r"mma\.|v_mfma", code) is not None
         facts = {"case": name, "kernel": kernel.name, "shared": kernel.metadata.shared, "uses_mma": uses_mma}
-        facts["multicasts"] = "multicast::cluster" in code
         print(json.dumps(facts | {"uses_mx": "block_scale" in code, "spilled": spilled_bytes(kernel)}), flush=True)
 
     Launch._compile_and_run = compile_only
@@ -86,8 +85,7 @@ def main(card, backend, *names):
         product = product_of(name, gpu)
         if refusal := BACKENDS[backend].refusal(product):
             sys.exit(f"{name}: {refusal}")
-        with ALL_CASES[name.partition("+")[0]].with_tile():
-            BACKENDS[backend].plan(product).run(product.operands)
+        BACKENDS[backend].plan(product).run(product.operands)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from problems import problem
 from support import GPUS
 
-from f8sub.kernels.tiles import PipelineTile
+from f8sub.kernels.tiles import for_pipeline
 
 schedule = pytest.importorskip("f8sub.kernels.gemm.hopper.schedule")
 H100 = GPUS["H100"]
@@ -26,49 +26,40 @@ def as_python(gl):
     return types.SimpleNamespace(**names)
 
 
-def pieces_by_program(m, n, tile):
-    desc = problem(m, n, 4096)
+def pieces_by_program(m, n, has_blocks=False):
+    desc = problem(m, n, 4096, has_blocks)
+    tile = for_pipeline(desc, H100)
     steps, *constants = schedule.tiling_for(tile, desc, 4, tokens_are_tall=True)
     tiling, extent = schedule.Tiling(steps, *(c.value for c in constants)), schedule.Extent(m, n, None, ())
-    programs = schedule.program_count(desc, 128 * tile.ctas, tile.width, 1, H100, tile.ctas)
+    programs = schedule.program_count(desc, 128, tile.width, 1, H100)
     gl = types.SimpleNamespace(
         cdiv=lambda size, part: -(-size // part),
         minimum=min,
-        where=lambda holds, this, other: this if holds else other,
         to_tensor=int,
         num_programs=lambda axis: programs,
         program_id=lambda axis: program,
     )
     run, shares = as_python(gl), []
     counts = run.count_tiles(extent, tiling)
-    whole = run.count_whole(counts, tiling, (tiling,) if tile.tail_unroll else ())
+    whole = run.count_whole(counts, tiling)
     assert whole >= programs  # The loader asks for a whole tile's weights before it knows its share.
     for program in range(programs):
         tiles = [run.locate(index, counts, extent, tiling) for index in range(program, whole, programs)]
-        has_piece, last = run.locate_tail(whole, counts, extent, tiling)
+        has_piece, last = run.locate_tail(counts, extent, tiling)
         pieces = [(t.token, t.feature + piece * tile.piece) for t in tiles for piece in range(tile.pieces)]
         shares.append(pieces + [(last.token, last.feature)] * has_piece)
-    return shares
+    return tile, shares
 
 
-@given(
-    st.integers(65, 5000),
-    st.integers(1, 20000),
-    st.sampled_from([(128, 2), (64, 3), (128, 1)]),
-    st.sampled_from([8, 16]),
-    st.booleans(),
-    st.booleans(),
-)
-@example(4096, 3584, (128, 2), 16, True, True)
-def test_each_piece_is_computed_once(m, n, sizes, band, is_paired, has_tail):
-    tile = PipelineTile(*sizes, band=band, is_paired=is_paired, tail_unroll=int(has_tail))
-    computed = collections.Counter(itertools.chain(*pieces_by_program(m, n, tile)))
-    expected = itertools.product(range(0, m, 128 * tile.ctas), range(0, n + -n % tile.width, tile.piece))
-    assert computed == collections.Counter(expected)
+@given(st.integers(65, 5000), st.integers(1, 20000), st.booleans())
+@example(4096, 3584, False)
+def test_each_piece_is_computed_once(m, n, has_blocks):
+    tile, shares = pieces_by_program(m, n, has_blocks)
+    expected = itertools.product(range(0, m, 128), range(0, n + -n % tile.width, tile.piece))
+    assert collections.Counter(itertools.chain(*shares)) == collections.Counter(expected)
 
 
 @pytest.mark.parametrize(("n", "pieces"), [(3584, 7), (4608, 9), (4096, 8)])
-@pytest.mark.parametrize("is_paired", [False, True])
-def test_a_tail_leaves_no_program_more_than_its_share(n, pieces, is_paired):
-    tile = PipelineTile(128, 2, is_paired=is_paired, tail_unroll=1)
-    assert max(map(len, pieces_by_program(4096, n, tile))) == pieces
+def test_a_tail_leaves_no_program_more_than_its_share(n, pieces):
+    tile, shares = pieces_by_program(4096, n)
+    assert (tile.piece, max(map(len, shares))) == (128, pieces)

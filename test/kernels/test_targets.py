@@ -33,6 +33,8 @@ HOPPER = [
     "row-fast-tiles",
     "block-fast-tiles",
     "block-tiles-of-128",
+    "row-tail+residual",
+    "block-more-steps-than-lanes",
     "block-tall-stream",
     "row-decoding-tiles-of-64",
     "block-weight-only-tiles",
@@ -70,19 +72,14 @@ SAMPLE = pytest.param("H100", "gluon", ["row-one-token"], {"cast", "small_m_gemm
 EVERY_TARGET = [pytest.param(*target, id=name, marks=pytest.mark.slow) for name, target in TARGETS.items()]
 
 
+@pytest.mark.usefixtures("each_triton")
 @pytest.mark.parametrize(("card", "backend", "cases", "kernels"), [SAMPLE, *EVERY_TARGET])
-def test_kernels_compile(card, backend, cases, kernels, each_triton):
-    if cases is HOPPER:
-        has_multicast = each_triton or pytest.importorskip("f8sub.kernels.gemm.hopper.gluon_api").HAS_MULTICAST
-        cases = cases + (["block-paired"] if has_multicast else ["block-tail", "block-joined"])
+def test_kernels_compile(card, backend, cases, kernels):
     compiled = compiled_kernels("compile_for_target.py", card, backend, *cases)
     assert {kernel["kernel"] for kernel in compiled} == kernels
     assert {kernel["case"] for kernel in compiled if kernel["uses_mma"]} == set(cases)
     assert [kernel for kernel in compiled if kernel["shared"] > GPUS[card].shared_memory] == []
     assert [kernel["case"] for kernel in compiled if kernel["uses_mx"]] == ["mx-k496"] * (card == "B200")
-    assert [kernel["case"] for kernel in compiled if kernel["multicasts"]] == ["block-paired"] * (
-        "block-paired" in cases
-    )
     if backend == "gluon":
         # Quantizing the output needs a few more values than there are registers, once for each tile.
         assert [kernel for kernel in compiled if kernel["spilled"] > 16 * kernel["case"].startswith("out-")] == []

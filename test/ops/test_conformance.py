@@ -1,18 +1,16 @@
 """One suite for all backends. The reference is held to float64 arithmetic, and the others to the reference."""
 
-import dataclasses
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from gemm_cases import CASES, E4M3, LARGE_CASES, TILE_CASES
+from gemm_cases import CASES, E4M3, LARGE_CASES
 from support import GPUS, assert_exact, relative_error, uneven
 
 from f8sub import Float8MMConfig, Float8Tensor, MXFP8Config, explain, ops
 from f8sub.core import hardware, numerics
 from f8sub.kernels.operands import Epilogue
-from f8sub.ops import plans
 from f8sub.ops.gemm.choose import run_gemm
 from f8sub.ops.gemm.description import Operands
 from f8sub.tensor.matmul import project, recipe_for
@@ -84,23 +82,6 @@ def test_a_specialized_backend_is_right_or_raises(case, backend):
 @pytest.mark.parametrize("case", LARGE_CASES.values(), ids=LARGE_CASES)
 def test_hoppers_large_tiles(case, hopper):
     assert_conforms(case, torch.device("cuda"), "gluon")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", TILE_CASES.values(), ids=TILE_CASES)
-def test_hoppers_schedules_change_no_bit(case, hopper, without_plans):
-    from f8sub.kernels.gemm.hopper.gluon_api import HAS_MULTICAST
-
-    if case.tile.get("is_paired") and not HAS_MULTICAST:
-        pytest.skip("this Triton has no multicast")
-    operands = case.build("cuda", "gluon")
-    with case.with_tile():
-        assert_conforms(case, torch.device("cuda"), "gluon")
-        actual = F.linear(*operands)
-    plans.forget()
-    sizes = {name: case.tile[name] for name in case.tile.keys() & {"piece", "pieces", "unroll"}}
-    with dataclasses.replace(case, tile=sizes).with_tile():
-        assert_exact(actual, F.linear(*operands))
 
 
 @pytest.mark.slow

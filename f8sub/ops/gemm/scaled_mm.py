@@ -92,10 +92,9 @@ def is_fastest(gemm: Gemm) -> bool:
     """Whether it beats the Gluon kernels, as measured on an H100."""
     m, scaling = gemm.mnk[0], _scaling(gemm)
     is_fast_by_rows = scaling == "row" and gemm.recipe.mm_config.use_fast_accum
-    is_like_training = gemm.recipe.cast is None and m >= 4096
     if gemm.operands.epilogue.residual is not None:  # Adding it would take a pass of its own.
         return False
-    return (scaling == "tensor" and m > tiles.FEW_TOKENS and not is_like_training) or (is_fast_by_rows and m >= 512)
+    return (scaling == "tensor" and tiles.FEW_TOKENS < m < 4096) or (is_fast_by_rows and m >= 512)
 
 
 def plan(gemm: Gemm) -> Plan:

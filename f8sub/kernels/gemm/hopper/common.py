@@ -19,36 +19,42 @@ def await_previous_kernel() -> None:
 
 
 @gluon.constexpr_function
-def spread(ctas: int, *is_halved: int) -> list[list[int]]:
-    """How a tensor lies across a pair of SMs: each has half of the axis that is marked, or all if none is."""
-    return [list(is_halved)] * (ctas - 1)
-
-
-@gluon.constexpr_function
-def mma_layout(width: int, dtype: gl.dtype, warps: int = 4, ctas: int = 1) -> gl.NVMMADistributedLayout:
+def mma_layout(width: int, dtype: gl.dtype, warps: int = 4) -> gl.NVMMADistributedLayout:
     """An accumulator of `width` columns and 16 rows a warp, for operands of `dtype`."""
-    instruction = [16, width, 256 // dtype.primitive_bitwidth]
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], instruction, spread(ctas, 1, 0))
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, width, 256 // dtype.primitive_bitwidth])
 
 
 @gluon.constexpr_function
-def one_each(warps: int, ctas: int) -> gl.BlockedLayout:
-    """A vector with one element a thread, of which each SM has a copy."""
-    return gl.BlockedLayout([1], [32], [warps], [0], spread(ctas, 0))
-
-
-@gluon.constexpr_function
-def shared_vector(ctas: int, is_halved: int) -> gl.SwizzledSharedLayout:
-    return gl.SwizzledSharedLayout(1, 1, 1, [0], spread(ctas, is_halved))
+def one_each(warps: int) -> gl.BlockedLayout:
+    """A vector with one element a thread."""
+    return gl.BlockedLayout([1], [32], [warps], [0])
 
 
 @gluon.jit
-def allocate_barriers(
-    COUNT: gl.constexpr, ARRIVALS: gl.constexpr, IS_JOINT: gl.constexpr = False
-) -> gl.shared_memory_descriptor:
-    """Each SM of a pair has its own. A joint one takes ARRIVALS from each SM, and only the first SM waits on it."""
-    LAYOUT: gl.constexpr = shared_vector(gl.num_ctas(), 0 if IS_JOINT else 1)
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1 if IS_JOINT else gl.num_ctas()], LAYOUT)
+def multiply_add_now(first: gl.tensor, second: gl.tensor, addend: gl.tensor) -> gl.tensor:
+    """It is pinned here. Put off until after the next MMA, it would need registers for two partial sums."""
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [first, second, addend], gl.float32, is_pure=False, pack=1
+    )
+
+
+@gluon.jit
+def end_basic_block(never_negative: gl.tensor) -> None:
+    """A loop that never runs. ptxas moves no MMA and no wait across it, ahead of the additions that free registers."""
+    LOOP: gl.constexpr = "{ .reg .pred p; setp.lt.s32 p, $1, 0; again: @p nanosleep.u32 0; @p bra.uni again; } // $0"
+    gl.inline_asm_elementwise(LOOP, "=r,r", [never_negative], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def place_in_ring(turn: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
+    """A turn's stage, and the phase of its barriers. A signed remainder would take four more instructions."""
+    turn = turn.to(gl.uint32)
+    return (turn % STAGES).to(gl.int32), (turn // STAGES & 1).to(gl.int32)
+
+
+@gluon.jit
+def allocate_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
     return barriers

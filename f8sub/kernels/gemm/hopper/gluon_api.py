@@ -1,7 +1,5 @@
 """Every Gluon name that the kernels use. What differs between Triton releases is settled here and nowhere else."""
 
-import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +15,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 __all__ = [
-    "HAS_MULTICAST",
     "TmaView",
     "barrier",
     "fence_async_shared",
@@ -38,8 +35,6 @@ tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
-HAS_MULTICAST = "multicast" in inspect.signature(tma_load).parameters
-
 
 @gluon.jit
 def rows_of(table: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
@@ -48,16 +43,11 @@ def rows_of(table: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
 
 
 class TmaView:
-    """How the copy engine sees a tensor. Reads past `shape` give zeros, and writes past it are dropped.
+    """How the copy engine sees a tensor. Reads past `shape` give zeros, and writes past it are dropped."""
 
-    In a cluster, `spread` says how a box lies across the SMs. See `common.spread`.
-    """
-
-    def __init__(
-        self, dtype: torch.dtype, shape: list[int], strides: list[int], box: list[int], spread: Sequence[list[int]] = ()
-    ) -> None:
+    def __init__(self, dtype: torch.dtype, shape: list[int], strides: list[int], box: list[int]) -> None:
         swizzle = min(128, box[-1] * dtype.itemsize) if len(box) > 1 else 0
-        layout = gl.NVMMASharedLayout(swizzle, 8 * dtype.itemsize, len(box), cga_layout=list(spread))
+        layout = gl.NVMMASharedLayout(swizzle, 8 * dtype.itemsize, len(box))
         self._fields = vars(TensorDescriptor(torch.empty(0, dtype=dtype, device="meta"), shape, strides, box, layout))
 
     def __call__(self, tensor: torch.Tensor) -> Any:

@@ -3,7 +3,6 @@
 In a grouped product, the tiles of tokens are the entries of `routing`'s table.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ....core.hardware import Gpu
@@ -26,7 +25,7 @@ class Tiling(NamedTuple):
     unroll: gl.constexpr  # Steps that a warp group starts before it waits; `steps` is a multiple of it.
     band: gl.constexpr  # Tall tiles that run side by side, and so share the wide operand in L2.
     tokens_are_tall: gl.constexpr
-    ctas: gl.constexpr  # SMs in a program. Each has its own GROUPS, and so a pair's tile is twice as tall.
+    has_tail: gl.constexpr  # The last wave's tiles are shared out piece by piece. Tokens must be tall.
 
 
 class Routing(NamedTuple):
@@ -51,16 +50,7 @@ class Tile(NamedTuple):
 
 
 def tiling_for(tile: PipelineTile, desc: GemmDesc, stages: int, tokens_are_tall: bool) -> Tiling:
-    constants = (
-        tile.step,
-        tile.piece,
-        tile.pieces,
-        stages,
-        tile.unroll,
-        tile.band // tile.ctas,
-        tokens_are_tall,
-        tile.ctas,
-    )
+    constants = tile.step, tile.piece, tile.pieces, stages, tile.unroll, tile.band, tokens_are_tall, tile.has_tail
     return Tiling(-(-desc.weight.columns // (tile.step * tile.unroll)) * tile.unroll, *map(gl.constexpr, constants))
 
 
@@ -75,17 +65,17 @@ def shared_arguments(desc: GemmDesc) -> dict[str, Any]:
     }
 
 
-def weight_view(desc: GemmDesc, box: list[int], spread: Sequence[list[int]] = ()) -> TmaView:
+def weight_view(desc: GemmDesc, box: list[int]) -> TmaView:
     """All experts as one matrix. A tile that reaches into the next expert computes features that are not stored."""
     weight, experts = desc.weight, desc.experts
     before_last = (experts.number - 1) * experts.stride // weight.strides[0] if experts else 0
-    return TmaView(weight.dtype, [before_last + weight.rows, weight.columns], list(weight.strides), box, spread)
+    return TmaView(weight.dtype, [before_last + weight.rows, weight.columns], list(weight.strides), box)
 
 
-def program_count(desc: GemmDesc, tokens: int, features: int, alignment: int, gpu: Gpu, ctas: int = 1) -> int:
+def program_count(desc: GemmDesc, tokens: int, features: int, alignment: int, gpu: Gpu) -> int:
     rows, experts = desc.x.rows, desc.experts
     token_tiles = most_routes(rows, experts.number, tokens, alignment) if experts else -(-rows // tokens)
-    return min(gpu.processors // ctas, token_tiles * -(-desc.weight.rows // features))
+    return min(gpu.processors, token_tiles * -(-desc.weight.rows // features))
 
 
 @gluon.jit
@@ -98,7 +88,7 @@ def extent_of(
 @gluon.jit
 def count_tiles(extent: Extent, tiling: Tiling) -> gl.tuple:
     """Along the tall and the wide operand. With routing, only after the previous kernel has ended."""
-    TALL: gl.constexpr = GROUPS * GROUP_ROWS * tiling.ctas
+    TALL: gl.constexpr = GROUPS * GROUP_ROWS
     WIDE: gl.constexpr = tiling.piece * tiling.pieces
     token_tiles = gl.cdiv(extent.tokens, TALL if tiling.tokens_are_tall else WIDE)
     if len(extent.routing):
@@ -115,7 +105,7 @@ def locate(index: gl.tensor, counts: gl.tuple, extent: Extent, tiling: Tiling) -
     band_start, place = index // band_tiles * tiling.band, index % band_tiles
     height = gl.minimum(counts[0] - band_start, tiling.band)
     tall, wide = band_start + place % height, place // height
-    tall_row, wide_row = tall * (GROUPS * GROUP_ROWS * tiling.ctas), wide * (tiling.piece * tiling.pieces)
+    tall_row, wide_row = tall * (GROUPS * GROUP_ROWS), wide * (tiling.piece * tiling.pieces)
     feature = wide_row if tiling.tokens_are_tall else tall_row
     if len(extent.routing):
         routes, experts = extent.routing[0]
@@ -127,19 +117,16 @@ def locate(index: gl.tensor, counts: gl.tuple, extent: Extent, tiling: Tiling) -
 
 
 @gluon.jit
-def count_whole(counts: gl.tuple, tiling: Tiling, tail: gl.tuple) -> gl.tensor:
-    """The tiles that stay whole. With a `tail`, the last wave's do not if there is a program for each of its pieces."""
+def count_whole(counts: gl.tuple, tiling: Tiling) -> gl.tensor:
+    """The tiles before the tail."""
     tiles = counts[0] * counts[1]
-    if len(tail):
-        last_wave = tiles % gl.num_programs(0)
-        tiles -= gl.where(last_wave * tiling.pieces <= gl.num_programs(0), last_wave, 0)
-    return tiles
+    return tiles - tiles % gl.num_programs(0) if tiling.has_tail else tiles
 
 
 @gluon.jit
-def locate_tail(whole: gl.tensor, counts: gl.tuple, extent: Extent, tiling: Tiling) -> gl.tuple:
-    """Whether this program has a piece of the tiles after the `whole` ones, and where. Tokens must be tall."""
-    index, tiles = whole + gl.program_id(0) // tiling.pieces, counts[0] * counts[1]
+def locate_tail(counts: gl.tuple, extent: Extent, tiling: Tiling) -> gl.tuple:
+    """Whether this program has a piece of the tail, and where. There must be a program for each piece."""
+    index, tiles = count_whole(counts, tiling) + gl.program_id(0) // tiling.pieces, counts[0] * counts[1]
     token, feature, weight_row, scale_offset, start, end = locate(gl.minimum(index, tiles - 1), counts, extent, tiling)
     shift = gl.program_id(0) % tiling.pieces * tiling.piece
     return index < tiles, Tile(token, feature + shift, weight_row + shift, scale_offset, start, end)

@@ -10,18 +10,16 @@ from ...operands import Epilogue, Experts, GemmDesc, Kernel, ScaleRows
 from ...tiles import STEP, PipelineTile
 from ..epilogue import Encoding
 from .common import as_dtype, decoded_codes, first_scales, load_mx_word, mma_layout, mx_rows, scaled_by_mx
-from .gluon_api import TmaView, gl, gluon, tma, warpgroup_mma, warpgroup_mma_wait
+from .gluon_api import TmaView, gl, gluon, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from .pipeline import (
     Ring,
     allocate_ring,
     await_stage,
     begin_computing,
     end_computing,
-    free_stage,
     load,
     own_rows,
     pass_turn,
-    slot,
     take_turn,
 )
 from .schedule import (
@@ -94,13 +92,13 @@ def _compute(
                 take_turn(GROUP)
                 started = ()
                 for piece in gl.static_range(tiling.pieces):
-                    x = slot(ring.wide, stages[-1], piece, tiling).permute((1, 0))
+                    x = ring.wide.index(stages[-1] * tiling.pieces + piece).permute((1, 0))
                     started += (warpgroup_mma(values, x, pending[piece], is_async=True),)
                 pass_turn(GROUP)
                 pending = started
             totals = [warpgroup_mma_wait(0, (total,)) for total in pending]
             for substep in gl.static_range(tiling.unroll):
-                free_stage(ring, stages[substep])
+                mbarrier.arrive(ring.freed.index(stages[substep]))
         turn += tiling.steps
 
         for piece in gl.static_range(tiling.pieces):
@@ -144,7 +142,7 @@ def weight_only_gemm(
         [
             (_compute, (scales, mx, out, epilogue, first_buffer, encoding, ring, extent, tiling, HAS_BLOCKS, 0)),
             (_compute, (scales, mx, out, epilogue, second_buffer, encoding, ring, extent, tiling, HAS_BLOCKS, 1)),
-            (load, (weight, x, (), ring, extent, tiling, (), False)),
+            (load, (weight, x, (), ring, extent, tiling, False)),
         ],
         [4, 1],
         [REGISTERS, 40],
