@@ -72,6 +72,8 @@ def fold_(graph: Graph) -> Counter[str]:
     waiting = dict.fromkeys(
         node for node in graph.find_nodes(op="call_function", target=ops.linear) if _is_marked(node)
     )
+    if waiting and any("stream" in node.meta.get("custom", ()) for node in graph.nodes):
+        return Counter({_leave(list(waiting)): len(waiting)})  # Work that moved would escape the user's waits.
     counts: Counter[str] = Counter()
     while waiting:
         first = next(iter(waiting))
@@ -120,6 +122,10 @@ def _fold(root: Node, products: list[Node]) -> str:
     if len(products) > 1 and width_of(x):
         _rewrite(only_cast(x, cast), products[0], products)
         return "with a shared cast"
+    return _leave(products)
+
+
+def _leave(products: list[Node]) -> str:
     for product in products:
         product.update_arg(len(product.args) - 1, _recipe(product).to_text())
     return "with a cast of their own"

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 CONVERSION = torch.ops.prims.convert_element_type.default
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # Those of a row program.
 
 # How Inductor spells each activation, in the terms of `formula`. The last is transformers' "gelu_new".
 _ACTIVATIONS = {
@@ -53,14 +54,14 @@ def activation(value: object, x: Node) -> str | None:
 
 
 def formula(value: object, x: Node, depth: int = 0) -> str:
-    """Write a value as a function of x, without its changes of dtype."""
+    """Write a value as a function of x, without its changes between `DTYPES`."""
     if isinstance(value, int | float):
         return f"{value:g}"
     if value is x:
         return "x"
     if not isinstance(value, Node) or value.op != "call_function" or value.kwargs or depth > _DEEPEST_FORMULA:
         return "?"
-    if value.target is CONVERSION:
+    if value.target is CONVERSION and value.args[1] in DTYPES:
         return formula(value.args[0], x, depth + 1)
     name = str(value.target).removeprefix("aten.").partition(".")[0]
     return f"{name}({', '.join(formula(part, x, depth + 1) for part in value.args)})" if name in _SPELLED else "?"

@@ -95,6 +95,8 @@ def _walk_back(
 
 def _is_worth_taking(node: Node, reading: Reading, root: Node) -> bool:
     """Work on a vector that rows share is repeated for each. That pays for little more than a modulation's 1 + x."""
+    if any(width_of(x) > width_of(root) for x in reading.nodes):  # type: ignore[operator]
+        return False  # The kernel's registers are counted for the row that it casts.
     is_cheap = reading.op in ("add", "convert") and len(reading.nodes) == 1
     return is_cheap or layout(node)[0][:-1] == layout(root)[0][:-1]
 

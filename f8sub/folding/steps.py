@@ -9,11 +9,10 @@ from torch.fx import Node
 
 from .._torch import traced_size
 from ..core.rows import Step
-from .nodes import CONVERSION, activation, layout
+from .nodes import CONVERSION, DTYPES, activation, layout
 
 aten = torch.ops.aten
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _POINTWISE: dict[object, str] = {
     **{getattr(aten, op).Tensor: op for op in ("add", "sub", "mul", "div")},
     **{getattr(aten, op).Scalar: op for op in ("add", "sub", "mul", "div")},
@@ -33,7 +32,7 @@ class Reading(NamedTuple):
 def width_of(node: Node) -> int | None:
     """The width in the traced call. None unless it is a float tensor whose rows can be loaded without gaps."""
     value = node.meta.get("val")
-    if not isinstance(value, torch.Tensor) or value.dtype not in _DTYPES:
+    if not isinstance(value, torch.Tensor) or value.dtype not in DTYPES:
         return None
     size = traced_size(value.shape[-1]) if value.dim() else 1
     return size if size == 1 or (size and traced_size(value.stride(-1)) == 1) else None

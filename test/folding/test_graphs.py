@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from row_cases import WORK, folded, gelu_new, inputs_of, modulated, product
+from row_cases import WORK, folded, gelu_new, inputs_of, modulated, product, traced
 from support import GRANULARITIES, assert_exact, each_granularity, relative_error
 
-from f8sub import Float8DynamicConfig, PerRow, ops
+from f8sub import Float8DynamicConfig, PerRow, folding, ops
 from f8sub.core.rows import program_from_text
 
 FOLDED, SHARED, OWN = "with work folded into their cast", "with a shared cast", "with a cast of their own"
@@ -114,6 +114,24 @@ OTHER_STATISTICS = {
 def test_other_statistics_are_inputs(statistic):
     _, programs, _ = after_pass(lambda x, *others: [product(x - statistic(x))], dtype=torch.float32)
     assert programs == [["input", "input", "sub"]]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float8_e5m2])
+def test_a_coarse_rounding_inside_an_activation_is_not_lost(dtype):
+    after_pass(lambda x, *others: [product(x * torch.sigmoid(x.to(dtype).to(x.dtype)))])
+
+
+def test_a_statistic_of_wider_rows_is_an_input():
+    _, programs, _ = after_pass(lambda x, *others: [product(x[..., :32] - x.mean(-1, keepdim=True))])
+    assert programs == [["input", "input", "sub"]]
+
+
+def test_a_graph_with_streams_is_left():
+    module = traced(lambda x, *others: [product(F.gelu(x))], inputs_of(2, 5, WIDTH))
+    module.graph.find_nodes(op="call_function", target=ops.linear)[0].meta["custom"] = {"stream": 1}
+    assert folding.fold_(module.graph) == {OWN: 1}
+    (node,) = module.graph.find_nodes(op="call_function", target=ops.linear)
+    assert node.meta["custom"] == {"stream": 1} and "may_fold" not in node.args[-1]
 
 
 def test_a_row_that_is_too_wide_for_registers_is_left():

@@ -66,10 +66,15 @@ def product(x, config=Float8DynamicConfig(PerRow()), seed=0):  # noqa: B008
     )
 
 
-def folded(function, inputs):
-    """Inductor's graph of a function after the pass, and the pass's counts."""
+def traced(function, inputs):
     module = make_fx(function, select_decomp_table(), "fake", _allow_non_fake_inputs=True)(*inputs)
     module.graph.eliminate_dead_code()
+    return module
+
+
+def folded(function, inputs):
+    """Inductor's graph of a function after the pass, and the pass's counts."""
+    module = traced(function, inputs)
     counts = folding.fold_(module.graph)
     module.graph.lint()
     module.recompile()
