@@ -15,12 +15,11 @@ from .. import _torch
 _NOTE = "f8sub_parts"
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Parts:
     keys: Tensor | None  # [batch, 1, 1, keys]
     diagonal: int | None
     version: int | None  # That of the mask when it was made. A compiled graph cannot read it.
-    is_checked: bool = False
 
 
 def make_mask(
@@ -79,10 +78,7 @@ def parts_of(mask: Tensor, queries: int, keys: int) -> tuple[Tensor | None, int 
         return mask, None
     if not torch.compiler.is_compiling() and parts.version is not None:
         return (parts.keys, parts.diagonal) if _torch.version_of(mask) == parts.version else (mask, None)
-    if not parts.is_checked:
-        _check_on_device(mask, parts)
-        if parts.version is None:  # It was made in this graph, and one check serves all layers.
-            parts.is_checked = True
+    _check_on_device(mask, parts)
     return parts.keys, parts.diagonal
 
 

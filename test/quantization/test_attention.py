@@ -286,10 +286,16 @@ def test_a_compiled_model_reaches_the_op_and_follows_the_switch(device):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_refuses_a_mask_that_was_written_to():
-    model = twins(decoder(num_hidden_layers=1))[0]
+@pytest.mark.parametrize("is_between_layers", [False, True])
+def test_a_compiled_model_refuses_a_mask_that_was_written_to(is_between_layers):
+    def hide_a_key(layer, arguments, options):
+        options["attention_mask"][..., 9] = False
+
+    model = twins(decoder(num_hidden_layers=1 + is_between_layers))[0]
+    if is_between_layers:
+        model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
     with pytest.raises(RuntimeError, match="changed in place"):
-        compiled(model, "eager")(**prefix_mask(model, padded()))
+        compiled(model, "eager")(**padded() if is_between_layers else prefix_mask(model, padded()))
 
 
 def quantized(device, **options):
