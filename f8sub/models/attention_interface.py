@@ -1,14 +1,18 @@
 """Float8 attention as one of transformers' attention implementations. It is SDPA for each call that it leaves dense."""
 
 import copy
-from collections.abc import Collection, Iterator
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator
 
+import torch
 from torch import Tensor, nn
 
 from ..sdpa import note_dense, read_call
 from . import attention_masks, attention_switch
 from .attention import is_attention
 from .reading import config_of
+from .sdpa_readers import may_ask_for_sdpa
 from .tables import PRETRAINED_MODEL
 
 IMPLEMENTATION = "f8sub_sdpa"  # Saved models name it.
@@ -17,10 +21,6 @@ IMPLEMENTATION = "f8sub_sdpa"  # Saved models name it.
 _SOFT_CAP, _SINKS, _BIAS = "it caps its scores", "it has sinks", "it adds a position bias to its scores"
 _LACKING_ATTRIBUTES = {"attn_logit_softcapping": _SOFT_CAP, "sinks": _SINKS, "has_relative_attention_bias": _BIAS}
 _LACKING_OPTIONS = {"softcap": _SOFT_CAP, "s_aux": _SINKS, "sinks": _SINKS, "position_bias": _BIAS}
-
-# These ask whether their implementation is "sdpa", and would compute something else under another name. So does all
-# sparse attention, which has an `indexer`.
-READS_IMPLEMENTATION = ("FalconAttention", "Gemma4TextModel", "Gemma4UnifiedTextModel")
 
 
 def plain_name(implementation: str) -> str:
@@ -75,12 +75,35 @@ def _attention_function(
 ) -> tuple[Tensor, Tensor | None]:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    lacking = [reason for name, reason in _LACKING_OPTIONS.items() if options.get(name) is not None]
+    lacking = [reason for name, reason in _lacking_options() if options.get(name) is not None]
+    if not is_sdpa_stock():
+        lacking = ['another function is registered as transformers\' "sdpa"']
     out = attend(module, query, key, value, attention_mask, scaling, is_causal, dropout, *lacking[:1])
     if out is not None:
         return out, None
     options |= {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
     return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)
+
+
+def is_sdpa_stock() -> bool:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    return ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+
+
+@torch.compiler.assume_constant_result
+def _lacking_options() -> tuple[tuple[str, str], ...]:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    return _lacking_options_of(sdpa_attention_forward)
+
+
+@functools.cache
+def _lacking_options_of(sdpa: Callable[..., object]) -> tuple[tuple[str, str], ...]:
+    """Each with its reason. A later release's SDPA may take one that we do not know."""
+    named = {name: f"it has the option {name}" for name in inspect.signature(sdpa).parameters}
+    return tuple((named | _LACKING_OPTIONS).items())
 
 
 class Registration:
@@ -99,7 +122,7 @@ class Registration:
 def switch_(model: nn.Module, min_tokens: int) -> dict[nn.Module, str | None]:
     """For each attention module of transformers' kind, None if it is now switched, and else why it is not."""
     owners = dict(_attentions(model, None))
-    readers = {id(module.config) for module in model.modules() if _reads_implementation(module)}
+    readers = _configs_that_are_asked(model) if owners else set()
     reasons = {module: _refusal(module, owner, readers, min_tokens) for module, owner in owners.items()}
     for module, reason in reasons.items():
         attention_switch.set_min_tokens_(module, min_tokens if reason is None else None)
@@ -132,9 +155,10 @@ def _implementation_of(module: nn.Module) -> str | None:
     return getattr(vars(module).get("config"), "_attn_implementation", None)
 
 
-def _reads_implementation(module: nn.Module) -> bool:
-    is_listed = any(base.__name__ in READS_IMPLEMENTATION for base in type(module).__mro__)
-    return _implementation_of(module) is not None and (is_listed or hasattr(module, "indexer"))
+def _configs_that_are_asked(model: nn.Module) -> set[int]:
+    """The ids of those in and below each module whose code may ask for "sdpa"."""
+    parts = (part for module in model.modules() if may_ask_for_sdpa(module) for part in module.modules())
+    return {id(part.config) for part in parts if _implementation_of(part)}
 
 
 def _refusal(attention: nn.Module, owner: nn.Module | None, readers: Collection[int], min_tokens: int) -> str | None:
@@ -149,7 +173,7 @@ def _refusal(attention: nn.Module, owner: nn.Module | None, readers: Collection[
     if implementation not in ("sdpa", IMPLEMENTATION):
         return f'its implementation is {implementation!r}; call model.set_attn_implementation("sdpa") first'
     if id(attention.config) in readers:
-        return "its model computes something else under any implementation but transformers' own"
+        return 'the code of its model asks for "sdpa" by name, or has no source that shows otherwise'
     if isinstance(window := _window_of(attention), int) and 0 < window < min_tokens:
         return f"its sliding window of {window} tokens is shorter than min_tokens"
     return None

@@ -37,16 +37,18 @@ def make_mask(
         bidirectional_mask_function,
         causal_mask_function,
         prepare_padding_mask,
+        sdpa_mask,
     )
     from transformers.utils.import_utils import is_tracing
 
-    def sdpa_mask() -> Tensor | None:
+    make: Callable[..., Tensor | None] = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+
+    def dense_mask() -> Tensor | None:
         sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
-        make: Callable[..., Tensor | None] = ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
         return make(**sizes, q_offset=q_offset, kv_offset=kv_offset, attention_mask=attention_mask, **options)
 
-    if q_length == 1 or (isinstance(q_offset, Tensor) and is_tracing(q_offset)):
-        return sdpa_mask()
+    if q_length == 1 or make is not sdpa_mask or (isinstance(q_offset, Tensor) and is_tracing(q_offset)):
+        return dense_mask()
     start = int(q_offset) if isinstance(q_offset, Tensor) else q_offset  # SDPA's function reads it on the host too.
     function, window = options.get("mask_function", causal_mask_function), options.get("local_size")
     # A window's function has no name. transformers allows SDPA to skip its mask only where nothing is laid over it.
@@ -54,13 +56,13 @@ def make_mask(
     is_causal = function is causal_mask_function or (is_wide and options.get("allow_is_causal_skip"))
     sees_all = function is bidirectional_mask_function
     if not (is_causal or sees_all or (is_wide and options.get("allow_is_bidirectional_skip"))):
-        return sdpa_mask()
+        return dense_mask()
 
     if torch.compiler.is_compiling():
-        mask, version = sdpa_mask(), None
+        mask, version = dense_mask(), None
     else:
         with torch.inference_mode(False):  # A tensor of inference mode does not count the writes to it.
-            mask = sdpa_mask()
+            mask = dense_mask()
         version = None if mask is None else _torch.version_of(mask)
     if mask is not None:
         keys = prepare_padding_mask(attention_mask, kv_length, kv_offset)

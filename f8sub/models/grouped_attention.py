@@ -36,11 +36,8 @@ def _kernel_takes_groups(device: torch.device, dtype: torch.dtype, width: int) -
 
 
 def uses_stock_sdpa(attention: nn.Module) -> bool:
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
     is_chosen = attention_interface.plain_name(config_of(attention)._attn_implementation) == "sdpa"
-    return is_chosen and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+    return is_chosen and attention_interface.is_sdpa_stock()
 
 
 def attend(attention: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:

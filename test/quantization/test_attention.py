@@ -2,7 +2,6 @@
 
 import copy
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,12 +11,13 @@ from fresh_python import run_python
 from models import MIXTURES, decoder, gpt2, llava, located, mixture, t5, token_ids
 from support import assert_exact, linear_through_float32, mean_kl, relative_error
 from transformers import masking_utils
+from transformers.integrations import sdpa_attention
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 import f8sub
 from f8sub import quantize_attention_
 from f8sub.cli import comparison
 from f8sub.generation import prompt
-from f8sub.models import attention_interface
 from f8sub.ops.attention import prefill, prefill_reference
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -147,13 +147,39 @@ def test_any_other_mask_stays_dense_and_verify_says_so(make, change):
     assert name == "attention in model.layers.0.self_attn" and "a row for each query" in reason
 
 
-@pytest.mark.parametrize("option", ["softcap", "s_aux", "position_bias"])
+def use_as_stock_sdpa(monkeypatch, function):
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", function)
+    monkeypatch.setattr(sdpa_attention, "sdpa_attention_forward", function)
+
+
+@pytest.mark.parametrize("option", ["softcap", "s_aux", "position_bias", "of_a_later_release"])
 def test_an_option_that_the_kernels_lack_goes_to_sdpa(monkeypatch, option):
+    def sdpa(module, query, key, value, attention_mask, of_a_later_release=None, **options):
+        return options | {"of_a_later_release": of_a_later_release}
+
     attention, states = twins(decoder())[0].model.layers[0].self_attn, torch.randn(1, 4, TOKENS, 48)
-    functions = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS
-    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", lambda *_, **options: options)
-    given = functions[attention.config._attn_implementation](attention, states, states, states, None, **{option: 3})
-    assert given[option] == 3
+    function = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS[attention.config._attn_implementation]
+    use_as_stock_sdpa(monkeypatch, sdpa)
+    assert function(attention, states, states, states, None, **{option: 3})[option] == 3
+    assert function(attention, states, states, states, None, **{option: None})[0].shape == (1, TOKENS, 4, 48)
+
+
+def halved(*arguments, **options):
+    return sdpa_attention.sdpa_attention_forward(*arguments, **options)[0] / 2, None
+
+
+def without_second_key(**options):
+    return masking_utils.sdpa_mask(**options) & (torch.arange(TOKENS) != 1)
+
+
+@pytest.mark.parametrize(
+    ("table", "function"),
+    [(transformers.AttentionInterface, halved), (transformers.AttentionMaskInterface, without_second_key)],
+)
+def test_what_another_library_registered_as_sdpa_still_runs(monkeypatch, table, function):
+    (switched, plain), inputs = twins(decoder(num_hidden_layers=1)), padded()
+    monkeypatch.setitem(table._global_mapping, "sdpa", function)
+    assert_exact(switched(**inputs).logits, plain(**inputs).logits)
 
 
 def with_eager(model):
@@ -170,10 +196,9 @@ def with_eager(model):
         (lambda: decoder("mistral", sliding_window=8), "window of 8 tokens"),
         (lambda: with_eager(decoder()), "set_attn_implementation"),
         (lambda: decoder("bloom"), "attention interface"),
-        (lambda: decoder("falcon"), "attention interface|computes something else"),
         (
             lambda: decoder("deepseek_v32", **MIXTURES["deepseek_v3"], moe_intermediate_size=32),
-            "computes something else",
+            "asks for",
         ),
         (lambda: decoder().model.layers, "pass the whole model"),
         (lambda: torch.nn.TransformerEncoderLayer(32, 2, 32), "call float8_attention"),
@@ -187,16 +212,44 @@ def test_the_report_says_what_was_left_and_why(make, reason):
     assert all(re.search(reason, why) for why in report.skipped.values())
 
 
-@pytest.mark.slow
-def test_every_model_that_asks_for_sdpa_by_name_is_known():
-    asks = re.compile(r"""_attn_implementation (==|!=|in|not in) [^:\n]*"sdpa"|= build_attention_mask_from_topk\(""")
-    found = []
-    for path in Path(transformers.__file__).parent.glob("models/*/modeling_*.py"):
-        if asks.search(source := path.read_text(encoding="utf-8")):
-            classes = [text.partition("(")[0] for text in source.split("\nclass ") if asks.search(text)]
-            found += classes
-            assert "self.indexer = " in source or set(classes) <= set(attention_interface.READS_IMPLEMENTATION), path
-    assert "DeepseekV32Attention" in found
+DENSE_KINDS = {"eager", "sdpa"}
+
+
+def is_dense(config):
+    return config._attn_implementation in DENSE_KINDS
+
+
+class AsksItself(LlamaAttention):
+    def forward(self, hidden_states, **options):
+        return super().forward(hidden_states * (1 + (self.config._attn_implementation == "sdpa")), **options)
+
+
+class AsksThroughAHelper(LlamaAttention):
+    @torch.no_grad()
+    def forward(self, hidden_states, **options):
+        return super().forward(hidden_states * (1 + is_dense(self.config)), **options)
+
+
+class OnlyChooses(LlamaAttention):
+    def choose(self):
+        self.config._attn_implementation = "sdpa"
+
+
+WithoutSource = type("WithoutSource", (LlamaAttention,), {"choose": eval("lambda self: None")})
+
+
+@pytest.mark.parametrize("kind", [AsksItself, AsksThroughAHelper, WithoutSource, OnlyChooses])
+def test_code_that_may_ask_for_sdpa_by_name_is_not_switched(without_rounding, kind):
+    model, inputs = decoder(), padded()
+    model.model.layers[1].self_attn.__class__ = type("RemoteAttention", (kind,), {})
+    calls = check_same(model, lambda model: model(**inputs).logits)
+    assert len(calls) == (2 if kind is OnlyChooses else 0)
+
+
+@pytest.mark.parametrize("alibi", [False, True])
+def test_falcon_which_asks_only_in_older_releases(without_rounding, alibi):
+    inputs = padded()
+    check_same(decoder("falcon", alibi=alibi), lambda model: model(**inputs).logits)
 
 
 def test_a_vision_tower_keeps_its_own_implementation():
