@@ -189,7 +189,7 @@ def _hopper_tiles(g):
 # Large enough to reach each tile of the Hopper kernels, and so too slow for the interpreter.
 LARGE_CASES = {f"{g}-{name}": case for g in ("row", "block", "mx") for name, case in _hopper_tiles(g).items()} | {
     "tensor-tiles": Case("tensor", 700, 6664, 272),
-    "row-tail": Case("row", 2000, 7000, 400),
+    "row-tail": Case("row", 2000, 7000, 400, bias=False),
     "row-fast-tail": Case("row", 2000, 7000, 272, mm={"use_fast_accum": True}),
     "block-tail": Case("block", 1000, 6024, 400),
     "block-more-steps-than-lanes": Case("block", 250, 4008, 8336),

@@ -33,7 +33,7 @@ HOPPER = [
     "row-fast-tiles",
     "block-fast-tiles",
     "block-tiles-of-128",
-    "row-tail+residual",
+    "row-tail",
     "block-more-steps-than-lanes",
     "block-tall-stream",
     "row-decoding-tiles-of-64",

@@ -74,7 +74,8 @@ def test_it_compiles_whole_with_float8_weights(device, name):
         expected = denoise(model, device)
     with op_calls() as calls:
         out = compiled(model, "inductor" if device.type == "cuda" else "eager")(**inputs_for(model, device)).sample
-    assert calls == eager_calls != [] and relative_error(out, expected) <= 0.05 * out.is_cuda
+    assert sorted(calls) == sorted(eager_calls) != []  # Inductor may reorder calls that do not depend on each other.
+    assert relative_error(out, expected) <= 0.05 * out.is_cuda
 
 
 def test_a_module_that_merely_holds_blocks():

@@ -332,7 +332,8 @@ def test_a_compiled_model_reaches_the_op_and_follows_the_switch(device):
     (model, plain), inputs = twins(decoder(num_hidden_layers=2).to(device, torch.bfloat16)), padded(device=device)
     function = compiled(lambda **inputs: model(**inputs).logits, "inductor" if device.type == "cuda" else "eager")
     with op_calls() as calls:
-        assert relative_error(function(**inputs), plain(**inputs).logits) < 0.05
+        is_token = inputs["attention_mask"].bool()  # cuDNN does not give zeros for padding that sees no key.
+        assert relative_error(function(**inputs)[is_token], plain(**inputs).logits[is_token]) < 0.05
         quantize_attention_(model, TOKENS + 1)
         function(**inputs)
     assert calls == [Seen(TOKENS, TOKENS, True, 0)] * 2

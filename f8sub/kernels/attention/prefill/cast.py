@@ -3,8 +3,8 @@
 The values come first, and hide the time of sampling q and k. The queries come last, since they need to know the sink.
 """
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import triton
@@ -26,6 +26,7 @@ from .sample import (
     Strides,
     channels_of,
     head_start,
+    heads_of,
     load_mask,
     load_tokens,
     sample_head,
@@ -35,7 +36,6 @@ from .sample import (
 _KEY_BLOCK = tl.constexpr(operands.KEY_BLOCK)
 _STEPS_PER_DOUBLING = tl.constexpr(operands.STEPS_PER_DOUBLING)
 _BIASES_AT_ONCE = tl.constexpr(4096)
-VARIANT = {"v": (8, 128), "k": (8, 3, 1, None), "q": (64, 4, 3, 2, None)}
 
 
 @triton.jit
@@ -85,7 +85,21 @@ def cast_values(
     store_rotation(moments.rotation, heads.width)
     index, blocks = tl.program_id(0) - key_heads, tl.cdiv(keys, _KEY_BLOCK)
     if index < 0:
-        sample_head(tl.program_id(0), query, key, mask, moments, factors.first_seeing, query_strides, key_strides, mask_strides, heads, queries, keys, diagonal)
+        sample_head(
+            tl.program_id(0),
+            query,
+            key,
+            mask,
+            moments,
+            factors.first_seeing,
+            query_strides,
+            key_strides,
+            mask_strides,
+            heads,
+            queries,
+            keys,
+            diagonal,
+        )
     else:
         place, channel = tl.arange(0, _KEY_BLOCK), tl.arange(0, heads.width)
         key_head, token = index // blocks, index % blocks * _KEY_BLOCK + place
@@ -120,6 +134,7 @@ def cast_keys(
     STAGES: tl.constexpr,
     DEPENDENT_LAUNCH: tl.constexpr,
 ) -> None:
+    """`whole_bias` is a copy in which the queries' programs seek the sink, while one of them hides it in the bias."""
     await_inputs(DEPENDENT_LAUNCH)
     blocks, place, channel = tl.cdiv(keys, _KEY_BLOCK), tl.arange(0, _KEY_BLOCK), tl.arange(0, heads.width)
     key_head, first, end = _own_tiles(blocks, per_program)
@@ -188,14 +203,19 @@ def cast_queries(
     head, first, end = _own_tiles(tl.cdiv(queries, TILE), per_program)
     key_head, blocks, channel = head // heads.group, tl.cdiv(keys, _KEY_BLOCK), tl.arange(0, heads.width)
     rotation, mean = _load_rotation(moments, heads), tl.load(channels_of(moments.query_mean, head, heads))
-    gain, key_mean = tl.load(channels_of(moments.gain, key_head, heads)), tl.load(channels_of(moments.key_mean, key_head, heads))
+    gain, key_mean = (
+        tl.load(channels_of(moments.gain, key_head, heads)),
+        tl.load(channels_of(moments.key_mean, key_head, heads)),
+    )
     sink_bias, sink = _find_sink(whole_bias + head * blocks * _KEY_BLOCK, blocks * _KEY_BLOCK)
     k = load_tokens(head_start(key, key_strides, key_head, heads.per_sequence), key_strides, sink, sink >= 0, heads)
     k = tl.where(sink_bias <= ABSORBING, 0.0, (k - key_mean) * (1.0 / gain)).reshape(heads.width)
     sink_key = tl.where(tl.arange(0, 16) == 0, k[:, None], 0.0).to(tl.bfloat16)  # A product has at least 16 columns.
     if first == 0:
         tl.store(codes.bias + head * blocks * _KEY_BLOCK + sink, HIDDEN)
-        v = load_tokens(head_start(value, value_strides, key_head, heads.per_sequence), value_strides, sink, sink >= 0, heads)
+        v = load_tokens(
+            head_start(value, value_strides, key_head, heads.per_sequence), value_strides, sink, sink >= 0, heads
+        )
         tl.store(channels_of(factors.sink_value, head, heads)[None, :], v)
 
     start = head_start(query, query_strides, head, heads.per_sequence * heads.group)
@@ -219,6 +239,17 @@ def _strides(tensor: Tensor | None) -> Strides:
     return Strides(*(stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)))
 
 
+def _shared_out(heads: int, tiles: int, per_processor: int, gpu: Gpu | None) -> tuple[int, int]:
+    """The programs and the tiles of each, for about one wave. A program then loads its next tile while it casts one."""
+    per_program = triton.cdiv(tiles, max(1, per_processor * (gpu.processors if gpu else 1) // heads))
+    return heads * triton.cdiv(tiles, per_program), per_program
+
+
+def _allocators(device: torch.device, *parts: tuple[int, torch.dtype]) -> Callable[[], list[Tensor]]:
+    makers = [allocator([size], dtype, device) for size, dtype in parts]
+    return lambda: [make() for make in makers]
+
+
 def plan_casts(
     problem: Problem,
     query: Tensor,
@@ -230,48 +261,46 @@ def plan_casts(
 ) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Codes, Factors]]:
     """With `in_thread_order`, the rows of k's and v's codes lie as `_row_for` says."""
     heads, key_heads = problem.batch * problem.heads, problem.batch * problem.key_heads
-    queries, blocks, width, device = problem.queries, problem.blocks, problem.width, query.device
-    shared = {
-        "query_strides": _strides(query),
-        "key_strides": _strides(key),
-        "value_strides": _strides(value),
-        "mask_strides": _strides(mask),
-        "heads": Heads(problem.key_heads, problem.group, tl.constexpr(problem.head_size), tl.constexpr(width)),
-        "queries": queries,
-        "keys": problem.keys,
-        "diagonal": problem.keys if problem.diagonal is None else problem.diagonal,
-        "to_steps": problem.scale * operands.STEPS_PER_UNIT,
-        "rule": kernel_rule(ScaleRule(), CODES),
-        "value_rule": kernel_rule(ScaleRule(rounds_up=True), CODES),
-        "IN_THREAD_ORDER": in_thread_order,
-    }
-    def looping(kernel: triton.JITFunction, heads: int, tiles: int, warps: int, stages: int, per_sm: int, registers: int | None, **more: int) -> Launch:
-        per_program = triton.cdiv(tiles, max(1, per_sm * (gpu.processors if gpu else 1) // heads))
-        programs = heads * triton.cdiv(tiles, per_program)
-        return Launch(kernel, programs, gpu, warps=warps, registers=registers, per_program=per_program, STAGES=stages, **shared, **more)
-
-    warps, registers = VARIANT["v"]
-    of_values = Launch(cast_values, key_heads * (blocks + 1), gpu, warps=warps, registers=registers, key_heads=key_heads, **shared)
-    of_keys = looping(cast_keys, key_heads, blocks, *VARIANT["k"], MEMBERS=max(16, triton.next_power_of_2(problem.group)))
-    tile, *rest = VARIANT["q"]
-    of_queries = looping(cast_queries, heads, triton.cdiv(queries, tile), *rest, TILE=tile)
-
-    def allocators(*parts: tuple[int, torch.dtype]) -> list[Callable[[], Tensor]]:
-        return [allocator([size], dtype, device) for size, dtype in parts]
-
-    real, whole, padded = torch.float32, torch.int32, blocks * operands.KEY_BLOCK
-    new_moments = allocators((heads * width, real), *[(key_heads * width, real)] * 2, (width * width, torch.bfloat16))
-    (new_bias,) = allocators((heads * padded, real))
-    new_codes = allocators(
-        (heads * queries * width, CODES), *[(key_heads * padded * width, CODES)] * 2, (heads * padded, real)
+    queries, blocks, width = problem.queries, problem.blocks, problem.width
+    is_wide, has_room = width > 128, gpu is not None and gpu.shared_memory >= 200 << 10
+    launch = functools.partial(
+        Launch,
+        gpu=gpu,
+        query_strides=_strides(query),
+        key_strides=_strides(key),
+        value_strides=_strides(value),
+        mask_strides=_strides(mask),
+        heads=heads_of(problem),
+        key_heads=key_heads,
+        queries=queries,
+        keys=problem.keys,
+        diagonal=problem.keys if problem.diagonal is None else problem.diagonal,
+        to_steps=problem.scale * operands.STEPS_PER_UNIT,
+        rule=kernel_rule(ScaleRule(), CODES),
+        value_rule=kernel_rule(ScaleRule(rounds_up=True), CODES),
+        MEMBERS=max(16, triton.next_power_of_2(problem.group)),
+        IN_THREAD_ORDER=in_thread_order,
+        STAGES=3 if has_room and not is_wide else 1,
     )
-    new_factors = allocators(
-        (heads * queries * 2, real), (key_heads * blocks * 2, real), (heads * width, real), (key_heads, whole)
+    of_values = launch(cast_values, key_heads * (blocks + 1), warps=8, registers=None if is_wide else 128)
+    programs, per_program = _shared_out(key_heads, blocks, 1, gpu)
+    of_keys = launch(cast_keys, programs, warps=8, per_program=per_program)
+    tile = 128 if is_wide else 64
+    programs, per_program = _shared_out(heads, triton.cdiv(queries, tile), 128 // tile, gpu)
+    of_queries = launch(cast_queries, programs, warps=tile // 16, per_program=per_program, TILE=tile)
+
+    real, padded = torch.float32, blocks * operands.KEY_BLOCK
+    by_key_head, biases = (key_heads * width, real), (heads * padded, real)
+    new = functools.partial(_allocators, query.device)
+    new_moments = new((heads * width, real), by_key_head, by_key_head, (width * width, torch.bfloat16))
+    new_codes = new((heads * queries * width, CODES), *[(key_heads * padded * width, CODES)] * 2, biases, biases)
+    new_factors = new(
+        (heads * queries * 2, real), (key_heads * blocks * 2, real), (heads * width, real), (key_heads, torch.int32)
     )
 
     def cast(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Codes, Factors]:
-        moments, whole_bias = Moments(*[new() for new in new_moments]), new_bias()
-        codes, factors = Codes(*[new() for new in new_codes]), Factors(*[new() for new in new_factors])
+        *parts, whole_bias = new_codes()
+        moments, codes, factors = Moments(*new_moments()), Codes(*parts), Factors(*new_factors())
         of_values.run(query, key, value, mask, moments, codes, factors)
         of_keys.run(key, mask, moments, whole_bias, codes, factors)
         of_queries.run(query, key, value, moments, whole_bias, codes, factors)

@@ -8,7 +8,7 @@ from ....core.hardware import Gpu
 from ...launch import Launch, await_inputs
 from . import operands, softmax
 from .operands import Factors, Problem
-from .sample import HIDDEN, Heads, Strides, head_start
+from .sample import HIDDEN, Heads, Strides, head_start, heads_of
 
 _KEY_BLOCK = tl.constexpr(operands.KEY_BLOCK)
 _PEAK_CODE = tl.constexpr(operands.PEAK_CODE)
@@ -81,7 +81,7 @@ def plan_attention(problem: Problem, out: torch.Tensor, gpu: Gpu | None) -> tupl
         warps=4 if problem.width <= 128 else 8,
         stages=2 if problem.width <= 128 else 1,
         out_strides=Strides(*out.stride()),
-        heads=Heads(problem.key_heads, problem.group, tl.constexpr(problem.head_size), tl.constexpr(problem.width)),
+        heads=heads_of(problem),
         queries=problem.queries,
         blocks=problem.blocks,
         diagonal=problem.diagonal,

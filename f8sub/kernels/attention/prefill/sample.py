@@ -29,6 +29,10 @@ class Heads(NamedTuple):
     width: tl.constexpr
 
 
+def heads_of(problem: operands.Problem) -> Heads:
+    return Heads(problem.key_heads, problem.group, tl.constexpr(problem.head_size), tl.constexpr(problem.width))
+
+
 class Moments(NamedTuple):
     query_mean: tl.tensor  # [head, width]
     key_mean: tl.tensor
