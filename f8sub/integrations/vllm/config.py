@@ -25,6 +25,7 @@ from .experts import DOWN, GATE_UP, Float8ExpertsMethod
 from .linear import Float8LinearMethod
 from .request import requested_config
 from .sources import BareConfig, DenseFolder, Float8Folder, Layer, Source, linear_kind
+from .warm_up import WarmUp
 
 NAME = "f8sub"
 _BY_ROW = named_config("row", weight_only=False)
@@ -41,6 +42,7 @@ class VllmQuantization(QuantizationConfig):
         self._mappers: list[WeightsMapper] = []
         self._revision: str | None = None
         self._model, self._is_checked = "", False
+        self._warm_up = WarmUp()
 
     @classmethod
     def from_config(cls, config: dict[str, object]) -> "VllmQuantization":
@@ -111,7 +113,7 @@ class VllmQuantization(QuantizationConfig):
             return None
         if leaf == _ABSORBED and "input" in source.specs and not source.specs["input"].dynamic:
             source = source._replace(specs={"weight": source.specs["weight"]})  # A static scale would round the ones.
-        return Float8LinearMethod(source, _is_dummy(), self._check_all_taken)
+        return Float8LinearMethod(source, _is_dummy(), self._check_all_taken, self._warm_up)
 
     def _experts(self, layer: RoutedExperts, name: str) -> Float8ExpertsMethod | None:
         folder, moe = self._opened(), layer.moe_config
@@ -139,7 +141,7 @@ class VllmQuantization(QuantizationConfig):
                 "vLLM adds LoRA to experts only inside its own kernels. Name the other layers, as in "
                 "--lora-target-modules qkv_proj o_proj"
             )
-        return Float8ExpertsMethod(moe, found, _is_dummy(), self._check_all_taken)
+        return Float8ExpertsMethod(moe, found, _is_dummy(), self._check_all_taken, self._warm_up)
 
     def _attention(self, layer: nn.Module, name: str) -> attention.CacheScalesMethod | None:
         folder = self._opened()

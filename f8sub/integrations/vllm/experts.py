@@ -15,7 +15,7 @@ from .incoming import IncomingWeight
 from .routed import ACTIVATIONS, routed_experts
 from .shard import Shard, Span
 from .sources import Source, is_weight
-from .warm_up import warm_up
+from .warm_up import WarmUp
 
 GATE_UP, DOWN = "w13_", "w2_"
 
@@ -24,9 +24,15 @@ class Float8ExpertsMethod(FusedMoEMethodBase):
     """A matrix goes by its expert on this rank, and by vLLM's shard id: w1 is gate, w3 is up and w2 is down."""
 
     def __init__(
-        self, moe: FusedMoEConfig, sources: dict[str, Source], is_dummy: bool, before_loading: Callable[[], None]
+        self,
+        moe: FusedMoEConfig,
+        sources: dict[str, Source],
+        is_dummy: bool,
+        before_loading: Callable[[], None],
+        warm_up: WarmUp,
     ) -> None:
         super().__init__(moe)
+        self.warm_up = warm_up
         self.sources, self.is_dummy, self.before_loading, self.is_loaded = sources, is_dummy, before_loading, False
 
     def create_weights(
@@ -53,6 +59,7 @@ class Float8ExpertsMethod(FusedMoEMethodBase):
         for prefix, shard in self.shards.items():
             self.incoming[prefix] = IncomingWeight(shard.source, shard.columns.total, not self.is_dummy)
             parameters.create_(layer, prefix, shard, functools.partial(self._loader_for, prefix), num_experts)
+        self.warm_up.expect()
 
     def _loader_for(self, prefix: str, leaf: str) -> parameters.Loader:
         def load(
@@ -109,8 +116,10 @@ class Float8ExpertsMethod(FusedMoEMethodBase):
                 by_expert[expert].append(scales)
             static = [scale for e in range(self.experts) if (scale := shard.static_scale(by_expert[e])) is not None]
             parameters.finish_(layer, prefix, shard, by_row, torch.stack(static) if static else None)
+        if not self.is_loaded:
+            codes = layer.get_parameter(f"{GATE_UP}weight")
+            self.warm_up.add(self.recipes[0], codes, functools.partial(self._run_on_zeros, layer))
         self.is_loaded = True
-        warm_up(self.recipes[0], layer.get_parameter(f"{GATE_UP}weight"), functools.partial(self._run_on_zeros, layer))
 
     def _run_on_zeros(self, layer: RoutedExperts, tokens: int) -> None:
         new, choices = layer.get_parameter(f"{GATE_UP}weight").new_zeros, (tokens, layer.top_k)

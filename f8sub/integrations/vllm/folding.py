@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ... import _torch, ops
+from ...core.formats import E8M0
 from ...core.specs import Prologue, PrologueKind
 from ...folding.nodes import CONVERSION, activation, call, formula, layout, replace
 from ...ops.gemm.description import recipe_from_text
@@ -41,6 +42,11 @@ def fold_(graph: Graph) -> Counter[str]:
             replace(linear, call(linear, ops.linear, folded.x, *operands, folded.norm_weight, text, like=linear))
             counts["activations" if folded.prologue.is_gate else "norms"] += 1
     graph.eliminate_dead_code()
+    for both in [node for node in graph.nodes if _is_add_and_norm(node) and _adds_to_a_product(node)]:
+        total = _take_out_sum(both, counts)  # Its norm leads to no cast, as the model's last one does not.
+        for user in list(both.users):
+            replace(user, call(both, torch.ops.vllm_ir.rms_norm.default, total, *both.args[2:], like=user))
+    graph.eliminate_dead_code()
     for product in [node for node in graph.nodes if node.target is ops.residual_linear]:
         _add_in_place(product)
     return counts
@@ -51,6 +57,8 @@ def _add_in_place(product: Node) -> None:
     total = product.all_input_nodes[0]
     _, x, x_scale, weight, weight_scale, bias, norm_weight, recipe = product.args
     if total.target is not ops.residual_linear or bias or norm_weight or len(layout(product)[0]) != 2:
+        return
+    if layout(weight_scale)[1] == E8M0:  # type: ignore[arg-type]  # Inductor cannot lower a write that reads those.
         return
     if recipe_from_text(recipe).mm_config.backend or any(user > product for user in total.users):
         return
@@ -80,23 +88,33 @@ def _as_prologue(x: Node, weight: Node | None, eps: float, variance_size: int | 
     return _Folded(x, Prologue("rms_norm_plus_one", eps), own) if is_gemma else None
 
 
-def _add_and_norm(node: Node, counts: Counter[str]) -> _Folded | None:
+def _is_add_and_norm(node: Node) -> bool:
     """The op gives the norm of a sum, and then that sum."""
-    both: Node = node.args[0] if node.target is operator.getitem and node.args[1] == 0 else node  # type: ignore[assignment]
-    if str(both.target) != _ADD_AND_NORM or both.kwargs:
-        return None
-    branch, residual, *settings = both.args
-    if layout(branch) != layout(residual) or not (folded := _as_prologue(branch, *settings)):  # type: ignore[arg-type]
-        return None
-    product = folded.x
-    if product.target is ops.linear and len(product.users) == 1 and residual is not product:
-        total = call(both, ops.residual_linear, residual, *product.args, like=product)
+    return str(node.target) == _ADD_AND_NORM and not node.kwargs and layout(node.args[0]) == layout(node.args[1])  # type: ignore[arg-type]
+
+
+def _adds_to_a_product(both: Node) -> bool:
+    branch = both.all_input_nodes[0]
+    return branch.target is ops.linear and len(branch.users) == 1 and both.args[1] is not branch
+
+
+def _take_out_sum(both: Node, counts: Counter[str]) -> Node:
+    branch, residual = both.all_input_nodes[0], both.args[1]
+    if _adds_to_a_product(both):
+        total = call(both, ops.residual_linear, residual, *branch.args, like=branch)
         counts["residual adds"] += 1
     else:
-        total = call(both, aten.add.Tensor, branch, residual, like=product)
+        total = call(both, aten.add.Tensor, branch, residual, like=branch)
     for user in [user for user in both.users if user.args[1] == 1]:
         replace(user, total)
-    return folded._replace(x=total)
+    return total
+
+
+def _add_and_norm(node: Node, counts: Counter[str]) -> _Folded | None:
+    both: Node = node.args[0] if node.target is operator.getitem and node.args[1] == 0 else node  # type: ignore[assignment]
+    if not _is_add_and_norm(both) or not (folded := _as_prologue(both.args[0], *both.args[2:])):  # type: ignore[arg-type]
+        return None
+    return folded._replace(x=_take_out_sum(both, counts))
 
 
 def _gated_activation(node: Node) -> _Folded | None:

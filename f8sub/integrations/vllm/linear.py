@@ -15,13 +15,14 @@ from . import parameters
 from .incoming import IncomingWeight
 from .shard import Shard, Span
 from .sources import Source, is_weight
-from .warm_up import warm_up
+from .warm_up import Run, WarmUp
 
 
 class Float8LinearMethod(LinearMethodBase):
     """The layer's own loader cuts the rows, of the codes and of the scales alike. So every kind of layer is exact."""
 
-    def __init__(self, source: Source, is_dummy: bool, before_loading: Callable[[], None]) -> None:
+    def __init__(self, source: Source, is_dummy: bool, before_loading: Callable[[], None], warm_up: WarmUp) -> None:
+        self.warm_up = warm_up
         self.source, self.is_dummy, self.before_loading, self.is_loaded = source, is_dummy, before_loading, False
 
     def create_weights(
@@ -42,6 +43,7 @@ class Float8LinearMethod(LinearMethodBase):
         # vLLM keeps each parameter's loader in a table whose keys are weak references to the layers.
         self._layer: LinearBase = weakref.proxy(layer)
         parameters.create_(layer, "", self.shard, self._loader_for)
+        self.warm_up.expect()
 
     def _loader_for(self, leaf: str) -> parameters.Loader:
         def load(param: nn.Parameter, loaded_weight: Tensor, loaded_shard_id: Hashable = None) -> None:
@@ -69,23 +71,19 @@ class Float8LinearMethod(LinearMethodBase):
         for shard_id, scales in sections.items():
             self._copy(by_row, self.shard.by_row(scales), shard_id)
         parameters.finish_(layer, "", self.shard, by_row.data, self.shard.static_scale(sections.values()))
+        if not self.is_loaded:
+            self.warm_up.add(*self._once_folded(layer))
         self.is_loaded = True
-        if isinstance(layer, ColumnParallelLinear | RowParallelLinear):
-            recipe, adds = self._once_folded(layer)
-            warm_up(recipe, layer.weight, functools.partial(_run_on_anything, layer, recipe, adds))
 
-    def _once_folded(self, layer: LinearBase) -> tuple[str, bool]:
-        """The usual result of `folding`: the layer's recipe, and whether it adds a residual.
-
-        A wrong guess only costs the time to compile.
-        """
-        recipe = recipe_from_text(self.recipe)
-        if recipe.cast is None:
-            return self.recipe, False
-        if isinstance(layer, ColumnParallelLinear):
-            return recipe._replace(prologue=Prologue("rms_norm", 1e-6)).to_text(), False
-        prologue = Prologue("silu_mul") if layer.prefix.endswith("down_proj") else None
-        return recipe._replace(prologue=prologue).to_text(), layer.tp_size == 1
+    def _once_folded(self, layer: LinearBase) -> tuple[str, Tensor, Run | None]:
+        """How the layer usually runs after `folding`. A wrong guess only costs the time to compile."""
+        if not isinstance(layer, ColumnParallelLinear | RowParallelLinear):
+            return self.recipe, layer.weight, None
+        recipe, is_last = recipe_from_text(self.recipe), isinstance(layer, RowParallelLinear)
+        if recipe.cast is not None and (not is_last or layer.prefix.endswith("down_proj")):
+            recipe = recipe._replace(prologue=Prologue("silu_mul") if is_last else Prologue("rms_norm", 1e-6))
+        text = recipe.to_text()
+        return text, layer.weight, functools.partial(_run_on_anything, layer, text, is_last and layer.tp_size == 1)
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return ops.linear(x, layer.static_scale, layer.weight, layer.cell_scale, bias, None, self.recipe)

@@ -24,12 +24,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:f8sub can loa
 
 def test_compiled_layers_are_folded_and_cached_by_their_scheme(vllm, tmp_path):
     folder = tmp_path / "model"
-    for scheme, is_cached in ("rows", False), ("rows", True), ("blocks", False):
+    for scheme, is_cached in ("rows", False), ("rows", True), ("mx", False):
         saved(mixed(), folder, CONFIGS[scheme])
         assert_same_logprobs(vllm(folder, PROMPTS, enforce_eager=False), load_pretrained(folder))
         assert ("Directly load" in vllm.log) == is_cached
         if (scheme, is_cached) == ("rows", False):
             assert "f8sub folded 2 residual adds, 2 norms, 1 activations" in vllm.log
+            assert "f8sub folded 1 residual adds" in vllm.log  # The last layer's, before its experts.
 
 
 @pytest.mark.gpu

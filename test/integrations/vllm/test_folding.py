@@ -98,6 +98,16 @@ def test_a_residual_is_overwritten_only_after_its_last_reader(ir, is_read_later)
     assert folded(layer) == {"norms": 2, "residual adds": 2}
 
 
+def test_the_last_sum_joins_its_product_though_its_norm_stays(ir):
+    o, up, down = Linear(), Linear(), Linear()
+
+    def last_layer(x, residual, weight):
+        hidden, residual = ir.fused_add_rms_norm(o(x), residual, weight, EPS)
+        return ir.fused_add_rms_norm(down(up(hidden)), residual, weight, EPS)[:1]
+
+    assert folded(last_layer) == {"norms": 1, "residual adds": 2}
+
+
 def wide(x):
     return torch.cat([x, x.flip(-1)], -1)
 
