@@ -108,6 +108,11 @@ def parse_json(text: bytes | str, where: str, has_unique_keys: bool = False) -> 
     return JsonObject(document, where)
 
 
+def strings_in(text: str) -> int:
+    """Count the keys and other strings in valid JSON."""
+    return (text.replace("\\\\", "").replace('\\"', "") if "\\" in text else text).count('"') // 2
+
+
 def _may_be_deep(document: dict[str, Any], containers: int) -> bool:
     """A header has a hundred thousand containers, but nearly all are in its first three levels, and quickly counted."""
     entries = [entry for entry in document.values() if type(entry) is dict]

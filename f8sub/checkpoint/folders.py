@@ -59,7 +59,7 @@ def locate(
     folder = _of_one_model(download(str(path_or_id), revision, [*own, *extras], access))
     single, index = file_names(_stem_in(folder))
     if (folder / index).exists() and not (folder / single).exists():
-        shards = set(shard_names(read_json(folder / index, LARGEST_INDEX)).values())
+        shards = shard_names(read_json(folder / index, LARGEST_INDEX))
         commit = folder.parts[-1 - len(Path(access.subfolder).parts)]  # A snapshot is named after its commit.
         folder = download(str(path_or_id), commit, sorted(map(glob.escape, shards)), access)
     return folder
@@ -142,6 +142,6 @@ def own_files(folder: Path) -> set[str]:
         numbered = re.compile(rf"{stem}-\d+-of-\d+\.safetensors")
         names |= {single, index, *(file.name for file in folder.iterdir() if numbered.fullmatch(file.name))}
         with contextlib.suppress(CheckpointError):
-            shards = shard_names(read_json(folder / index, LARGEST_INDEX)).values()
+            shards = shard_names(read_json(folder / index, LARGEST_INDEX))
             names |= {shard for shard in shards if shard.endswith(".safetensors") and "/" not in shard}
     return names

@@ -1,11 +1,12 @@
 """Which tensors of a checkpoint form which quantized layer, from the headers alone. It knows every tool's spellings."""
 
-import functools
 import math
 import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from ..core.scheme import ATTENTION_PARTS, Float8Spec, stored_shape
 from ..models.attention import KEY_PROJECTIONS
 from ..quantization.selection import Identity
 from .dialects.base import Dialect, Specs, StoredLayer
+from .limits import MOST_ATTENTIONS, MOST_KINDS
 from .stacks import unstacked
 from .tensor_files import Stored
 
@@ -32,6 +34,7 @@ _SCALE_NAMES = {
         for part in ATTENTION_PARTS
     },
 }
+_ATTENTION_SCALES = tuple(f".{leaf}" for part in ATTENTION_PARTS for leaf in _SCALE_NAMES[part])
 # Beside a float8 weight, these change nothing unless its scheme asks for them. Anything else there is refused.
 _HARMLESS = re.compile(
     r"(input|activation|output|prob_output|prob|[qkv]|kv)_(global_)?(scale|zero_point)(_ub)?|weight_shape"
@@ -39,6 +42,7 @@ _HARMLESS = re.compile(
 _EMBEDDINGS = "embed_tokens", "embed_in", "embed_positions", "embedding", "embeddings", "embed", "wte", "wpe", "shared"
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _SCALE_DTYPES = (*DENSE_DTYPES, *FORMATS, torch.float8_e8m0fnu, torch.uint8)
+_FORM = attrgetter("dtype", "shape")
 
 Identify = Callable[[str], Identity | None]  # From a module's name in the files.
 
@@ -56,6 +60,12 @@ class StoredPart(NamedTuple):
     def tensors(self) -> list[Stored]:
         return [stored for stored in (self.scale, self.global_scale, self.zero_point, self.g_idx) if stored]
 
+    def among(self, leaves: dict[str, Stored]) -> "StoredPart":
+        """The same part of another layer of its kind, which has these tensors."""
+        ours = self.scale, self.global_scale, self.zero_point, self.g_idx
+        scale, global_scale, zero_point, g_idx = [stored and leaves[stored.name.rpartition(".")[2]] for stored in ours]
+        return StoredPart(self.spec, self.shape, scale, global_scale, zero_point, g_idx, self.is_swizzled)
+
 
 class StoredModule(NamedTuple):
     weight: Stored | None  # Codes, or a dense weight. None for attention.
@@ -63,44 +73,101 @@ class StoredModule(NamedTuple):
     is_transposed: bool = False  # The weight is [K, N].
 
 
+class _Kind(NamedTuple):
+    first: StoredModule
+    unclaimed: list[str]  # The leaves that its scheme has no use for, such as the bias.
+
+
 def plain_name(name: str) -> str:
     """torchao has a name of its own for a weight's codes."""
     return f"{name.removesuffix('._weight_qdata')}.weight" if name.endswith("._weight_qdata") else name
+
+
+class Layout:
+    """A large model has 250,000 layers of a few kinds, so only the first of each kind is checked.
+
+    Attributes:
+        firsts: For each quantized module, the first with the same scheme, orientation, leaves, dtypes and shapes.
+        dense: The tensors that belong to no such module.
+    """
+
+    def __init__(self, tensors: dict[str, Stored], dialect: Dialect, identify: Identify, model_type: str) -> None:
+        self._dialect, self._identify, self._model_type = dialect, identify, model_type
+        self._kinds: dict[Hashable, _Kind] = {}
+        self._leaves, left = _by_owner(unstacked(tensors, dialect.has_blocks))
+        self.firsts: dict[str, StoredModule] = {}
+        weights = {}
+        for name, leaves in self._leaves.items():
+            unclaimed: Iterable[str] = leaves
+            if (weight := leaves.get("weight")) and len(weight.shape) == 2:
+                weights[name] = weight
+                if kind := self._kind_of(name, weight, leaves):
+                    self.firsts[name], unclaimed = kind
+            for leaf in unclaimed:
+                left[plain_name(leaves[leaf].name)] = leaves[leaf]
+        self.firsts |= _claim_attention(left, weights, dialect, identify)
+        self.dense = _unclaimed(left, self.firsts)
+
+    def module(self, name: str) -> StoredModule:
+        if (first := self.firsts[name]).weight is None:
+            return first
+        leaves = self._leaves[name]
+        parts = {part: stored.among(leaves) for part, stored in first.parts.items()}
+        return StoredModule(leaves["weight"], parts, first.is_transposed)
+
+    def _kind_of(self, name: str, weight: Stored, leaves: dict[str, Stored]) -> _Kind | None:
+        """None for a layer that is not quantized."""
+        dialect, is_float8, identity = self._dialect, weight.dtype in FORMATS, self._identify(name)
+        classes = _guessed_classes(name, self._model_type) if identity is None else identity.classes
+        form = "Embedding" in classes, "Conv1D" in classes, *leaves, *map(_FORM, leaves.values())
+        if (is_settled := is_float8 and dialect.is_uniform) and (kind := self._kinds.get(form)):
+            return kind
+        # Beside a dense weight, a bare `scale` is some parameter of the model's own.
+        scale = next(filter(None, map(leaves.get, _SCALE_NAMES["weight"] if is_float8 else _WEIGHT_SCALES)), None)
+        layer = StoredLayer(name, identity or Identity([name], classes), weight, scale, identity is None)
+        specs = dialect.float8_layer(layer) if is_float8 else dialect.dense_layer(layer)
+        if "weight" not in specs and (is_float8 or scale is not None):
+            what = "float8" if is_float8 else f"{dtype_name(weight.dtype)} and has a scale"
+            weight.fail(f"is {what}, but the config ({dialect.name}) gives it no such scheme")
+        if not specs:
+            return None
+        is_swizzled = is_float8 and dialect.is_swizzled(layer)
+        key = form if is_settled else (form, is_swizzled, *specs.items())
+        if (kind := self._kinds.get(key)) is None:
+            if len(self._kinds) == MOST_KINDS:
+                weight.fail(f"is past the limit of {MOST_KINDS:,} kinds of quantized layer")
+            left = {f"{name}.{leaf}": stored for leaf, stored in leaves.items() if leaf != "weight"}
+            first = _claim_layer(left, layer, specs, is_swizzled)
+            kind = self._kinds[key] = _Kind(first, [tensor.rpartition(".")[2] for tensor in left])
+        return kind
 
 
 def find_modules(
     tensors: dict[str, Stored], dialect: Dialect, identify: Identify, model_type: str
 ) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
     """Return the quantized modules by name, and the tensors that belong to none."""
-    left = {plain_name(name): stored for name, stored in unstacked(tensors, dialect.has_blocks).items()}
-    weights = {
-        name.removesuffix(".weight"): stored
-        for name, stored in left.items()
-        if name.endswith(".weight") and len(stored.shape) == 2
-    }
-    modules = {}
-    for name, weight in weights.items():
-        is_float8 = weight.dtype in FORMATS
-        # Beside a dense weight, a bare `scale` is some parameter of the model's own.
-        scale = _first(left, name, _SCALE_NAMES["weight"] if is_float8 else _WEIGHT_SCALES)
-        identity = identify(name)
-        layer = StoredLayer(name, identity or _guessed_layer(name, model_type), weight, scale, identity is None)
-        specs = dialect.float8_layer(layer) if is_float8 else dialect.dense_layer(layer)
-        if "weight" not in specs and (is_float8 or scale is not None):
-            what = "float8" if is_float8 else f"{dtype_name(weight.dtype)} and has a scale"
-            weight.fail(f"is {what}, but the config ({dialect.name}) gives it no such scheme")
-        if specs:
-            del left[f"{name}.weight"]
-            modules[name] = _claim_layer(left, layer, specs, is_float8 and dialect.is_swizzled(layer))
-    modules |= _claim_attention(left, weights, dialect, identify)
-    return modules, _unclaimed(left, modules)
+    layout = Layout(tensors, dialect, identify, model_type)
+    return {name: layout.module(name) for name in layout.firsts}, layout.dense
 
 
-def _guessed_layer(name: str, model_type: str) -> Identity:
+def _by_owner(tensors: dict[str, Stored]) -> tuple[dict[str, dict[str, Stored]], dict[str, Stored]]:
+    """Each module's tensors by the last part of their names, and the tensors of the model itself."""
+    owners: dict[str, dict[str, Stored]] = defaultdict(dict)
+    own = {}
+    for name, stored in tensors.items():
+        owner, dot, leaf = plain_name(name).rpartition(".")
+        if dot:
+            owners[owner][sys.intern(leaf)] = stored
+        else:
+            own[name] = stored
+    return owners, own
+
+
+def _guessed_classes(name: str, model_type: str) -> list[str]:
     if name.endswith(_EMBEDDINGS):
-        return Identity([name], ["Embedding"])
+        return ["Embedding"]
     is_conv1d = model_type in _CONV1D_MODELS and re.search(r"\.(c_attn|q_attn|c_proj|c_fc)$", name)
-    return Identity([name], ["Conv1D" if is_conv1d else "Linear"])
+    return ["Conv1D" if is_conv1d else "Linear"]
 
 
 def _first(tensors: dict[str, Stored], module: str, leaves: Sequence[str]) -> Stored | None:
@@ -142,10 +209,12 @@ def _claim_part(
     if spec.dynamic:  # A global scale cancels out of float32 scales that are computed on each call.
         return StoredPart(spec)
     scale = _first(left, module, _SCALE_NAMES[part])
-    expected, in_file, needed = _expectations(spec, part, shape, is_swizzled)
+    expected = stored_shape(spec, part, shape)
+    in_file = (math.ceil(expected[0] / 128) * 32, math.ceil(expected[1] / 4) * 16) if is_swizzled else expected
+    others = {"global_scale": spec.strategy == "tensor_group", "zero_point": not spec.symmetric, "g_idx": spec.actorder}
     tensors = {"scale": scale, "global_scale": global_scale, "zero_point": zero_point, "g_idx": g_idx}
-    for leaf in needed:
-        if tensors[leaf] is None:
+    for leaf, is_needed in ({"scale": True} | others).items():
+        if is_needed and tensors[leaf] is None:
             beside.fail(f"needs {prefix}{leaf} for its scheme, {spec!r}, and that tensor is missing")
     for stored, wanted in (scale, in_file), (zero_point, expected), (global_scale, (1,)), (g_idx, (shape[1],)):
         if stored is not None and stored.shape not in _spellings(wanted):
@@ -158,18 +227,6 @@ def _claim_part(
     return StoredPart(spec, expected, scale, global_scale, zero_point, g_idx, is_swizzled)
 
 
-@functools.lru_cache  # A large model asks a hundred thousand times, for a few specs and shapes.
-def _expectations(
-    spec: Float8Spec, part: str, shape: tuple[int, ...], is_swizzled: bool
-) -> tuple[tuple[int, ...], tuple[int, ...], list[str]]:
-    """The scale's shape, its shape in the file, and the tensors that the spec needs."""
-    expected = stored_shape(spec, part, shape)
-    in_file = (math.ceil(expected[0] / 128) * 32, math.ceil(expected[1] / 4) * 16) if is_swizzled else expected
-    others = {"global_scale": spec.strategy == "tensor_group", "zero_point": not spec.symmetric, "g_idx": spec.actorder}
-    return expected, in_file, ["scale", *(leaf for leaf, is_needed in others.items() if is_needed)]
-
-
-@functools.lru_cache
 def _spellings(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     if all(size == 1 for size in shape):
         return [(1,) * ndim for ndim in range(5)]
@@ -180,8 +237,13 @@ def _spellings(shape: tuple[int, ...]) -> list[tuple[int, ...]]:
 def _claim_attention(
     left: dict[str, Stored], weights: dict[str, Stored], dialect: Dialect, identify: Identify
 ) -> dict[str, StoredModule]:
-    owners = {name.rpartition(".")[0]: weight for name, weight in weights.items()}
-    with_keys = {name.rpartition(".")[0] for name in weights if name.rpartition(".")[2] in KEY_PROJECTIONS}
+    keys = (name.rpartition(".") for name in weights if name.endswith(KEY_PROJECTIONS))
+    with_keys = {owner for owner, _, child in keys if child in KEY_PROJECTIONS}
+    scales = (name for name in left if name.endswith(_ATTENTION_SCALES))
+    likely = with_keys | {name.rsplit(".", depth)[0] for name in scales for depth in (1, 2)}
+    owners = {owner: weight for name, weight in weights.items() if (owner := name.rpartition(".")[0]) in likely}
+    if len(owners) > MOST_ATTENTIONS:
+        owners.popitem()[1].fail(f"is past the limit of {MOST_ATTENTIONS:,} attention modules")
     modules, unscaled = {}, defaultdict(list)
     for name in sorted(owners, key=len, reverse=True):  # GPT-2's `h.0.attn.k_scale` belongs to `h.0.attn`, not `h.0`.
         found = {part: scale for part in ATTENTION_PARTS if (scale := _first(left, name, _SCALE_NAMES[part]))}

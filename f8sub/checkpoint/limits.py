@@ -6,7 +6,8 @@ LARGEST_HEADER, LARGEST_HEADERS = 16 << 20, 96 << 20  # Of one file, and of all 
 MOST_VALUES = 1_000_000  # In one JSON document. A value takes up to 30 times its bytes in memory.
 DEEPEST_NESTING = 64
 
-MOST_SHARDS, MOST_TENSORS = 4096, 600_000
+MOST_SHARDS, MOST_TENSORS = 4096, 600_000  # Kimi-K3 has 495,000 in its experts.
+MOST_KINDS, MOST_ATTENTIONS = 10_000, 10_000  # Each takes ten times as long as a layer of a known kind.
 MOST_STACKED, BYTES_PER_STACKED = 100_000, 64 << 10  # Matrices in all the float8 stacks of experts.
 LONGEST_NAME, MOST_DIMENSIONS = 512, 16
 LARGEST_EMPTY = 1 << 24  # The product of an empty tensor's other sizes, which no file's size bounds.
@@ -16,5 +17,7 @@ MOST_FIELDS = 4096  # Of a model's config, each of which becomes an attribute.
 MOST_MODEL_VALUES, MOST_MODEL_CONTAINERS = 200_000, 10_000  # Outside its quantization config.
 
 MOST_SCHEMES, MOST_PATTERNS, MOST_GLOBS = 4096, 300_000, 256
+LARGEST_DESCRIPTIONS = 2 << 20  # All the different ones in torchao's metadata.
+MOST_COMPARISONS = 100_000  # Of those descriptions with layers that have none of their own.
 MOST_REGEX_CHARACTERS = 30_000  # In one list of patterns, with counted repeats written out.
 MATCHING_SECONDS, MATCHING_SECONDS_PER_NAME = 0.5, 200e-6  # Of CPU time.

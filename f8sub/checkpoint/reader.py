@@ -1,6 +1,7 @@
 """A model folder of any supported format, tensor by tensor."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from .counts import check_counts
 from .dialects import dialect_of
 from .documents import read_json, without_collecting
 from .folders import COMPANION_FILES, CONFIG_FILE, PathOrId, files_matching, locate, stem_for
-from .layout import Identify, StoredModule, find_modules
+from .layout import Identify, Layout, StoredModule, find_modules
 from .tensor_files import Stored, read_headers
 from .values import read_codes, read_parts
 
@@ -42,7 +43,11 @@ class Folder:
 
     @without_collecting()
     def modules(self, identify: Identify = lambda name: None) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
-        return find_modules(self.tensors, self.dialect, identify, self.config.get("model_type", str, ""))
+        return find_modules(self.tensors, self.dialect, identify, self.model_type)
+
+    @property
+    def model_type(self) -> str:
+        return self.config.get("model_type", str, "")
 
     @property
     def files(self) -> list[Path]:
@@ -77,30 +82,33 @@ class Checkpoint:
     @without_collecting()
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._modules, self._dense = folder.modules()
+        self._layout = Layout(folder.tensors, folder.dialect, lambda name: None, folder.model_type)
         self.format: str = folder.dialect.name
         self.config: dict[str, Any] = folder.config.fields
         self.dtype: torch.dtype = folder.dtype
-        self.schemes: dict[str, dict[str, Float8Spec]] = {
-            name: {part: stored.spec for part, stored in module.parts.items()} for name, module in self._modules.items()
-        }
-        self._shapes = {name: stored.shape for name, stored in self._dense.items()}
-        for name, (weight, parts, _) in self._modules.items():
-            scales = {
-                f"{name}.{p}_scale": s.shape for p, s in parts.items() if s.scale and p not in ("weight", "input")
-            }
-            self._shapes |= scales | ({} if weight is None else {f"{name}.weight": weight.shape})
+
+    @cached_property
+    def schemes(self) -> dict[str, dict[str, Float8Spec]]:
+        firsts = self._layout.firsts.items()
+        return {name: {part: stored.spec for part, stored in first.parts.items()} for name, first in firsts}
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._shapes))
+        quantized = (f"{name}.{leaf}" for name, first in self._layout.firsts.items() for leaf in _shapes_in(first))
+        return iter(sorted([*self._layout.dense, *quantized]))
 
     def __contains__(self, name: object) -> bool:
-        return name in self._shapes
+        return isinstance(name, str) and self._shape_of(name) is not None
 
     def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self._shapes:
+        if not isinstance(name, str) or (shape := self._shape_of(name)) is None:
             raise KeyError(f"{self._folder.path} has no tensor {name!r}; list(checkpoint) gives the names")
-        return self._shapes[name]
+        return shape
+
+    def _shape_of(self, name: str) -> tuple[int, ...] | None:
+        if stored := self._layout.dense.get(name):
+            return stored.shape
+        owner, dot, leaf = name.rpartition(".")
+        return _shapes_in(first).get(leaf) if dot and (first := self._layout.firsts.get(owner)) else None
 
     def read(
         self,
@@ -124,9 +132,10 @@ class Checkpoint:
             check_dense_dtype(dtype, "dtype")
         cut = _checked_cut(shape, dim, rank, world_size, span)
         owner, _, leaf = name.rpartition(".")
-        if name in self._dense:
-            return _dense_shard(self._dense[name], cut, device, dtype)
-        weight, parts = self._modules[owner].weight, read_parts(self._modules[owner])
+        if name in self._layout.dense:
+            return _dense_shard(self._layout.dense[name], cut, device, dtype)
+        module = self._layout.module(owner)
+        weight, parts = module.weight, read_parts(module)
         if any(not is_plain(part.spec) for key, part in parts.items() if key == leaf.removesuffix("_scale")):
             raise ValueError(f"{name} has zero points or a column order, which only f8sub.load_pretrained can apply")
         if leaf != "weight" or weight is None:
@@ -134,7 +143,13 @@ class Checkpoint:
             return (scale if cut is None else scale.narrow(*cut).clone()).to(device)
         if "weight" not in parts:
             return _dense_shard(weight, cut, device, dtype)
-        return _float8_shard(owner, self._modules[owner], parts, cut, device, dtype or self.dtype, mm_config)
+        return _float8_shard(owner, module, parts, cut, device, dtype or self.dtype, mm_config)
+
+
+def _shapes_in(module: StoredModule) -> dict[str, tuple[int, ...]]:
+    """What can be read of a module, by leaf. A weight carries its own scale and its input's."""
+    scales = {f"{p}_scale": s.shape for p, s in module.parts.items() if s.scale and p not in ("weight", "input")}
+    return scales if module.weight is None else scales | {"weight": module.weight.shape}
 
 
 def _float8_shard(

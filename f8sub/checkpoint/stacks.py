@@ -22,7 +22,9 @@ _SCALES = {
 
 def unstacked(tensors: dict[str, Stored], has_blocks: bool) -> dict[str, Stored]:
     """`experts.down_proj` becomes `experts.0.down_proj.weight` and so on, and its scales likewise."""
-    stacks = [s for s in tensors.values() if s.dtype in FORMATS and len(s.shape) == 3 and s.name.endswith(_STACKS)]
+    stacks = [s for s in tensors.values() if len(s.shape) == 3 and s.dtype in FORMATS and s.name.endswith(_STACKS)]
+    if not stacks:
+        return tensors
     allowed = min(MOST_STACKED, MOST_EXPERTS + sum(stack.nbytes for stack in stacks) // BYTES_PER_STACKED)
     if sum(stack.shape[0] for stack in stacks) > allowed:
         stacks[0].fail(f"and the other stacks are past the limit of {allowed:,} matrices for their size")
@@ -34,7 +36,7 @@ def unstacked(tensors: dict[str, Stored], has_blocks: bool) -> dict[str, Stored]
             if result.setdefault(part.name, part) is not part:
                 stack.fail(f"holds every expert, but the files also have {part.name}")
     names = {stack.name for stack in stacks}
-    for name, stored in tensors.items() if stacks else ():
+    for name, stored in tensors.items():
         owner, joint, suffix = name.rpartition("_proj_")
         if name in result and joint and f"{owner}_proj" in names and suffix != "bias":
             stored.fail("belongs to float8 experts, but has no place in its scheme")

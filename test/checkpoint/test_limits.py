@@ -36,6 +36,14 @@ def with_entry(name, **entry):
     return lambda header, body: (header[:-1] + f',"{name}":{json.dumps(entry)}}}'.encode(), body)
 
 
+def with_notes(notes):
+    def change(header, body):
+        entries = {name: entry for name, entry in json.loads(header).items() if name != "__metadata__"}
+        return f'{{"__metadata__":{{{notes}}},{json.dumps(entries)[1:]}'.encode(), body
+
+    return change
+
+
 def after_a_hole(header, body):
     return with_entry("extra", shape=[1], data_offsets=[len(body) + 1, len(body) + 2])(header, body + b"00")
 
@@ -45,6 +53,15 @@ HEADERS = {
     "hole of 1 bytes": after_a_hole,
     "overlaps": with_entry("extra", shape=[1], data_offsets=[0, 1]),
     "is repeated": with_entry("lm_head.weight"),
+    "key 'dtype' is repeated": lambda header, body: (header.replace(b'{"dtype"', b'{"dtype":0,"dtype"', 1), body),
+    "key 'a' is repeated": with_notes(r'"a":"\"\\","\u0061":""'),
+    "only dtype, shape and data_offsets": with_entry("extra", more=1),
+    "cannot read the dtype 'U7'": with_entry("extra", dtype="U7"),
+    "extra: shape must be a list": with_entry("extra", shape={}),
+    r"shape \[False\] at": with_entry("extra", shape=[False]),
+    r"at \[0.0, 0\] is not": with_entry("extra", data_offsets=[0.0, 0]),
+    r"at \[0, 0, 0\] is not": with_entry("extra", data_offsets=[0, 0, 0]),
+    "has 0 bytes, but U8 of shape .* takes 18446744073709551616": with_entry("extra", shape=[1 << 32, 1 << 32]),
     "limit of 512 characters": with_entry("x" * 513),
     "is not valid": with_entry("extra", shape=[0, 1 << 40]),
     "limit of 16 MiB": lambda header, body: (header + b" " * limits.LARGEST_HEADER, body),
@@ -59,6 +76,49 @@ def test_a_header_that_breaks_the_format_or_a_limit(cause, fixture, tmp_path):
     join(file, *HEADERS[cause](*split(file)))
     with pytest.raises(CheckpointError, match=cause):
         open_checkpoint(tmp_path)
+
+
+def test_quotes_and_backslashes_in_a_header_are_not_taken_for_repeated_keys(fixture, tmp_path):
+    name = 'a"b\\'
+    fixture.tensors[name], fixture.metadata = torch.ones(2), {'\\"': '{"a": "\\\\"}\\'}
+    assert_exact(open_checkpoint(fixture.write(tmp_path)).read(name), torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("limit", "count", "cause"),
+    [("layout.MOST_KINDS", 2, "kinds of quantized layer"), ("layout.MOST_ATTENTIONS", 2, "attention modules")],
+)
+def test_a_folder_at_a_limit_opens_and_one_past_it_is_refused(limit, count, cause, tmp_path, monkeypatch):
+    tensors = {}
+    for layer, rows in enumerate([4, 8]):
+        for leaf in "k_proj", "v_proj":
+            tensors[f"{layer}.{leaf}.weight"] = torch.ones(rows, 4).to(torch.float8_e4m3fn)
+            tensors[f"{layer}.{leaf}.weight_scale"] = torch.ones(rows, 1)
+    Fixture({"quantization_config": {"quant_method": "fp8"}}, tensors).write(tmp_path)
+    monkeypatch.setattr(f"f8sub.checkpoint.{limit}", count)
+    assert len(open_checkpoint(tmp_path).schemes) == 4
+    monkeypatch.setattr(f"f8sub.checkpoint.{limit}", count - 1)
+    with pytest.raises(CheckpointError, match=f"limit of {count - 1} {cause}"):
+        open_checkpoint(tmp_path)
+
+
+def test_metadata_counts_toward_the_limit_on_tensors(fixture, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MOST_TENSORS", len(fixture.tensors) + 10)
+    fixture.metadata = dict.fromkeys("abcdef", "")
+    with pytest.raises(CheckpointError, match="tensors and metadata entries"):
+        open_checkpoint(fixture.write(tmp_path, shards=2))
+
+
+@pytest.mark.parametrize(("padding", "cause"), [(0, "100,000 comparisons"), (1000, "limit of 2 MiB")])
+def test_too_many_of_torchaos_descriptions(padding, cause, tmp_path):
+    fixture = Fixture({"quantization_config": {"quant_method": "torchao"}}, {})
+    entries = ({"_type": "Float8Tensor", "_data": {"block_size": [1, size]}} for size in range(1, 3000))
+    fixture.metadata = {f"old.{i}.weight": json.dumps(entry) + " " * padding for i, entry in enumerate(entries)}
+    for size in range(1, 40):
+        fixture.tensors[f"new.{size}._weight_qdata"] = torch.ones(2, size).to(torch.float8_e4m3fn)
+        fixture.tensors[f"new.{size}._weight_scale"] = torch.ones(2, 1)
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(fixture.write(tmp_path))
 
 
 def ignoring(*patterns):

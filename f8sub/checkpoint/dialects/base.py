@@ -28,6 +28,7 @@ class Dialect:
     name = "dense"
     needs_attention_scales = False  # Else they are used where the files have them.
     has_blocks = True  # False if the settings rule them out.
+    is_uniform = False  # True if no name or class changes a float8 layer's scheme, so that like layers ask only once.
 
     def __init__(self, settings: JsonObject, metadata: dict[str, Any]) -> None:
         self.settings, self.metadata = settings, metadata

@@ -57,6 +57,7 @@ class CompressedTensors(Dialect):
         self.targets = Patterns(sorted(self.by_target), settings, "targets")
         by_class = [scheme for target, scheme in self.by_target.items() if target.isidentifier() and "weight" in scheme]
         self.of_any_class = by_class[0] if by_class and by_class.count(by_class[0]) == len(by_class) else {}
+        self.is_uniform = bool(self.of_any_class) and all(s == self.of_any_class for s in self.by_target.values())
         cache = settings.child("kv_cache_scheme")
         self.cache = dict.fromkeys("kv", _spec(cache, "k")) if cache.fields else {}
 

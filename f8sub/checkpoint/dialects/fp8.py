@@ -21,6 +21,7 @@ _SPELLINGS = {
 
 class Fp8(Dialect):
     name = "fp8"
+    is_uniform = True
 
     def parse(self) -> None:
         settings = self.settings
@@ -36,7 +37,6 @@ class Fp8(Dialect):
             settings.fail(f"mxfp8 has blocks of [1, {MX_BLOCK}]; got weight_block_size {shortened(self.block)}")
         self.is_mx = is_named_mx or (self.block == [1, MX_BLOCK] and self.rounds_up)
         self.has_blocks = self.block is not None or "weight_block_size" not in settings.fields
-        # A large model has a hundred thousand layers, so each scheme is made once.
         block = [128, 128] if self.block is None else self.block
         in_blocks = self.spec("block", block_structure=block)
         self.blocks = self._with_input(in_blocks, self.spec("group", dynamic=True, group_size=block[1]))
@@ -66,6 +66,7 @@ class W8a8(Dialect):
     """SGLang's name for rows and tokens."""
 
     name = "w8a8_fp8"
+    is_uniform = True
 
     def float8_layer(self, layer: StoredLayer) -> Specs:
         return {"weight": CHANNEL, "input": TOKEN}
@@ -73,6 +74,7 @@ class W8a8(Dialect):
 
 class Fbgemm(Dialect):
     name = "fbgemm_fp8"
+    is_uniform = True
 
     def parse(self) -> None:
         bound = self.settings.get("activation_scale_ub", (int, float), 1200)

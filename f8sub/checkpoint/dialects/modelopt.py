@@ -24,6 +24,7 @@ class ModelOpt(Dialect):
         is_mixed = settings.get("quant_algo", str, "").upper() == "MIXED_PRECISION"
         self.default = {} if is_mixed else _specs(settings)
         self.by_name = {name: _specs(layers.child(name)) for name in layers.fields}
+        self.is_uniform = not self.by_name
         cache = settings.get("kv_cache_quant_algo", str, None) or settings.get("kv_cache_scheme", (str, dict), "FP8")
         is_float8 = (cache.get("num_bits"), cache.get("type")) == (8, "float") if isinstance(cache, dict) else None
         if not is_float8 and str(cache).upper() != "FP8":

@@ -20,6 +20,7 @@ class Quark(Dialect):
         self.by_name = {name: _specs(by_name.child(name), name) for name in by_name.fields}
         self.by_class = {name: _specs(by_class.child(name)) for name in by_class.fields}
         self.default = _specs(self.settings.child("global_quant_config"))
+        self.is_uniform = not self.by_name and not self.by_class
         self.globs = [name for name in self.by_name if "*" in name]
         if len(self.globs) + len(self.by_class) > MOST_GLOBS:
             by_name.fail(f"its patterns are past the limit of {MOST_GLOBS}")

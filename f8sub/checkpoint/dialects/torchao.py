@@ -1,6 +1,7 @@
 """torchao's safetensors, whose headers describe each tensor. Its own loader would build its own tensors."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,7 @@ from ...core.grid import WHOLE
 from ...core.scheme import Float8Spec, spec_of_blocks
 from ...core.specs import MxRule
 from ..documents import JsonObject, parse_json, shortened
+from ..limits import LARGEST_DESCRIPTIONS, MOST_COMPARISONS
 from .base import MX, MX_WEIGHT, Dialect, Specs, StoredLayer
 
 _FLOAT8_DTYPES = {dtype_name(dtype): dtype for dtype in FORMATS}
@@ -20,16 +22,21 @@ class Torchao(Dialect):
     name = "torchao"
 
     def parse(self) -> None:
-        self.described = {}
-        for name, text in self.metadata.items():
-            if isinstance(text, str) and text.startswith("{"):
-                tensor = parse_json(text, f"{self.settings.where}, the safetensors metadata of {name}")
-                if (kind := tensor.get("_type", str, "Tensor")) in ("Float8Tensor", "MXTensor"):
-                    self.described[name] = tensor.child("_data")
-                elif kind != "Tensor":
-                    tensor.fail(f"it is a {shortened(kind)}, not a Float8Tensor or an MXTensor")
-                if kind == "MXTensor":
-                    _mx_dtype(self.described[name])
+        """Most tensors have the same few descriptions, so each is read once."""
+        texts = {text: name for name, text in reversed(self.metadata.items()) if text.startswith("{")}
+        if sum(map(len, texts)) > LARGEST_DESCRIPTIONS:
+            self.settings.fail(f"the tensors' descriptions are past the limit of {LARGEST_DESCRIPTIONS >> 20} MiB")
+        self.described: dict[str, JsonObject] = {}  # By the text.
+        self._answers: dict[Hashable, tuple[Specs, bool]] = {}
+        self._comparisons = 0
+        for text, name in texts.items():
+            tensor = parse_json(text, f"{self.settings.where}, the safetensors metadata of {name}")
+            if (kind := tensor.get("_type", str, "Tensor")) in ("Float8Tensor", "MXTensor"):
+                self.described[text] = tensor.child("_data")
+            elif kind != "Tensor":
+                tensor.fail(f"it is a {shortened(kind)}, not a Float8Tensor or an MXTensor")
+            if kind == "MXTensor":
+                _mx_dtype(self.described[text])
 
     def float8_layer(self, layer: StoredLayer) -> Specs:
         return self._specs_and_swizzle(layer)[0]
@@ -38,9 +45,22 @@ class Torchao(Dialect):
         return self._specs_and_swizzle(layer)[1]
 
     def _specs_and_swizzle(self, layer: StoredLayer) -> tuple[Specs, bool]:
-        own = [self.described[f"{n}.weight"] for n in layer.identity.names if f"{n}.weight" in self.described]
-        # transformers renames some tensors, but not their entries. If all that could be its entry agree, one will do.
-        entries = own[:1] or [data for data in self.described.values() if _gives_its_scales(data, layer)]
+        texts = (self.metadata.get(f"{name}.weight") for name in layer.identity.names)
+        own, scale = next((text for text in texts if text in self.described), None), layer.scale
+        if (key := (own, layer.weight.shape, scale and (scale.dtype, scale.shape))) not in self._answers:
+            self._answers[key] = self._agreed([self.described[own]] if own else self._fitting(layer), layer)
+        return self._answers[key]
+
+    def _fitting(self, layer: StoredLayer) -> list[JsonObject]:
+        """transformers renames some tensors, but not their entries. If all that could be its own agree, one will do."""
+        self._comparisons += len(self.described)
+        if self._comparisons > MOST_COMPARISONS:
+            layer.weight.fail(
+                f"has no entry in the metadata, and is past the limit of {MOST_COMPARISONS:,} comparisons"
+            )
+        return [data for data in self.described.values() if _gives_its_scales(data, layer)]
+
+    def _agreed(self, entries: list[JsonObject], layer: StoredLayer) -> tuple[Specs, bool]:
         answers = [(self._specs(data, layer), data.get("is_swizzled_scales", bool, False)) for data in entries]
         if not answers or answers.count(answers[0]) < len(answers):
             layer.weight.fail("has no entry in the file's metadata")

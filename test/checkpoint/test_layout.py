@@ -1,0 +1,73 @@
+"""Layers of one kind are checked once, and a layer that differs in anything is of another kind."""
+
+import pytest
+import torch
+from folders import Fixture, args, compressed
+from support import assert_exact
+
+from f8sub import open_checkpoint
+from f8sub.checkpoint.documents import CheckpointError
+
+FP8 = {"quant_method": "fp8"}
+
+
+def like_layers(settings, names="abc"):
+    fixture = Fixture({"dtype": "float32", "quantization_config": settings}, {})
+    for number, name in enumerate(names, 1):
+        fixture.tensors[f"{name}.weight"] = torch.full((4, 8), number).to(torch.float8_e4m3fn)
+        fixture.tensors[f"{name}.weight_scale"] = torch.full((4, 1), number + 0.5)
+        fixture.tensors[f"{name}.bias"] = torch.full((4,), number + 0.25)
+    return fixture
+
+
+def test_each_layer_of_a_kind_reads_its_own_tensors(tmp_path):
+    checkpoint = open_checkpoint(like_layers(FP8).write(tmp_path, shards=2))
+    assert list(checkpoint) == [f"{name}.{leaf}" for name in "abc" for leaf in ("bias", "weight")]
+    assert not any(name in checkpoint for name in ("c.weight_scale", "c", "weight", 3))
+    for number, name in enumerate("abc", 1):
+        assert_exact(checkpoint.read(f"{name}.weight").dequantize(), torch.full((4, 8), number * (number + 0.5)))
+        assert_exact(checkpoint.read(f"{name}.bias"), torch.full((4,), number + 0.25))
+
+
+@pytest.mark.parametrize(
+    ("leaf", "tensor", "cause"),
+    [
+        ("weight_scale", torch.ones(5, 1), "c.weight_scale has shape"),
+        ("weight_scale", torch.ones(4, 1).int(), "c.weight_scale is int32"),
+        ("weight", torch.ones(5, 8).to(torch.float8_e4m3fn), "c.weight_scale has shape"),
+        ("weight_g_idx", torch.zeros(8).int(), "c.weight_g_idx must be integers, for a weight in groups"),
+        ("other", torch.ones(1), "c.other belongs to a quantized layer"),
+    ],
+)
+def test_a_fault_in_only_the_last_of_like_layers(leaf, tensor, cause, tmp_path):
+    fixture = like_layers(FP8)
+    fixture.tensors[f"c.{leaf}"] = tensor
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(fixture.write(tmp_path))
+
+
+ROWS = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_channel"}}
+TOKENS = ROWS | {"input_tensors": ROWS["weight"] | {"is_dynamic": True}}
+GROUPS = {"FP8_DYNAMIC": ["b"], "others": {"targets": ["Linear"], "weights": args("channel")}}
+BY_NAME = {
+    "compressed-tensors": compressed(None, config_groups=GROUPS),
+    "quark": {"quant_method": "quark", "global_quant_config": ROWS, "layer_quant_config": {"b": TOKENS}},
+}
+
+
+@pytest.mark.parametrize("settings", BY_NAME.values(), ids=BY_NAME)
+def test_a_scheme_that_goes_by_name_parts_like_layers(settings, tmp_path):
+    schemes = open_checkpoint(like_layers(settings).write(tmp_path)).schemes
+    assert [name for name in "abc" if "input" in schemes[name]] == ["b"]
+
+
+def test_modelopt_refuses_a_like_layer_that_its_mixture_leaves_out(tmp_path):
+    layers = {name: {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"} for name in "ac"}
+    settings = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    with pytest.raises(CheckpointError, match="b.weight is float8, but the config"):
+        open_checkpoint(like_layers(settings).write(tmp_path))
+
+
+def test_an_embedding_is_not_of_the_kind_of_a_linear_with_its_shapes(tmp_path):
+    schemes = open_checkpoint(like_layers(FP8, ["a", "embed_tokens", "z"]).write(tmp_path)).schemes
+    assert [name for name in schemes if "input" not in schemes[name]] == ["embed_tokens"]
