@@ -1,4 +1,4 @@
-"""Times `open_checkpoint` on the largest real folders, and on the worst that the limits allow.
+"""Times `open_checkpoint` on the largest real folders, and on hard ones near the limits.
 
 The files are sparse, so they take little disk. Each case is opened in a new process.
 """
