@@ -60,14 +60,11 @@ def _add_in_place(product: Node) -> None:
         return
     if layout(weight_scale)[1] == E8M0:  # type: ignore[arg-type]  # Inductor cannot lower a write that reads those.
         return
-    if recipe_from_text(recipe).mm_config.backend or any(user > product for user in total.users):
+    if recipe_from_text(str(recipe)).mm_config.backend or any(user > product for user in total.users):
         return
     operands = {"x": x, "x_scale": x_scale, "weight": weight, "weight_scale": weight_scale, "recipe": recipe}
-    with product.graph.inserting_before(product):
-        written = product.graph.call_function(
-            _torch.auto_functionalized, (ops.add_linear_,), {"total": total, **operands}
-        )
-    written.meta["val"] = None, product.meta["val"]
+    written = call(product, _torch.auto_functionalized, ops.add_linear_, like=product)
+    written.kwargs, written.meta["val"] = {"total": total, **operands}, (None, product.meta["val"])
     replace(product, call(product, operator.getitem, written, 1, like=product))
 
 
