@@ -61,7 +61,7 @@ def served(quantization, profiles, case):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--patience", type=float, default=300, help="seconds after which an engine is given up")
+    parser.add_argument("--patience", type=float, default=400, help="seconds after which an engine is given up")
     parser.add_argument("--together", type=int, default=2, help="cases whose engines share the card's memory")
     parser.add_argument("--profile", action="store_true", help="also print the time in each kernel")
     options = parser.parse_args()

@@ -9,7 +9,7 @@ from ..models.attention_switch import set_min_tokens_
 from ..models.slots import check_model
 from .report import grouped_names, grouped_notes
 
-MIN_TOKENS = 2048  # With fewer queries or keys, the casts cost more than float8 gains.
+MIN_TOKENS = 4096  # With fewer queries or keys, the casts cost more than float8 gains.
 
 _LIBRARIES = attention_interface, attention_processors
 _NO_HOOK = "it uses neither transformers' attention interface nor a processor of diffusers; call float8_attention in it"

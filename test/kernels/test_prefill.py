@@ -1,4 +1,4 @@
-"""The kernels of float8 attention, against the reference and against dense attention."""
+"""The kernels of float8 attention, against the reference and against dense attention. Run with -s to see the errors."""
 
 import math
 

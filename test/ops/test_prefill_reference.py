@@ -1,4 +1,4 @@
-"""Float8 attention's rounding, against dense SDPA. Run with -s to see the figures in docs/reference/attention.md."""
+"""Float8 attention's rounding, against dense SDPA. Run with -s to see the errors."""
 
 import math
 
