@@ -12,7 +12,7 @@ from torch import Tensor
 from . import _torch, ops
 from .core.formats import DENSE_DTYPES
 from .ops import plans
-from .ops.attention.prefill import PREFILL, Settings
+from .ops.attention.prefill import PREFILL, Settings, as_sdpa_takes
 from .tensor import Float8Tensor
 from .tensor.sdpa import autocast, checked_mask, is_causal_bias
 
@@ -229,8 +229,5 @@ def _in_four_dims(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
 
 def _dense(call: Call) -> Tensor:
     query, key, value, mask, diagonal, scale, enable_gqa = call
-    is_causal = mask is None and diagonal is not None and bool(diagonal == 0)
-    if diagonal is not None and not is_causal:
-        sees = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril(diagonal)
-        mask = sees if mask is None else torch.where(sees, mask, False if mask.dtype == torch.bool else -math.inf)
+    mask, is_causal = as_sdpa_takes(query, key, mask, diagonal)
     return F.scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)

@@ -22,17 +22,24 @@ class Settings(NamedTuple):
     scale: float
 
 
+def as_sdpa_takes(query: Tensor, key: Tensor, mask: Tensor | None, diagonal: int | None) -> tuple[Tensor | None, bool]:
+    """SDPA's `attn_mask` and `is_causal` for a mask and a diagonal. It has no argument for both, or for an offset."""
+    is_causal = mask is None and diagonal is not None and bool(diagonal == 0)
+    if diagonal is not None and not is_causal:
+        sees = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril(diagonal)
+        mask = sees if mask is None else torch.where(sees, mask, False if mask.dtype == torch.bool else -math.inf)
+    return mask, is_causal
+
+
 def dense(
     query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor | None, diagonal: int | None, scale: float
 ) -> Tensor:
     """What the op computes, without float8."""
     mask = None if key_mask is None else key_mask[:, :, None]
-    group, is_causal = query.shape[1] // max(1, key.shape[1]), diagonal == 0 and key_mask is None
+    group = query.shape[1] // max(1, key.shape[1])
     if mask is not None and mask.shape[1] > 1:
         mask = mask.repeat_interleave(group, 1)
-    if diagonal is not None and not is_causal:
-        sees = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device).tril(diagonal)
-        mask = sees if mask is None else torch.where(sees, mask, False if mask.dtype == torch.bool else -math.inf)
+    mask, is_causal = as_sdpa_takes(query, key, mask, diagonal)
     if group > 1 and (mask is not None or query.dtype.itemsize > 2):  # torch would hold all scores at once.
         key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
     return F.scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=group > 1)
