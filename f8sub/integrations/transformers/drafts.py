@@ -69,7 +69,7 @@ def _draft_in(folder: Folder, model: "PreTrainedModel", settings: dict[str, Any]
         theirs, ours = (_text_settings(config).get(key) for config in (folder.config.fields, settings))
         if None not in (theirs, ours) and theirs != ours:
             folder.config.fail(f"{key} is {theirs}, and the model's is {ours}")
-    return Draft(*find_modules(tensors, folder.dialect, lambda name: None, folder.config.get("model_type", str, "")))
+    return Draft(*find_modules(tensors, folder.dialect, lambda name: None, folder.model_type))
 
 
 def _text_settings(settings: dict[str, Any]) -> dict[str, Any]:
