@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:f8sub can loa
 
 def test_compiled_layers_are_folded_and_cached_by_their_scheme(vllm, tmp_path):
     folder = tmp_path / "model"
-    for scheme, is_cached in ("rows", False), ("rows", True), ("mx", False):
+    for scheme, is_cached in ("rows", False), ("rows", True), ("blocks", False), ("mx", False):
         saved(mixed(), folder, CONFIGS[scheme])
         assert_same_logprobs(vllm(folder, PROMPTS, enforce_eager=False), load_pretrained(folder))
         assert ("Directly load" in vllm.log) == is_cached
