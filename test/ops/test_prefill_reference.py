@@ -36,6 +36,14 @@ def test_hard_inputs_over_32k_keys(change):
     assert error <= BOUND
 
 
+@pytest.mark.slow
+def test_the_error_grows_with_the_spread_of_the_scores():
+    q, k, v = (tensor.bfloat16() for tensor in normal(256, 32768))
+    errors = [relative_error(attention(q * factor, k, v), dense(q * factor, k, v)) for factor in (1, 2, 3)]
+    print("\nq times 1, 2 and 3:", *(f"{error:.1%}" for error in errors))
+    assert errors[0] < BOUND < errors[1] < errors[2] < 0.12
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "head_size", "dtype"),
