@@ -11,6 +11,7 @@ from torch import nn
 from ..core.formats import dtype_name
 from ..core.scheme import ATTENTION_PARTS, Float8Spec, QuantParams
 from ..models.attention import head_counts, is_attention
+from ..models.offloading import check_not_on_disk
 from ..models.slots import WeightSlot, check_model
 from ..nn import simulated
 from ..nn.base import ManagedLayer
@@ -54,6 +55,7 @@ def save_model(module: nn.Module, file: PathOrId) -> None:
         file: Its name. A file that is already there is replaced.
     """
     modules = _modules_of(module)
+    check_not_on_disk(module)
     places = _places_in(modules)
     for name, place in places.items():
         if reason := _why_not_savable(place.tensor):

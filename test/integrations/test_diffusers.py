@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 from denoisers import FLUX, SETTINGS, WAN, denoise, denoiser, inputs_for
+from folders import contents
 from models import float8_names, t5
 from torch import nn
 
@@ -415,3 +416,18 @@ def test_a_model_that_is_offloaded_to_disk_is_refused(tmp_path):
     with pytest.raises(ValueError, match="enable group offloading afterwards"):
         quantize_(model, ROWS)
     assert torch.equal(denoise(model), expected)
+
+
+@pytest.mark.parametrize("kind", ["leaf_level", "block_level"])
+@pytest.mark.parametrize("build", [denoiser, t5], ids=["transformer", "text encoder"])
+def test_weights_that_are_on_disk_do_not_replace_saved_ones(build, kind, tmp_path):
+    hooks = pytest.importorskip("diffusers.hooks")
+    model, folder = build(), tmp_path / "saved"
+    save_pretrained(model, folder)
+    before, disk = contents(folder), str(tmp_path / "offloaded")
+    hooks.apply_group_offloading(model, "cpu", offload_type=kind, num_blocks_per_group=1, offload_to_disk_path=disk)
+    with pytest.raises(ValueError, match="offloaded to disk; save before"):
+        save_pretrained(model, folder, overwrite=True)
+    with pytest.raises(ValueError, match="offloaded to disk; save before"):
+        f8sub.save_model(model, next(folder.glob("*.safetensors")))
+    assert contents(folder) == before

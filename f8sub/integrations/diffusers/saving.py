@@ -15,6 +15,7 @@ from ...checkpoint.values import QuantizedWeight
 from ...checkpoint.writer import ModuleInfo, write_folder
 from ...core.formats import dtype_name
 from ...core.scheme import Float8Spec
+from ...models.offloading import check_not_on_disk
 from ...models.slots import slots_of
 from ...nn.quantizer import Float8Quantizer
 from ...quantization import parts, selection
@@ -78,6 +79,7 @@ def convert(
 
 def _check_model(model: nn.Module) -> None:
     """The folder must load into the model that its config builds."""
+    check_not_on_disk(model)
     for name, module in model.named_modules():
         if hasattr(module, "base_layer"):
             raise ValueError(

@@ -21,6 +21,7 @@ from ...checkpoint.values import read_parts
 from ...checkpoint.writer import quantization_config, warn_of_readers, write_folder
 from ...core.formats import E8M0, FORMATS, fits_twin, to_twin
 from ...core.scheme import QuantParams
+from ...models.offloading import check_not_on_disk
 from ...models.slots import expert_slots, slots_of
 from ...nn.quantizer import Float8Quantizer
 from ...quantization import experts, parts
@@ -144,6 +145,7 @@ def _checked_model(model: Any) -> Any:
     if is_adapted or not isinstance(model, import_transformers().PreTrainedModel):
         advice = "merge its adapter first, or save that alone" if is_adapted else "use f8sub.save_model(model, file)"
         raise TypeError(f"save_pretrained takes a plain transformers model, not this {type(model).__name__}; {advice}")
+    check_not_on_disk(model)
     stacks = {id(slot.weight) for slot in expert_slots(model)}
     for name, parameter in model.named_parameters():
         if parameter.is_meta or is_dtensor(parameter):
