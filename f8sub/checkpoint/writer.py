@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..core.scheme import ATTENTION_PARTS, Float8Spec
+from ..models.attention import KEY_PROJECTIONS
 from .dialects import CONFIG_KEYS
 from .dialects.compressed_tensors import MX_DTYPES, PART_KEYS, args_of
 from .documents import CheckpointError
@@ -89,7 +90,8 @@ def quantization_config(modules: Sequence[ModuleInfo]) -> dict[str, Any]:
         "format": "mixed-precision" if len(formats) > 1 else next(iter(formats), "dense"),
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": names_of(module for module in modules if module.kind == "Linear" and not module.specs)
-        + _unscaled_attention(modules),
+        + _unscaled_attention(modules)
+        + _attention_only_in_files(modules),
         "kv_cache_scheme": cache and args_of(cache),
     }
 
@@ -130,3 +132,11 @@ def _cache_scheme(attention: Sequence[ModuleInfo]) -> Float8Spec | None:
 def _unscaled_attention(modules: Sequence[ModuleInfo]) -> list[str]:
     scaled_kinds = {module.kind for module in modules if not module.shape and module.specs}
     return [module.name for module in modules if module.kind in scaled_kinds and not module.specs]
+
+
+def _attention_only_in_files(modules: Sequence[ModuleInfo]) -> list[str]:
+    """No batch reaches a draft layer, so a reader must be told not to ask it for the scales that the others have."""
+    attention = {module.name: module.specs for module in modules if not module.shape}
+    layers = (module.name.rpartition(".") for module in modules if module.shape)
+    owners = {owner for owner, _, leaf in layers if leaf in KEY_PROJECTIONS}
+    return sorted(owners - attention.keys()) if any(attention.values()) else []

@@ -5,12 +5,23 @@ import shutil
 
 import pytest
 import torch
-from folders import BLOCK, Fixture, assert_same_tensors, tensors_in
-from models import float8_names
+from folders import BLOCK, CHANNEL, Fixture, args, assert_same_tensors, compressed, tensors_in
+from models import float8_names, token_ids
 from support import assert_exact
 from transformers import AutoModelForCausalLM
 
-from f8sub import F8subConfig, Float8DynamicConfig, PerRow, load_pretrained, open_checkpoint, quantize_, save_pretrained
+from f8sub import (
+    F8subConfig,
+    Float8DynamicConfig,
+    Float8StaticConfig,
+    PerRow,
+    calibrate_,
+    dequantize_,
+    load_pretrained,
+    open_checkpoint,
+    quantize_,
+    save_pretrained,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:f8sub can load")
 
@@ -82,3 +93,34 @@ def test_a_draft_that_is_gone_is_no_longer_promised(change, method, tmp_path):
         method(model, tmp_path / "out")
     assert json.loads((tmp_path / "out/config.json").read_text())[COUNT] == 0
     assert not [name for name in tensors_in(tmp_path / "out") if "layers.2" in name]
+
+
+def scaled_attention(folder):
+    return {name for name, parts in open_checkpoint(folder).schemes.items() if "k" in parts}
+
+
+@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.parametrize("attention", ["tensor", "attn_head"])
+def test_a_draft_is_not_asked_for_the_cache_scales_that_calibration_gave_the_others(attention, tmp_path):
+    source, ids = with_draft(Fixture.dense()).write(tmp_path / "source"), token_ids(6)
+    calibrate_(model := load_pretrained(source, Float8StaticConfig(attention=attention)), [ids])
+    save_pretrained(model, tmp_path / "out")
+    save_pretrained(load_pretrained(tmp_path / "out"), tmp_path / "again")
+    for folder in tmp_path / "out", tmp_path / "again":
+        assert_exact(load_pretrained(folder)(ids).logits, model(ids).logits)
+        assert scaled_attention(folder) == {f"model.layers.{index}.self_attn" for index in range(2)}
+        settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+        assert settings["kv_cache_scheme"]["strategy"] == attention
+
+
+def test_a_draft_keeps_its_cache_scales_only_while_the_others_do(tmp_path):
+    fixture = Fixture.float8(compressed(args("channel"), kv_cache_scheme=args("tensor")), CHANNEL)
+    fixture.in_each_attention(k_scale=torch.tensor([0.5]), v_scale=torch.tensor([0.25]))
+    model, ids = load_pretrained(with_draft(fixture).write(tmp_path / "source")), token_ids(6)
+    save_pretrained(model, tmp_path / "scaled")
+    assert scaled_attention(tmp_path / "scaled") == {f"model.layers.{index}.self_attn" for index in range(3)}
+    dequantize_(model)
+    quantize_(model, ROWS)
+    save_pretrained(model, tmp_path / "plain")
+    assert scaled_attention(tmp_path / "plain") == set()
+    assert_exact(load_pretrained(tmp_path / "plain")(ids).logits, model(ids).logits)

@@ -124,7 +124,10 @@ def _contents(
     draft = drafts.carried_over(model, origin, settings)
     groups += [copied(name, stored) for name, stored in draft.dense.items()]
     modules = describe(model, specs, shapes | {name: stored.shape for name, stored in draft.dense.items()}, stacks)
+    has_cache_scales = any(module.specs for module in modules if not module.shape)
     for name, stored in draft.modules.items():
+        if stored.weight is None and not has_cache_scales:  # The config could not declare them for the draft alone.
+            continue
         group, info = _draft_layer(name, stored)
         groups.append(group)
         modules.append(info)
