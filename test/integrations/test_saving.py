@@ -1,5 +1,6 @@
 """What we write: it reloads exactly, other tools read it, and a failed write loses nothing."""
 
+import copy
 import errno
 import json
 import os
@@ -207,6 +208,34 @@ def test_parting_one_tie_keeps_the_others(tmp_path):
     )
     save_pretrained(quantized(model.eval(), Float8DynamicConfig(targets="Linear")), tmp_path)
     assert_exact(load_pretrained(tmp_path)(ids).logits, model(ids).logits)
+
+
+@quietly
+@pytest.mark.mostly_slow(quick=1)
+@pytest.mark.parametrize("build", [decoder, lambda: mixture("mixtral", num_hidden_layers=2)], ids=["mlp", "experts"])
+def test_a_layer_that_was_put_in_two_places_is_refused_until_it_is_copied(build, tmp_path):
+    model, ids = quantized(build(), ROWS), token_ids(6)
+    first, second = model.model.layers
+    second.mlp = first.mlp
+    for save in save_pretrained, type(model).save_pretrained:
+        with pytest.raises(ValueError, match=r"layers\.1\.mlp is the same module as model\.layers\.0\.mlp"):
+            save(model, tmp_path)
+    assert not contents(tmp_path)
+    second.mlp = copy.deepcopy(first.mlp)
+    save_pretrained(model, tmp_path)
+    assert_exact(load_pretrained(tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_a_layer_that_its_class_puts_in_two_places_is_written_once(tmp_path):
+    class Sharing(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model.layers[1].mlp = self.model.layers[0].mlp
+
+    model = quantized(Sharing(decoder().config), ROWS)
+    save_pretrained(model, tmp_path)
+    assert [name for name in tensors_in(tmp_path) if name.endswith("up_proj.weight")] == [f"{UP}.weight"]
+    assert_exact(open_checkpoint(tmp_path).read(f"{UP}.weight").qdata, model.get_submodule(UP).weight.qdata)
 
 
 def test_saving_warns_of_ragged_k_and_only_then(tmp_path):

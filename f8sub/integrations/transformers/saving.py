@@ -25,6 +25,7 @@ from ...models.offloading import check_not_on_disk
 from ...models.slots import expert_slots, slots_of
 from ...nn.quantizer import Float8Quantizer
 from ...quantization import experts, parts
+from ...quantization.save_guard import is_quantized
 from ...quantization.sharded import is_dtensor
 from ...tensor import Float8Tensor
 from . import drafts
@@ -156,7 +157,28 @@ def _checked_model(model: Any) -> Any:
         has_place = id(parameter) in stacks or (name.endswith(".weight") and parameter.dim() == 2)
         if isinstance(parameter, Float8Tensor) and not has_place:
             raise ValueError(f"compressed-tensors cannot hold {name} as float8; leave its layer out with ignore")
+    _check_shared_layers(model)
     return model
+
+
+def _check_shared_layers(model: "PreTrainedModel") -> None:
+    """A quantized layer is written under its first name, so the model that the config builds must share it too."""
+    firsts = {module: name for name, module in model.named_modules()}
+    repeats = {
+        name: firsts[module]
+        for name, module in model.named_modules(remove_duplicate=False)
+        if name != firsts[module] and is_quantized(module)
+    }
+    if not repeats:
+        return
+    with torch.device("meta"):
+        built = dict(type(model)(copy.deepcopy(model.config)).named_modules(remove_duplicate=False))
+    for name, first in repeats.items():
+        if name not in built or built[name] is not built.get(first):
+            raise ValueError(
+                f"{name} is the same module as {first}, which a config cannot say. Put a copy.deepcopy of it there, or "
+                "use f8sub.save_model(model, file). Nothing was written."
+            )
 
 
 def checked_parts(name: str, found: dict[str, QuantParams]) -> dict[str, QuantParams]:
