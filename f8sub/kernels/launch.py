@@ -107,7 +107,7 @@ class Launch:
 
     def _compile_and_run(self, *tensors: Any) -> None:
         if (loaders := awaited.get()) is not None:
-            kernel = self._kernel.warmup(*self._all_arguments(tensors), grid=self._grid, **self._options)
+            kernel = self._warm_up(tensors)
             loaders[kernel] = functools.partial(self._load, kernel, tensors[0].get_device())
         elif only_compiles.get():
             self.compile(*tensors)
@@ -131,7 +131,7 @@ class Launch:
         if failure := FAILURES.get(variant := (name, _dtypes(tensors))):
             raise Refused(failure)
         try:
-            compiled = self._kernel.warmup(*self._all_arguments(tensors), grid=self._grid, **self._options)
+            compiled = self._warm_up(tensors)
         except Exception as error:  # Gluon is experimental: a later Triton may reject a kernel in any way.
             failure = f"{name} does not compile with Triton {triton.__version__}: {_cause(error)}"
             is_news, FAILURES[variant] = failure not in FAILURES.values(), failure
@@ -141,6 +141,9 @@ class Launch:
         if compiled is not None and self._gpu is not None and compiled.metadata.shared > self._gpu.shared_memory:
             raise Refused(f"{name} needs {compiled.metadata.shared} bytes of shared memory, more than {self._gpu} has")
         return compiled
+
+    def _warm_up(self, tensors: Sequence[object]) -> CompiledKernel | triton.FutureKernel:
+        return self._kernel.warmup(*self._all_arguments(tensors), grid=self._grid, **self._options)
 
     def _all_arguments(self, tensors: Sequence[Any]) -> list[Any]:
         leading = [view(t) if view else _known_to_triton(t) for view, t in zip(self._views, tensors, strict=True)]

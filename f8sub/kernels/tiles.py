@@ -61,8 +61,12 @@ def for_cast(tokens: int, columns: int, axes: tuple[Axis, Axis], needs_rows: boo
 
 
 class RowTile(NamedTuple):
-    chunk: int  # Columns, eight for each thread.
     warps: int
+
+    @property
+    def chunk(self) -> int:
+        """A chunk has eight columns for each thread."""
+        return 256 * self.warps
 
 
 def for_rows(part_widths: Sequence[int], group: int) -> RowTile | None:
@@ -71,7 +75,7 @@ def for_rows(part_widths: Sequence[int], group: int) -> RowTile | None:
     # Several rows must fit on an SM, so that one is loaded while another is computed.
     warps = 16 if columns > 1 << 14 else min(8, _next_power_of_two(-(-columns // 1024)))
     has_whole_groups = group == 0 or (256 % group == 0 and not any(width % group for width in part_widths[:-1]))
-    return RowTile(256 * warps, warps) if has_whole_groups and columns <= 1 << 15 else None
+    return RowTile(warps) if has_whole_groups and columns <= 1 << 15 else None
 
 
 class PortableTile(NamedTuple):
