@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attending import BOUND, Seen, compiled, op_calls
-from support import assert_exact, relative_error
+from support import GPUS, assert_exact, relative_error
 from torch.autograd import forward_ad
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from f8sub import Float8Tensor, explain, float8_attention, verify
+from f8sub.core import hardware
 from f8sub.ops.attention import prefill
 
 QUERIES, KEYS, SIZE = 40, 56, 64
@@ -129,6 +130,23 @@ def test_explain_gives_the_reasons_of_the_backends():
     assert "one head size" in explanation.passed_over["reference"]
     with pytest.raises(TypeError, match="for a dense query, key and value"):
         explain(query, Float8Tensor.from_hp(key[0, 0]), is_causal=True)
+
+
+@pytest.mark.parametrize("card", ["A100", "MI250", "MI300"])
+def test_a_card_without_e4m3_gets_advice_for_attention(card, monkeypatch):
+    monkeypatch.setattr(hardware, "describe", lambda device: GPUS[card])
+    explanation = explain(*operands("meta"))
+    reason = explanation.passed_over["triton"]
+    assert explanation.backend == "sdpa" and explanation.passed_over["gluon"] == reason
+    assert all(words in reason for words in (GPUS[card].name, "8.9", "dense attention"))
+    assert not any(words in reason for words in ("Config", "quantize", "CPU"))
+
+
+@pytest.mark.parametrize("card", ["L40S", "MI355"])
+def test_a_card_with_e4m3_is_not_refused(card, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(hardware, "describe", lambda device: GPUS[card])
+    assert explain(*operands("meta")).backend == "triton"
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, KEYS), (QUERIES, 0)])

@@ -53,12 +53,23 @@ def _shape_refusal(problem: Problem, query: Tensor, key: Tensor, value: Tensor) 
     return None
 
 
+def _card_refusal(query: Tensor) -> str | None:
+    """The ways out that `float8_refusal` names are settings of a weight, and attention has none."""
+    gpu = hardware.describe(query.device)
+    if gpu is None or hardware.float8_refusal(gpu, CODES) is None:
+        return None
+    return (
+        f"{gpu} has no arithmetic for {CODES}, which needs compute capability 8.9 or MI350 and later: use such a "
+        "card, or keep the dense attention that runs instead"
+    )
+
+
 def _kernel_refusal(problem: Problem, query: Tensor) -> str | None:
     if query.dtype.itemsize != 2:
         return "it needs bfloat16 or float16"
     if problem.batch * problem.heads * max(problem.queries, problem.keys + KEY_BLOCK) >= 1 << 29:
         return "it counts the tokens of all heads in 32 bits"
-    return kernels.refusal(hardware.describe(query.device), CODES)
+    return None
 
 
 def _hopper_refusal(query: Tensor) -> str | None:
@@ -100,7 +111,7 @@ def _candidates(settings: Settings, tensors: Tensors) -> Iterator[Candidate]:
     query, key, value, _ = tensors
     problem = Problem.of(query, key, *settings)
     shapes = _shape_refusal(problem, query, key, value)
-    refusal = shapes or plans.kernel_refusal(query) or _kernel_refusal(problem, query)
+    refusal = shapes or _card_refusal(query) or plans.kernel_refusal(query) or _kernel_refusal(problem, query)
     yield Candidate("gluon", refusal or _hopper_refusal(query), lambda: plan_kernels("gluon", problem, tensors))
     yield Candidate("triton", refusal, lambda: plan_kernels("triton", problem, tensors))
     yield Candidate(
