@@ -229,5 +229,8 @@ def _in_four_dims(tensor: Tensor, batch: list[int], heads: int) -> Tensor:
 
 def _dense(call: Call) -> Tensor:
     query, key, value, mask, diagonal, scale, enable_gqa = call
+    if mask is not None and value.shape[:-2] != key.shape[:-2]:
+        # SDPA adds the mask to q times k in place, and the mask may have dimensions that only the values share.
+        query = query.expand(*torch.broadcast_shapes(query.shape[:-2], mask.shape[:-2]), -1, -1)
     mask, is_causal = as_sdpa_takes(query, key, mask, diagonal)
     return F.scaled_dot_product_attention(query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa)

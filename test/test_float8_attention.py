@@ -122,6 +122,28 @@ def test_any_other_call_is_dense_and_says_why(device, key, value, mask, reason, 
     assert reason in explanation.passed_over["float8"]
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("query", "value", "mask"),
+    [((), (4,), (QUERIES,)), ((4,), (2, 4), (4, QUERIES)), ((4,), (3, 2, 1), (QUERIES,)), ((2,), (2, 2, 1), (2, 1))],
+)
+def test_a_mask_with_values_of_a_higher_rank(device, query, value, mask, is_causal):
+    inputs = operands(device, query, value=value)
+    options = {"attn_mask": kept(*mask, KEYS).to(device), "is_causal": is_causal}
+    out, expected = float8_attention(*inputs, **options), dense(*inputs, **options)
+    is_dense = explain(*inputs, **options).backend == "sdpa"
+    assert is_dense == (mask[-1] == QUERIES) and out.shape == expected.shape
+    assert relative_error(out, expected) <= (0.01 if is_dense else BOUND)
+
+
+def test_a_dense_mask_may_vary_where_only_the_values_do(device):
+    """SDPA needs q expanded for that. A mask of keys does not, so one with a row for each query should not either."""
+    query, key, value = operands(device, (4,), value=(2, 4), dtype=torch.float32)
+    mask = torch.randn(2, 1, QUERIES, KEYS).to(device)
+    expected = dense(query.expand(2, -1, -1, -1), key, value, mask)
+    assert relative_error(float8_attention(query, key, value, mask), expected) < 1e-5
+
+
 def test_explain_gives_the_reasons_of_the_backends():
     query, key, value = operands()
     assert explain(query, key, value).passed_over["triton"] == "it needs a GPU"
