@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from ..core.hardware import is_capturing
+from ..core.rows import RowProgram
 from ..ops import plans
 from ..ops.attention.library import DECODE
 from ..ops.attention.prefill import PREFILL, Settings
@@ -29,6 +30,7 @@ from .report import Tally, VerifyReport
 from .weights import Layer, Weights
 
 _ATTENTION = Layer("attention over a float8 cache")
+_STORED = Layer("values that a folded cast stores")
 
 
 @contextmanager
@@ -109,7 +111,7 @@ class _Checker:
 
     def see_call(self, operation: plans.Operation, settings: Any, tensors: Any, out: torch.Tensor) -> None:
         if operation is ROW_CAST and not is_capturing(out[0]):
-            self._shared_casts.note(settings, tensors, out[0])
+            self._see_shared_cast(settings, tensors, tuple(out))
         reads_codes = operation is DECODE or (operation is STEP and tensors[-1].slots.key_scales is not None)
         is_checked = operation in (GEMM, PREFILL) or (reads_codes and self._against == "reference")
         if not is_checked or observer.get() is not None or out.numel() == 0:  # Calibration runs products of its own.
@@ -128,6 +130,13 @@ class _Checker:
             settings, tensors = self._shared_casts.undone(settings, tensors)
             for piece, actual, expected in compared_pieces(settings, tensors, out, self._against, self._weights):
                 self._tallies[piece.layer].add(actual, expected, piece.view)
+
+    def _see_shared_cast(self, program: RowProgram, inputs: plans.Tensors, results: plans.Tensors) -> None:
+        """No product would show a wrong residual stream, since each is judged on the input that it got."""
+        with self._lock, torch.no_grad():
+            for index, (actual, expected) in enumerate(self._shared_casts.note(program, inputs, results)):
+                if observer.get() is None and actual.numel():
+                    self._tallies[_STORED].add(actual, expected, view=(program, index))
 
     def _see_prefill(self, settings: Settings, tensors: plans.Tensors, out: torch.Tensor) -> None:
         layer = attending_layer(self._model)

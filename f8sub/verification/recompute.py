@@ -1,7 +1,7 @@
 """What a product should have given, computed on the CPU."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,9 +25,14 @@ class SharedCasts:
         self._dense: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[ActivationSpec, torch.Tensor]]
         self._dense = weakref.WeakKeyDictionary()
 
-    def note(self, program: RowProgram, inputs: Tensors, codes: torch.Tensor) -> None:
+    def note(
+        self, program: RowProgram, inputs: Tensors, results: Sequence[torch.Tensor]
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Returns the actual and the expected rows of each value that the cast stores for other readers."""
+        (codes, _, *stored), (x, *kept) = results, evaluate(program, _on_cpu(inputs))
         # A copy, since the graph may write over an input before the last product runs.
-        self._dense[codes.untyped_storage()] = program.cast, evaluate(program, _on_cpu(inputs))[0].clone()
+        self._dense[codes.untyped_storage()] = program.cast, x.clone()
+        return [(as_rows(actual.cpu()), as_rows(expected)) for actual, expected in zip(stored, kept, strict=True)]
 
     def undone(self, recipe: GemmRecipe, operands: Operands) -> tuple[GemmRecipe, Operands]:
         if (found := self._dense.get(operands.x.untyped_storage())) is None:

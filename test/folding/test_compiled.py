@@ -84,10 +84,11 @@ def test_verify_checks_the_cast_with_each_product(device):
         with f8sub.verify(model, against="bf16") as report:
             call(*given)
         errors.append({layer.name: layer.typical for layer in report.layers})
+    assert errors[0].pop("values that a folded cast stores") < 5e-3
     assert errors[0] == pytest.approx(errors[1], rel=0.02) and min(errors[0].values()) > 0.01
     with f8sub.verify(model) as report:
         compiled(*given)
-    assert len(report.layers) == 4 and max(layer.typical for layer in report.layers) < 5e-3
+    assert len(report.layers) == 5 and max(layer.typical for layer in report.layers) < 5e-3
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import decoder, float8_names, gpt2, token_ids
+from row_cases import WORK, folded, inputs_of, product
 from support import GRANULARITIES, each_granularity, quantized, uneven
 from torch import nn
 
@@ -23,7 +24,7 @@ from f8sub import (
     quantize_,
     verify,
 )
-from f8sub.ops import plans
+from f8sub.ops import plans, rows
 from f8sub.ops.gemm import choose
 from f8sub.ops.gemm.choose import GEMM
 
@@ -546,6 +547,38 @@ def test_fused_kernels_pass():
     with verify(model, tolerance=0.03) as report:
         model(token_ids(20, "cuda"))
     assert set(errors_of(report)) == float8_names(model)
+
+
+def residual_block(*inputs):
+    x, stream = WORK["flux"](*inputs)
+    return product(x), stream
+
+
+@pytest.mark.parametrize("fault", [0.0, math.nan])
+def test_a_wrong_token_in_the_stream_that_a_folded_cast_stores(device, monkeypatch, fault):
+    inputs, name = inputs_of(2, 5, 128, device=device), "values that a folded cast stores"
+    graph, _ = folded(residual_block, inputs)
+    with verify(tolerance=0.01) as sound:
+        graph(*inputs)
+    assert [layer.tokens for layer in sound.layers if layer.name == name] == [10]
+
+    def faulty_plan(kernel, run, *others):
+        def spoiled(given):
+            codes, scales, stream = run(given)
+            stream[1, 3] = fault
+            return [codes, scales, stream]
+
+        return plans.Plan(kernel, spoiled, *others)
+
+    monkeypatch.setattr(rows, "Plan", faulty_plan)
+    for against in "reference", "bf16":
+        with (
+            pytest.raises(RuntimeError, match=f"{name} has an error"),
+            verify(against=against, tolerance=0.1) as report,
+        ):
+            graph(*inputs)
+        stream, layer = report.layers
+        assert stream.error >= 0.99 and layer.error < 0.1
 
 
 def against_bf16(model, original):
