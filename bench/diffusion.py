@@ -12,9 +12,8 @@ import traceback
 from typing import NamedTuple
 
 import torch
-from timer import device_times, host_times, prepare_together_measure_alone
+from timer import device_times, host_times, kernel_table, prepare_together_measure_alone
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
 import f8sub
 
@@ -140,19 +139,6 @@ def microseconds(job, call):
     return device_times(timed, rounds=round(job.options.seconds * 1e6 / (3 * first)) + 1)[job.contender]
 
 
-def kernel_table(call, is_on_cpu, calls=3):
-    """A kernel that is launched early counts its wait for the one before, so the sum can exceed the whole."""
-    with profile(activities=[ProfilerActivity.CPU if is_on_cpu else ProfilerActivity.CUDA]) as profiler:
-        for _ in range(calls):
-            call()
-        if not is_on_cpu:
-            torch.cuda.synchronize()
-    totals = [(e.self_cpu_time_total if is_on_cpu else e.self_device_time_total, e) for e in profiler.key_averages()]
-    longest = sorted((pair for pair in totals if pair[0]), key=lambda pair: -pair[0])[:16]
-    rows = (f"| {event.key[:72]} | {event.count // calls} | {total / calls:.0f} |" for total, event in longest)
-    return "\n".join(["", "| Kernel | Launches | µs |", "|---|--:|--:|", *rows, ""])
-
-
 def or_why_not(job, work):
     try:
         return work()
@@ -167,7 +153,7 @@ def prepare(job):
     def measure():
         job.say(f"{(figure := microseconds(job, call)):.0f} µs")
         if job.options.profile:
-            or_why_not(job, lambda: print(kernel_table(call, job.options.tiny), flush=True))
+            or_why_not(job, lambda: print(kernel_table(call, 3, job.options.tiny), flush=True))
         return figure
 
     return lambda: call and or_why_not(job, measure)

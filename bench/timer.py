@@ -4,9 +4,11 @@ import math
 import multiprocessing
 import statistics
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 # The four linears of one Llama-3.1-8B block, as N×K.
 LAYER_SET = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -72,6 +74,35 @@ def host_times(contenders, calls, rounds=9, until_done=False):
                 torch.cuda.synchronize()
             samples[name].append((time.perf_counter() - start) * 1e6 / calls)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def kernel_table(call, calls=1, is_on_cpu=False):
+    """Markdown of a call's wall time under the profiler, and of its longest kernels, or on a CPU its longest ops."""
+    with profile(activities=[ProfilerActivity.CPU if is_on_cpu else ProfilerActivity.CUDA]) as profiler:
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        if not is_on_cpu:
+            torch.cuda.synchronize()
+        wall = (time.perf_counter() - start) * 1e6
+    events, micros, launches = profiler.events(), Counter(), Counter()
+    for name, spent in ((e.name, e.self_cpu_time_total) for e in events) if is_on_cpu else _kernels_and_gaps(events):
+        micros[name] += spent
+        launches[name] += 1
+    rows = (f"| {name[:72]} | {launches[name] / calls:g} | {us / calls:.0f} |" for name, us in micros.most_common(18))
+    whole = f"| Whole call | | {wall / calls:.0f} |"
+    return "\n".join(["", "| Kernel | Count | µs |", "|---|--:|--:|", whole, *rows, ""])
+
+
+def _kernels_and_gaps(events):
+    """A kernel that is launched early waits for the one before, so each is charged from that one's end."""
+    kernels = sorted((e.time_range.end, e.time_range.start, e.name) for e in events if e.device_type == DeviceType.CUDA)
+    last_end = min((start for _, start, _ in kernels), default=0)
+    for end, start, name in kernels:
+        if start > last_end:
+            yield "Idle", start - last_end
+        yield name, end - max(start, last_end)
+        last_end = end
 
 
 def prepare_together_measure_alone(prepare, jobs, processes, deadline=math.inf):

@@ -5,36 +5,21 @@ The engines of two cases start side by side, each with empty caches. Then each i
 
 import argparse
 import functools
-import itertools
 import os
 import sys
 import tempfile
 import time
-from collections import Counter
 from importlib.util import find_spec
 
 import torch
 from generate import measure, print_table
 from generate_jobs import FEW, PROMPT, best_ms, token_ms, vllm_timer
+from timer import kernel_table
 
 CASES = ["8B rows", "Experts rows", "8B blocks", "Experts×2 rows"]
 BATCHES, CACHE_GIB = [1, 32, 128], {"8B": 6.5, "Experts": 1.5, "Experts×2": 2.5}
 METHODS = {"vLLM": None, "f8sub": "f8sub"}
 OPTIONAL_KERNELS = ["flashinfer", "deep_gemm", "vllm.third_party.deep_gemm"]
-
-
-def print_kernels(title, call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        wall = call()
-    # A kernel that is launched early waits for the one before, so each is charged from that one's end.
-    kernels = sorted((e for e in profile.events() if e.device_type.name == "CUDA"), key=lambda e: e.time_range.end)
-    micros, calls = Counter(), Counter()
-    for before, kernel in itertools.pairwise(kernels):
-        idle = max(0, kernel.time_range.start - before.time_range.end)
-        micros.update({"idle": idle, kernel.name[:70]: kernel.time_range.end - before.time_range.end - idle})
-        calls[kernel.name[:70]] += 1
-    lines = (f"{time / 1e3:8.2f} ms {calls[name]:6} × {name}" for name, time in micros.most_common(18))
-    print(f"{title}: {wall * 1e3:.1f} ms", *lines, sep="\n", file=sys.stderr, flush=True)
 
 
 def served(quantization, profiles, case):
@@ -55,7 +40,8 @@ def served(quantization, profiles, case):
     yield "Peak GiB beside the cache", torch.cuda.max_memory_allocated() / 2**30 - CACHE_GIB[model]
     for batch, prompt, new in [(1, 16, 50), (32, 1, 20), (128, 1, 20), (1, 4096, 1)] if profiles else []:
         title = f"{quantization or 'vLLM'}, {case}, {batch} × ({prompt} + {new}) tokens"
-        print_kernels(title, functools.partial(seconds, batch, prompt, new))
+        table = kernel_table(functools.partial(seconds, batch, prompt, new))
+        print(title, table, sep="\n", file=sys.stderr, flush=True)
 
 
 def main():
