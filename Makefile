@@ -8,7 +8,7 @@ UNFINISHED := .venv/.unfinished
 TORCH := torch==2.13.0
 TRITON := triton==3.6.0
 PINS := $(TORCH) torchao==0.18.0 transformers==5.17.0 ruff==0.17.8 mypy==2.5.0 \
-	compressed-tensors==0.21.0 peft==0.22.0 accelerate==1.16.0 diffusers==0.43.0
+	compressed-tensors==0.21.0 peft==0.22.0 accelerate==1.16.0 diffusers==0.43.0 msgspec==0.23.0
 
 # Newer releases lie in folders of their own, which go before .venv's packages on Python's path.
 NEWER_TRITONS := .venv/triton-3.8.0 .venv/triton-3.9.0

@@ -5,15 +5,16 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import chain
-from operator import countOf
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
 
 from .limits import DEEPEST_NESTING, LARGEST_CONFIG, MOST_VALUES
 
 _JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false", int: "an integer"}
 _REQUIRED = object()
+_PIECE = 1 << 16
 _Result = TypeVar("_Result")
 
 
@@ -76,48 +77,53 @@ def size_of(file: Path) -> int:
     return file.stat().st_size
 
 
-def read_json(file: Path, limit: int = LARGEST_CONFIG) -> JsonObject:
+def read_utf8(file: Path, limit: int = LARGEST_CONFIG) -> bytes:
+    """The JSON in the file may be in any UTF."""
     if (size := size_of(file)) > limit:
         raise CheckpointError(f"{file} has {size} bytes, past the limit of {limit >> 20} MiB for such a file")
-    return parse_json(file.read_bytes(), str(file))
+    text = file.read_bytes()
+    try:
+        return text if (encoding := json.detect_encoding(text)) == "utf-8" else text.decode(encoding).encode()
+    except UnicodeError as error:
+        raise CheckpointError(f"{file} is not valid JSON: {error}") from error
 
 
-def parse_json(text: bytes | str, where: str, has_unique_keys: bool = False) -> JsonObject:
+def read_json(file: Path) -> JsonObject:
+    return parse_json(read_utf8(file), str(file))
+
+
+def parse_json(text: bytes, where: str, has_unique_keys: bool = False) -> JsonObject:
     """Of a repeated key, the last value counts, as in transformers, unless the format forbids that."""
     too_deep = CheckpointError(f"{where} is nested deeper than the limit of {DEEPEST_NESTING} levels")
+    count_values(text, where)
     try:
-        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))  # Any UTF.
-        containers = text.count("[") + text.count("{")
-        if containers + text.count(",") > MOST_VALUES:
-            raise CheckpointError(f"{where} is past the limit of {MOST_VALUES:,} values for one JSON document")
-        document = json.loads(text, object_pairs_hook=_without_repeats if has_unique_keys else None)
-    except CheckpointError:
-        raise
+        document = json.loads(text.decode(), object_pairs_hook=_without_repeats if has_unique_keys else None)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
         raise CheckpointError(f"{where} is not valid JSON: {error}") from error
     if not isinstance(document, dict):
         raise CheckpointError(f"{where} must hold a JSON object; got {shortened(document)}")
-    level: list[Any] = [document] if containers > DEEPEST_NESTING and _may_be_deep(document, containers) else []
+    level: list[Any] = [document]
     for _ in range(DEEPEST_NESTING):
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if child and type(child) in (dict, list)]
-    if level:
-        raise too_deep
-    return JsonObject(document, where)
+        if not (level := [child for child in children if child and type(child) in (dict, list)]):
+            return JsonObject(document, where)
+    raise too_deep
 
 
-def strings_in(text: str) -> int:
-    """Count the keys and other strings in valid JSON."""
-    return (text.replace("\\\\", "").replace('\\"', "") if "\\" in text else text).count('"') // 2
+def count_values(text: bytes, where: str) -> int:
+    """JSON has no more values than this, and is refused unparsed if they may be too many."""
+    if (values := count_bytes(text, b"[{,")) > MOST_VALUES:
+        raise CheckpointError(f"{where} is past the limit of {MOST_VALUES:,} values for one JSON document")
+    return values
 
 
-def _may_be_deep(document: dict[str, Any], containers: int) -> bool:
-    """A header has a hundred thousand containers, but nearly all are in its first three levels, and quickly counted."""
-    entries = [entry for entry in document.values() if type(entry) is dict]
-    lists = countOf(map(type, chain.from_iterable(map(dict.values, entries))), list)
-    return containers - len(entries) - lists > DEEPEST_NESTING - 2
+def count_bytes(text: bytes, wanted: bytes) -> int:
+    """numpy counts five times as fast as `bytes.count`, in pieces that stay in the cache."""
+    codes = np.frombuffer(text, np.uint8)
+    pieces = (codes[start : start + _PIECE] for start in range(0, len(codes), _PIECE))
+    return sum(int(np.count_nonzero(piece == code)) for piece in pieces for code in wanted)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .budget import Budget
 from .documents import CheckpointError, read_json
-from .limits import LARGEST_INDEX
-from .tensor_files import DIFFUSERS_STEM, STEM, file_names, shard_names
+from .index import Index
+from .tensor_files import DIFFUSERS_STEM, STEM, file_names
 
 CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE = "config.json", "generation_config.json", "hf_quant_config.json"
 PIPELINE_FILE = "model_index.json"
@@ -59,7 +60,7 @@ def locate(
     folder = _of_one_model(download(str(path_or_id), revision, [*own, *extras], access))
     single, index = file_names(_stem_in(folder))
     if (folder / index).exists() and not (folder / single).exists():
-        shards = shard_names(read_json(folder / index, LARGEST_INDEX))
+        shards = Index(folder / index, Budget(folder)).shards
         commit = folder.parts[-1 - len(Path(access.subfolder).parts)]  # A snapshot is named after its commit.
         folder = download(str(path_or_id), commit, sorted(map(glob.escape, shards)), access)
     return folder
@@ -142,6 +143,6 @@ def own_files(folder: Path) -> set[str]:
         numbered = re.compile(rf"{stem}-\d+-of-\d+\.safetensors")
         names |= {single, index, *(file.name for file in folder.iterdir() if numbered.fullmatch(file.name))}
         with contextlib.suppress(CheckpointError):
-            shards = shard_names(read_json(folder / index, LARGEST_INDEX))
+            shards = Index(folder / index, Budget(folder)).shards
             names |= {shard for shard in shards if shard.endswith(".safetensors") and "/" not in shard}
     return names

@@ -35,6 +35,10 @@ _SCALE_NAMES = {
     },
 }
 _ATTENTION_SCALES = tuple(f".{leaf}" for part in ATTENTION_PARTS for leaf in _SCALE_NAMES[part])
+WEIGHT_LEAVES = "weight", "_weight_qdata"
+# What an attention module is known by: its own scales, or the children that may have them or make its keys.
+ATTENTION_LEAVES = {end[1:] for end in _ATTENTION_SCALES if end.count(".") == 1}
+ATTENTION_CHILDREN = {*KEY_PROJECTIONS, *(end.split(".")[1] for end in _ATTENTION_SCALES if end.count(".") == 2)}
 # Beside a float8 weight, these change nothing unless its scheme asks for them. Anything else there is refused.
 _HARMLESS = re.compile(
     r"(input|activation|output|prob_output|prob|[qkv]|kv)_(global_)?(scale|zero_point)(_ub)?|weight_shape"
@@ -156,10 +160,10 @@ def _by_owner(tensors: dict[str, Stored]) -> tuple[dict[str, dict[str, Stored]],
     own = {}
     for name, stored in tensors.items():
         owner, dot, leaf = plain_name(name).rpartition(".")
-        if dot:
-            owners[owner][sys.intern(leaf)] = stored
-        else:
+        if not dot:
             own[name] = stored
+        elif (other := owners[owner].setdefault(sys.intern(leaf), stored)) is not stored:
+            stored.fail(f"and {other.name} are both the weight of one layer; remove one of them")
     return owners, own
 
 

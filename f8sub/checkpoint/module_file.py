@@ -20,9 +20,11 @@ from ..core.formats import check_code_dtype, check_dense_dtype, dtype_name, dtyp
 from ..core.scheme import ATTENTION_PARTS, LAYER_PARTS, Float8Spec, check_spec
 from ..models.slots import memory_key
 from ..tensor import Float8Tensor, pickling
+from .budget import Budget
 from .documents import CheckpointError, JsonObject, parse_json, shortened
 from .folders import PathOrId
-from .tensor_files import Pending, Stored, read_header, write_file
+from .headers import read_header
+from .tensor_files import Pending, Stored, write_file
 
 VERSION = 1
 _VERSION_KEY, _CONTENTS_KEY = "f8sub_version", "f8sub"
@@ -53,7 +55,8 @@ def write(file: PathOrId, tensors: Mapping[str, torch.Tensor], unlisted: set[str
     text = json.dumps(contents, separators=(",", ":"), sort_keys=True, allow_nan=False)
     with _replacing(_checked_path(file)) as unfinished:
         write_file(unfinished, pending, **{_VERSION_KEY: str(VERSION), _CONTENTS_KEY: text})
-        read_header(unfinished)  # A file that is past the reader's limits must not replace one that opens.
+        # A file that is past the reader's limits must not replace one that opens.
+        read_header(unfinished, Budget(unfinished))
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
@@ -126,7 +129,8 @@ class ModuleFile:
         self.path = _checked_path(file)
         if not self.path.exists():
             raise CheckpointError(f"There is no file {self.path}")
-        self._stored, metadata = read_header(self.path)
+        table, metadata = read_header(self.path, Budget(self.path))
+        self._stored = table.by_name()
         self._contents = contents = _contents_of(self.path, metadata)
         with _as_damage(contents):
             self._float8 = {name: group for group in contents.get("float8", list) for name in group["names"]}
@@ -160,7 +164,7 @@ def _contents_of(path: Path, metadata: dict[str, str]) -> JsonObject:
             f"{path} has format version {shortened(metadata[_VERSION_KEY])}, and this release of f8sub reads versions "
             f"up to {VERSION}; upgrade f8sub"
         )
-    return parse_json(metadata.get(_CONTENTS_KEY, ""), f"The metadata of {path}")
+    return parse_json(metadata.get(_CONTENTS_KEY, "").encode(), f"The metadata of {path}")
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..core.formats import DENSE_DTYPES, FORMATS, check_dense_dtype, dtype_name
@@ -14,12 +16,15 @@ from ..quantization.parts import float8_weight, with_input
 from ..quantization.sharded import check_rank, shard_span
 from ..tensor import Float8Tensor
 from ..tensor.float8_tensor import native_codes
+from .budget import Budget
 from .counts import check_counts
 from .dialects import dialect_of
-from .documents import read_json, without_collecting
+from .documents import without_collecting
 from .folders import COMPANION_FILES, CONFIG_FILE, PathOrId, files_matching, locate, stem_for
-from .layout import Identify, Layout, StoredModule, find_modules
-from .tensor_files import Stored, read_headers
+from .layout import Identify, StoredModule, find_modules
+from .shards import read_headers
+from .survey import Survey
+from .tensor_files import Stored
 from .values import read_codes, read_parts
 
 Device = torch.device | str | int
@@ -32,14 +37,21 @@ def open_checkpoint(path_or_id: PathOrId, *, revision: str | None = None) -> "Ch
 
 
 class Folder:
-    """A folder's config and headers are read at once, and its weights on demand."""
+    """A folder's config and headers are read at once, within the limits, and its weights on demand."""
 
     @without_collecting()
     def __init__(self, path: Path) -> None:
-        self.path, self.config = path, read_json(path / CONFIG_FILE)
+        budget = Budget(path)
+        self.path, self.config = path, budget.read_settings(path / CONFIG_FILE)
         check_counts(self.config)
-        self.tensors, metadata = read_headers(path, stem_for(self.config.fields))
-        self.dialect = dialect_of(path, self.config, metadata)
+        self.table, metadata = read_headers(path, stem_for(self.config.fields), budget)
+        self.dialect = dialect_of(path, self.config, metadata, budget)
+        self.survey = Survey(self.table, self.dialect, self.model_type, budget)
+
+    @cached_property
+    @without_collecting()
+    def tensors(self) -> dict[str, Stored]:
+        return self.table.by_name()
 
     @without_collecting()
     def modules(self, identify: Identify = lambda name: None) -> tuple[dict[str, StoredModule], dict[str, Stored]]:
@@ -52,7 +64,7 @@ class Folder:
     @property
     def files(self) -> list[Path]:
         """All that the model may need: the folder, the files at its top, and the weights and companions below."""
-        below = {stored.file for stored in self.tensors.values()}
+        below = set(self.table.files)
         below.update(files_matching(self.path, COMPANION_FILES).values())
         return [self.path, *sorted(below.union(filter(Path.is_file, self.path.iterdir())))]
 
@@ -64,8 +76,12 @@ class Folder:
         declared = [dtype for name in named for dtype in DENSE_DTYPES if name in (dtype_name(dtype), str(dtype))]
         if declared:
             return declared[0]
-        weights = [stored for name, stored in self.tensors.items() if name.endswith((".weight", ".bias"))]
-        sizes = {dtype: sum(stored.nbytes for stored in weights if stored.dtype == dtype) for dtype in DENSE_DTYPES}
+        is_weight = np.fromiter(map(str.endswith, self.table.names, repeat((".weight", ".bias"))), bool)
+        by_form = np.bincount(self.table.form_ids, self.table.nbytes() * is_weight, len(self.table.forms))
+        sizes = dict.fromkeys(DENSE_DTYPES, 0.0)
+        for (dtype, _, _), size in zip(self.table.forms, by_form.tolist(), strict=True):
+            if dtype in sizes:
+                sizes[dtype] += size
         return max(sizes, key=sizes.__getitem__)
 
 
@@ -79,22 +95,22 @@ class Checkpoint:
         schemes: For each quantized module, the Float8Spec of each part: weight, input and output, or q, k and v.
     """
 
-    @without_collecting()
     def __init__(self, folder: Folder) -> None:
-        self._folder = folder
-        self._layout = Layout(folder.tensors, folder.dialect, lambda name: None, folder.model_type)
+        self._folder, self._survey = folder, folder.survey
+        self._sample = folder.survey.sample
         self.format: str = folder.dialect.name
         self.config: dict[str, Any] = folder.config.fields
         self.dtype: torch.dtype = folder.dtype
 
     @cached_property
     def schemes(self) -> dict[str, dict[str, Float8Spec]]:
-        firsts = self._layout.firsts.items()
+        firsts = self._survey.modules().items()
         return {name: {part: stored.spec for part, stored in first.parts.items()} for name, first in firsts}
 
     def __iter__(self) -> Iterator[str]:
-        quantized = (f"{name}.{leaf}" for name, first in self._layout.firsts.items() for leaf in _shapes_in(first))
-        return iter(sorted([*self._layout.dense, *quantized]))
+        modules = self._survey.modules().items()
+        quantized = (f"{name}.{leaf}" for name, first in modules for leaf in _shapes_in(first))
+        return iter(sorted([*self._survey.dense().names, *quantized]))
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._shape_of(name) is not None
@@ -105,10 +121,10 @@ class Checkpoint:
         return shape
 
     def _shape_of(self, name: str) -> tuple[int, ...] | None:
-        if stored := self._layout.dense.get(name):
+        if stored := self._sample.dense.get(name := self._survey.stand_in(name)):
             return stored.shape
         owner, dot, leaf = name.rpartition(".")
-        return _shapes_in(first).get(leaf) if dot and (first := self._layout.firsts.get(owner)) else None
+        return _shapes_in(first).get(leaf) if dot and (first := self._sample.firsts.get(owner)) else None
 
     def read(
         self,
@@ -132,9 +148,9 @@ class Checkpoint:
             check_dense_dtype(dtype, "dtype")
         cut = _checked_cut(shape, dim, rank, world_size, span)
         owner, _, leaf = name.rpartition(".")
-        if name in self._layout.dense:
-            return _dense_shard(self._layout.dense[name], cut, device, dtype)
-        module = self._layout.module(owner)
+        if name in (layout := self._survey.layout_with(name)).dense:
+            return _dense_shard(layout.dense[name], cut, device, dtype)
+        module = layout.module(owner)
         weight, parts = module.weight, read_parts(module)
         if any(not is_plain(part.spec) for key, part in parts.items() if key == leaf.removesuffix("_scale")):
             raise ValueError(f"{name} has zero points or a column order, which only f8sub.load_pretrained can apply")

@@ -1,11 +1,16 @@
 """Float8 experts that a file holds as one 3-D tensor, presented as a linear layer for each expert."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
 
 from ..core.formats import FORMATS
 from ..models.tables import JOINED_WEIGHTS
-from .limits import BYTES_PER_STACKED, MOST_EXPERTS, MOST_STACKED
+from . import limits
+from .budget import Budget
+from .table import TensorTable
 from .tensor_files import Stored
 
 _STACKS = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
@@ -20,14 +25,35 @@ _SCALES = {
 }
 
 
+def unstacked_table(table: TensorTable, has_blocks: bool, budget: Budget) -> TensorTable:
+    rows = np.flatnonzero(table.where(_may_be_stack))
+    if not any(name.endswith(_STACKS) for name in table.names_at(rows)):
+        return table
+    budget.spend(len(table.names) * limits.PER_UNSTACKED, "its stacks of experts")
+    tensors = table.by_name()
+    for stack in _stacks_in(tensors):
+        scales = [tensors[stack.name + end] for end in _SCALES if stack.name + end in tensors]
+        count = stack.shape[0] * (1 + len(scales)) * len(_layer_names(stack, scales, not has_blocks))
+        budget.spend(limits.PER_STACK + count * limits.PER_UNSTACKED, "its stacks of experts")
+    return TensorTable.of(unstacked(tensors, has_blocks).values())
+
+
+def _may_be_stack(dtype: torch.dtype, shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and dtype in FORMATS
+
+
+def _stacks_in(tensors: dict[str, Stored]) -> list[Stored]:
+    stacks = [s for s in tensors.values() if _may_be_stack(s.dtype, s.shape) and s.name.endswith(_STACKS)]
+    for_size = sum(stack.nbytes for stack in stacks) // limits.BYTES_PER_STACKED
+    if sum(stack.shape[0] for stack in stacks) > (allowed := min(limits.MOST_STACKED, limits.MOST_EXPERTS + for_size)):
+        stacks[0].fail(f"and the other stacks are past the limit of {allowed:,} matrices for their size")
+    return stacks
+
+
 def unstacked(tensors: dict[str, Stored], has_blocks: bool) -> dict[str, Stored]:
     """`experts.down_proj` becomes `experts.0.down_proj.weight` and so on, and its scales likewise."""
-    stacks = [s for s in tensors.values() if len(s.shape) == 3 and s.dtype in FORMATS and s.name.endswith(_STACKS)]
-    if not stacks:
+    if not (stacks := _stacks_in(tensors)):
         return tensors
-    allowed = min(MOST_STACKED, MOST_EXPERTS + sum(stack.nbytes for stack in stacks) // BYTES_PER_STACKED)
-    if sum(stack.shape[0] for stack in stacks) > allowed:
-        stacks[0].fail(f"and the other stacks are past the limit of {allowed:,} matrices for their size")
     result = dict(tensors)
     for stack in stacks:
         del result[stack.name]
@@ -60,12 +86,16 @@ def _is_k_first(stack: Stored, tensors: dict[str, Stored]) -> bool:
     gate_up.fail(f"has shape {list(gate_up.shape)}, and no {prefix}.down_proj fits it")
 
 
+def _layer_names(stack: Stored, scales: Iterable[Stored], may_be_split: bool) -> Sequence[str]:
+    """Without blocks, transformers keeps one scale for gate and one for up."""
+    attribute = stack.name.rpartition(".")[2]
+    has_two = may_be_split and any(scale.shape == (stack.shape[0], 2, 1) for scale in scales)
+    return JOINED_WEIGHTS.get(attribute, [attribute]) if has_two else [attribute]
+
+
 def _layers(stack: Stored, scales: dict[str, Stored], is_k_first: bool, has_blocks: bool) -> Iterator[Stored]:
-    prefix, _, attribute = stack.name.rpartition(".")
+    prefix, layers = stack.name.rpartition(".")[0], _layer_names(stack, scales.values(), not (is_k_first or has_blocks))
     experts, outputs = stack.shape[0], stack.shape[2 if is_k_first else 1]
-    # Without blocks, transformers keeps one scale for gate and one for up.
-    has_two = not (is_k_first or has_blocks) and any(scale.shape == (experts, 2, 1) for scale in scales.values())
-    layers = JOINED_WEIGHTS.get(attribute, [attribute]) if has_two else [attribute]
     parts = {"weight": _matrix(stack, is_k_first)} | {
         leaf: _scale_of_one(scale, experts, outputs, is_k_first) for leaf, scale in scales.items()
     }
@@ -73,10 +103,12 @@ def _layers(stack: Stored, scales: dict[str, Stored], is_k_first: bool, has_bloc
         is_shared = leaf != "weight" and math.prod(scales[leaf].shape) == 1
         is_split = len(layers) > 1 and leaf != "input_scale"
         section = first._replace(shape=(first.shape[0] // len(layers), *first.shape[1:])) if is_split else first
+        file, _, dtype, shape, start, is_transposed = section
+        to_expert, to_layer = 0 if is_shared else first.nbytes, is_split * section.nbytes
         for expert in range(experts):
             for index, layer in enumerate(layers):
-                start = first.start + (0 if is_shared else expert * first.nbytes) + is_split * index * section.nbytes
-                yield section._replace(name=f"{prefix}.{expert}.{layer}.{leaf}", start=start)
+                name, offset = f"{prefix}.{expert}.{layer}.{leaf}", expert * to_expert + index * to_layer
+                yield Stored(file, name, dtype, shape, start + offset, is_transposed)
 
 
 def _matrix(stack: Stored, is_transposed: bool) -> Stored:

@@ -1,11 +1,11 @@
 """One small reader for each tool's quantization config. All answer in `Float8Spec`s; `layout` finds the tensors."""
 
 from pathlib import Path
-from typing import Any
 
-from ..documents import JsonObject, read_json, shortened
+from ..budget import Budget
+from ..documents import JsonObject, shortened
 from ..folders import MODELOPT_FILE
-from .base import Dialect
+from .base import Dense, Dialect
 from .compressed_tensors import CompressedTensors
 from .fp8 import Fbgemm, Fp8, W8a8
 from .modelopt import ModelOpt
@@ -28,15 +28,15 @@ _BY_METHOD: dict[str, type[Dialect]] = {
 }
 
 
-def dialect_of(folder: Path, config: JsonObject, metadata: dict[str, Any]) -> Dialect:
+def dialect_of(folder: Path, config: JsonObject, metadata: dict[str, str], budget: Budget) -> Dialect:
     places = [(owner, key) for owner in (config, config.child("text_config")) for key in CONFIG_KEYS]
     settings = next((owner.child(key) for owner, key in places if owner.child(key).fields), None)
     method = settings and settings.get("quant_method", str, None)
     if (method is None or method.startswith("modelopt")) and (folder / MODELOPT_FILE).exists():
-        return ModelOpt(read_json(folder / MODELOPT_FILE).child("quantization"), metadata)
+        return ModelOpt(budget.read_settings(folder / MODELOPT_FILE).child("quantization"), metadata, budget)
     if settings is None:
-        return Dialect(config, metadata)
+        return Dense(config, metadata, budget)
     method = method or ("modelopt" if "quant_algo" in settings.fields else "compressed-tensors")
     if method.lower() not in _BY_METHOD:
         settings.fail(f"quant_method {shortened(method)} is not supported; f8sub reads {', '.join(_BY_METHOD)}")
-    return _BY_METHOD[method.lower()](settings, metadata)
+    return _BY_METHOD[method.lower()](settings, metadata, budget)

@@ -1,11 +1,13 @@
 """What a dialect is asked, and the answers for a checkpoint that is not quantized."""
 
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...core.formats import MX_BLOCK
 from ...core.scheme import Float8Spec
 from ...quantization.selection import Identity
+from ..budget import Budget
 from ..documents import JsonObject
 from ..tensor_files import Stored
 
@@ -25,13 +27,14 @@ class StoredLayer(NamedTuple):
 
 
 class Dialect:
-    name = "dense"
+    name: str
     needs_attention_scales = False  # Else they are used where the files have them.
     has_blocks = True  # False if the settings rule them out.
     is_uniform = False  # True if no name or class changes a float8 layer's scheme, so that like layers ask only once.
+    has_dense_schemes = False  # True if `dense_layer` can have an answer.
 
-    def __init__(self, settings: JsonObject, metadata: dict[str, Any]) -> None:
-        self.settings, self.metadata = settings, metadata
+    def __init__(self, settings: JsonObject, metadata: dict[str, str], budget: Budget) -> None:
+        self.settings, self.metadata, self.budget = settings, metadata, budget
         self.parse()
 
     def parse(self) -> None:
@@ -43,6 +46,13 @@ class Dialect:
 
     def dense_layer(self, layer: StoredLayer) -> Specs:
         return {}
+
+    def float8_choice(self, name: str) -> Hashable:
+        """All that a float8 layer's scheme owes to its name. Like layers with equal choices are asked about once."""
+        return name
+
+    def dense_choice(self, name: str) -> Hashable:
+        return name
 
     def is_swizzled(self, layer: StoredLayer) -> bool:
         """Tell whether a float8 layer's scales are laid out for cuBLAS."""
@@ -56,3 +66,8 @@ class Dialect:
 
     def spec(self, strategy: str, **options: object) -> Float8Spec:
         return self.settings.checked(Float8Spec, strategy, **options)
+
+
+class Dense(Dialect):
+    name = "dense"
+    is_uniform = True

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ...core.scheme import ATTENTION_PARTS, Float8Spec, check_spec, rule_of
 from ...core.specs import ScaleRule
 from ...quantization.selection import Identity
 from ..documents import JsonObject, shortened
-from ..limits import MOST_SCHEMES
+from ..limits import MOST_SCHEMES, PER_SCHEME
 from ..patterns import Patterns
 from .base import CHANNEL, MX, MX_WEIGHT, TENSOR, TOKEN, Dialect, Specs, StoredLayer
 
@@ -35,7 +36,7 @@ _MX_DTYPES = {dtype_name(dtype): dtype for dtype in MX_DTYPES}
 
 class CompressedTensors(Dialect):
     name = "compressed-tensors"
-    needs_attention_scales = True
+    needs_attention_scales = has_dense_schemes = True
 
     def parse(self) -> None:
         settings, groups = self.settings, self.settings.child("config_groups")
@@ -44,6 +45,7 @@ class CompressedTensors(Dialect):
                 settings.fail(f"{key} is set, and f8sub supports no {key.split('_')[-2]}")
         if len(groups.fields) > MOST_SCHEMES:
             groups.fail(f"there are {len(groups.fields)}, past the limit of {MOST_SCHEMES}")
+        self.budget.spend(len(groups.fields) * PER_SCHEME, "its schemes")
         self.by_target: dict[str, Specs] = {}
         for name, group in groups.fields.items():
             if not isinstance(group, list):
@@ -53,11 +55,16 @@ class CompressedTensors(Dialect):
             else:
                 groups.fail(f"the preset {shortened(name)} is not supported; f8sub reads {', '.join(_PRESETS)}")
         _check_format(settings)
-        self.ignore = Patterns(_patterns(settings, "ignore"), settings, "ignore")
-        self.targets = Patterns(sorted(self.by_target), settings, "targets")
-        by_class = [scheme for target, scheme in self.by_target.items() if target.isidentifier() and "weight" in scheme]
-        self.of_any_class = by_class[0] if by_class and by_class.count(by_class[0]) == len(by_class) else {}
-        self.is_uniform = bool(self.of_any_class) and all(s == self.of_any_class for s in self.by_target.values())
+        self.ignore = Patterns(_patterns(settings, "ignore"), settings, "ignore", self.budget)
+        self.targets = Patterns(self.by_target, settings, "targets", self.budget)
+        # Many targets share each scheme, and schemes are slow to compare.
+        schemes = {id(scheme): scheme for scheme in self.by_target.values()}.values()
+        by_class = {
+            id(s): s for target, s in self.by_target.items() if target.isidentifier() and "weight" in s
+        }.values()
+        first = next(iter(by_class), {})
+        self.of_any_class = first if all(scheme == first for scheme in by_class) else {}
+        self.is_uniform = bool(self.of_any_class) and all(scheme == first for scheme in schemes)
         cache = settings.child("kv_cache_scheme")
         self.cache = dict.fromkeys("kv", _spec(cache, "k")) if cache.fields else {}
 
@@ -84,6 +91,12 @@ class CompressedTensors(Dialect):
                 warnings.warn(message, stacklevel=2)
             return {}
         return self._checked(specs, layer)
+
+    def float8_choice(self, name: str) -> Hashable:
+        return id(self.by_target[name]) if name in self.targets.names else self.targets.regexes_matching(name)
+
+    def dense_choice(self, name: str) -> Hashable:
+        return None if name in self.ignore.names or self.ignore.regexes_matching(name) else self.float8_choice(name)
 
     def _checked(self, specs: Specs, layer: StoredLayer) -> Specs:
         if "input" in specs and specs["input"].strategy == "attn_head":

@@ -1,8 +1,11 @@
 """NVIDIA's ModelOpt, from hf_quant_config.json or from config.json."""
 
+from collections.abc import Hashable
+
 from ...core.scheme import Float8Spec
 from ...quantization.selection import Identity
 from ..documents import JsonObject, shortened
+from ..limits import PER_PATTERN
 from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Specs, StoredLayer
 
 _BLOCKS = Float8Spec("block", block_structure=(128, 128))
@@ -23,6 +26,7 @@ class ModelOpt(Dialect):
         layers = settings.child("quantized_layers")
         is_mixed = settings.get("quant_algo", str, "").upper() == "MIXED_PRECISION"
         self.default = {} if is_mixed else _specs(settings)
+        self.budget.spend(len(layers.fields) * PER_PATTERN, "its patterns")
         self.by_name = {name: _specs(layers.child(name)) for name in layers.fields}
         self.is_uniform = not self.by_name
         cache = settings.get("kv_cache_quant_algo", str, None) or settings.get("kv_cache_scheme", (str, dict), "FP8")
@@ -33,6 +37,9 @@ class ModelOpt(Dialect):
     def float8_layer(self, layer: StoredLayer) -> Specs:
         names = *layer.identity.names, layer.name.rsplit(".", 2)[0]  # One entry serves all of a layer's experts.
         return next((self.by_name[name] for name in names if name in self.by_name), self.default)
+
+    def float8_choice(self, name: str) -> Hashable:
+        return id(self.by_name[name] if name in self.by_name else self.by_name.get(name.rsplit(".", 2)[0]))
 
     def attention(self, module: Identity) -> Specs:
         return {"k": TENSOR, "v": TENSOR}

@@ -1,12 +1,13 @@
 """AMD's Quark."""
 
-from fnmatch import fnmatchcase
+from collections.abc import Hashable
 
 from ...core.formats import MX_BLOCK
 from ...core.scheme import Float8Spec
 from ...quantization.selection import Identity
 from ..documents import JsonObject, shortened
-from ..limits import MOST_GLOBS
+from ..limits import MOST_GLOBS, PER_SCHEME
+from ..patterns import first_glob
 from .base import TENSOR, Dialect, Specs, StoredLayer
 
 _ATTENTION_OUTPUTS = "q_proj", "k_proj", "v_proj"  # Servers take the scales of these outputs for those of attention.
@@ -17,20 +18,34 @@ class Quark(Dialect):
 
     def parse(self) -> None:
         by_name, by_class = (self.settings.child(key) for key in ("layer_quant_config", "layer_type_quant_config"))
-        self.by_name = {name: _specs(by_name.child(name), name) for name in by_name.fields}
+        globs = [name for name in by_name.fields if "*" in name]
+        if len(globs) + len(by_class.fields) > MOST_GLOBS:
+            by_name.fail(f"its patterns are past the limit of {MOST_GLOBS}")
+        self.first_glob = first_glob(globs, by_name, self.budget)
+        self._schemes: dict[Hashable, Specs] = {}
+        self.by_name = {name: self._scheme(by_name, name) for name in by_name.fields}
         self.by_class = {name: _specs(by_class.child(name)) for name in by_class.fields}
         self.default = _specs(self.settings.child("global_quant_config"))
         self.is_uniform = not self.by_name and not self.by_class
-        self.globs = [name for name in self.by_name if "*" in name]
-        if len(self.globs) + len(self.by_class) > MOST_GLOBS:
-            by_name.fail(f"its patterns are past the limit of {MOST_GLOBS}")
+
+    def _scheme(self, by_name: JsonObject, name: str) -> Specs:
+        """A config may spell out the same scheme for thousands of layers."""
+        if (key := (repr(by_name.fields[name]), name.endswith(_ATTENTION_OUTPUTS))) not in self._schemes:
+            self.budget.spend(PER_SCHEME, "its schemes")
+            self._schemes[key] = _specs(by_name.child(name), name)
+        return self._schemes[key]
+
+    def _named(self, name: str) -> Specs | None:
+        if name in self.by_name:
+            return self.by_name[name]
+        return (self.by_name[glob] or None) if (glob := self.first_glob(name)) else None
 
     def float8_layer(self, layer: StoredLayer) -> Specs:
-        if layer.name in self.by_name:
-            return self.by_name[layer.name]
-        named = (self.by_name[glob] for glob in self.globs if fnmatchcase(layer.name, glob))
         classed = (specs for name, specs in self.by_class.items() if name in layer.identity.classes)
-        return next(named, None) or next(classed, self.default)
+        return next(classed, self.default) if (named := self._named(layer.name)) is None else named
+
+    def float8_choice(self, name: str) -> Hashable:
+        return id(self._named(name))
 
     def attention(self, module: Identity) -> Specs:
         return {"k": TENSOR, "v": TENSOR}

@@ -10,8 +10,8 @@ from ...core.formats import FORMATS, MX_BLOCK, dtype_name
 from ...core.grid import WHOLE
 from ...core.scheme import Float8Spec, spec_of_blocks
 from ...core.specs import MxRule
-from ..documents import JsonObject, parse_json, shortened
-from ..limits import LARGEST_DESCRIPTIONS, MOST_COMPARISONS
+from ..documents import JsonObject, shortened
+from ..limits import LARGEST_DESCRIPTIONS, MOST_COMPARISONS, PER_COMPARISON
 from .base import MX, MX_WEIGHT, Dialect, Specs, StoredLayer
 
 _FLOAT8_DTYPES = {dtype_name(dtype): dtype for dtype in FORMATS}
@@ -30,7 +30,8 @@ class Torchao(Dialect):
         self._answers: dict[Hashable, tuple[Specs, bool]] = {}
         self._comparisons = 0
         for text, name in texts.items():
-            tensor = parse_json(text, f"{self.settings.where}, the safetensors metadata of {name}")
+            where = f"{self.settings.where}, the safetensors metadata of {name}"
+            tensor = self.budget.parse_settings(text.encode(), where)
             if (kind := tensor.get("_type", str, "Tensor")) in ("Float8Tensor", "MXTensor"):
                 self.described[text] = tensor.child("_data")
             elif kind != "Tensor":
@@ -43,6 +44,9 @@ class Torchao(Dialect):
 
     def is_swizzled(self, layer: StoredLayer) -> bool:
         return self._specs_and_swizzle(layer)[1]
+
+    def float8_choice(self, name: str) -> Hashable:
+        return text if (text := self.metadata.get(f"{name}.weight")) in self.described else None
 
     def _specs_and_swizzle(self, layer: StoredLayer) -> tuple[Specs, bool]:
         texts = (self.metadata.get(f"{name}.weight") for name in layer.identity.names)
@@ -58,6 +62,7 @@ class Torchao(Dialect):
             layer.weight.fail(
                 f"has no entry in the metadata, and is past the limit of {MOST_COMPARISONS:,} comparisons"
             )
+        self.budget.spend(len(self.described) * PER_COMPARISON, "its layers that have no entry in the metadata")
         return [data for data in self.described.values() if _gives_its_scales(data, layer)]
 
     def _agreed(self, entries: list[JsonObject], layer: StoredLayer) -> tuple[Specs, bool]:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+from ...checkpoint.budget import Budget
 from ...checkpoint.dialects import _BY_METHOD, CONFIG_KEYS
 from ...checkpoint.documents import CheckpointError, JsonObject, read_json
 from ...checkpoint.folders import MODELOPT_FILE, Access, PathOrId
@@ -80,7 +81,7 @@ class _Chooser(NamedTuple):
 def _refusal(method: str, fields: Settings) -> CheckpointError | None:
     settings, kinds = JsonObject(fields, "config.json, quantization_config"), fields.get("quant_type")
     try:
-        _BY_METHOD[method](settings, {})
+        _BY_METHOD[method](settings, {}, Budget(Path("config.json")))
         if method == "torchao" and kinds is not None:
             text = json.dumps(kinds, default=str)
             if not _TORCHAO_FLOAT8.search(text) or _TORCHAO_OTHER.search(text):

@@ -52,7 +52,7 @@ class VllmQuantization(QuantizationConfig):
 
     @classmethod
     def from_config_dict_json(cls, text: str) -> "VllmQuantization":
-        return cls(requested_config(parse_json(text, "quantization_config_dict_json")))
+        return cls(requested_config(parse_json(text.encode(), "quantization_config_dict_json")))
 
     @classmethod
     def from_config_file(cls, file: str) -> "VllmQuantization":

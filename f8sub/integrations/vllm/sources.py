@@ -10,9 +10,10 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
+from ...checkpoint.budget import Budget
 from ...checkpoint.dialects import dialect_of
 from ...checkpoint.dialects.base import Specs, StoredLayer
-from ...checkpoint.documents import CheckpointError, read_json
+from ...checkpoint.documents import CheckpointError
 from ...checkpoint.folders import CONFIG_FILE
 from ...checkpoint.layout import StoredModule, plain_name
 from ...checkpoint.reader import Folder
@@ -97,7 +98,8 @@ class BareConfig:
 
     def __init__(self, path: Path) -> None:
         self.file = path / CONFIG_FILE
-        self.dialect = dialect_of(path, read_json(self.file), {})
+        budget = Budget(path)
+        self.dialect = dialect_of(path, budget.read_settings(self.file), {}, budget)
 
     def rename(self, rename: Rename) -> None:
         pass
