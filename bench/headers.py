@@ -55,7 +55,7 @@ class Case(NamedTuple):
     """By default, a folder is just under the limit on tensors."""
 
     layers: int = 100
-    experts: int = 999
+    experts: int = 990
     settings: dict = BLOCKS
     name: str = NAME
     files: int = 100
@@ -69,7 +69,7 @@ class Case(NamedTuple):
 
 
 def cases():
-    dense, small = Case(experts=1999, settings={}, has_scales=False), Case(1, 1, files=1)
+    dense, small = Case(experts=1980, settings={}, has_scales=False), Case(1, 1, files=1)
     many_groups = {"weights": {"type": "float", "strategy": "block", "block_structure": [128, 128]}}
     return {
         "kimi-k2": Case(60, 384, files=60, dense_layers=BESIDE_EXPERTS),
@@ -91,6 +91,7 @@ def cases():
         "attention": Case(9_900, 0, files=2, dense_layers=BESIDE_EXPERTS),
         "stacks": Case(120, 1, name="{layer}.{matrix}.experts.up_proj", files=2, stack=(256,)),
         "small-stacks": Case(1_300, 20, name="{layer}.{expert}.{matrix}.experts.up_proj", files=2, stack=(1,)),
+        "stale-index": Case(files=5, damage=(b"w3.weight_scale", b"w4.weight_scale")),
         "metadata": small._replace(metadata=dict.fromkeys(map(str, range(590_000)), "")),
         "bad-last-entry": Case(files=5, damage=(b'"F32"', b'"F33"')),
         "bad-last-shape": Case(files=5, damage=(b"[16,56]", b"[16,-6]")),
@@ -147,12 +148,13 @@ def write_folder(folder, name):
     if case.is_shuffled:
         random.Random(0).shuffle(tensors)
     for number in range(case.files):
-        header, end, file = {}, 0, folder / f"model-{number + 1:05}-of-{case.files:05}.safetensors"
+        header = {"__metadata__": {"format": "pt"} | (case.metadata if number == 0 else {})}
+        end, file = 0, folder / f"model-{number + 1:05}-of-{case.files:05}.safetensors"
         first, last = (len(tensors) * edge // case.files for edge in (number, number + 1))
-        for name, dtype, shape in tensors[first:last]:
+        # safetensors puts wider dtypes first, so a scale stands far from its weight.
+        for name, dtype, shape in sorted(tensors[first:last], key=lambda tensor: -SIZES[tensor[1]]):
             start, end = end, end + SIZES[dtype] * math.prod(shape)
             header[name], weight_map[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}, file.name
-        header["__metadata__"] = {"format": "pt"} | (case.metadata if number == 0 else {})
         text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
         if case.damage[0] and last == len(tensors):
             text = case.damage[1].join(text.rsplit(case.damage[0], 1))

@@ -1,44 +1,59 @@
 """The time that checking a folder may take, which many things within their own limits could add up to pass."""
 
+import contextlib
+import os
 from collections import defaultdict
 from pathlib import Path
 
 from . import limits
-from .documents import CheckpointError, JsonObject, count_bytes, count_values, parse_json, read_utf8
+from .documents import CheckpointError, JsonObject, count_bytes, count_values, parse_json, read_utf8, shortened
+
+LISTING = "the list of its tensors"
+_VARIABLE = "F8SUB_CHECKING_SECONDS"
 
 
 class Budget:
     """Work is paid for before it is done, at the prices in `limits`, so a slow or busy machine refuses no more."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self.seconds_left = folder, limits.CHECKING_SECONDS
+        self._folder = folder
+        self._seconds = self.seconds_left = _allowed_seconds()
         self._spent: dict[str, float] = defaultdict(float)
 
     def spend(self, seconds: float, what: str) -> None:
         self._spent[what] += seconds
         self.seconds_left -= seconds
         if self.seconds_left < 0:
-            shares = [f"{share / limits.CHECKING_SECONDS:.0%} for {what}" for what, share in self._largest_shares()]
             raise CheckpointError(
-                f"{self._folder} is past the limit on time for checking a model's files. It needs at least "
-                f"{', '.join(shares)}; have fewer of those, or save the model in parts"
+                f"{self._folder} is past the limit on time for checking a model's files, {self._seconds:g} s, most of "
+                f"all for {max(self._spent, key=self._spent.__getitem__)}. If you trust it, set {_VARIABLE} higher"
             )
 
-    def _largest_shares(self) -> list[tuple[str, float]]:
-        ranked = sorted(self._spent.items(), key=lambda item: -item[1])
-        return [(what, share) for what, share in ranked if share > limits.CHECKING_SECONDS / 100]
-
-    def spend_on_listing(self, text: bytes, where: str) -> None:
+    def spend_on_listing(self, text: bytes) -> None:
         """The text is a header or an index. One wide character makes Python give four bytes to each in its string."""
         escapes = count_bytes(text, b"\\") if b"\\" in text else 0
         is_wide = not text.isascii() or (escapes and b"\\u" in text)
         seconds = len(text) * (limits.PER_WIDE_BYTE if is_wide else limits.PER_BYTE) + escapes * limits.PER_ESCAPE
-        self.spend(seconds + count_values(text, where) * limits.PER_LISTED_VALUE, "the list of its tensors")
+        self.spend(seconds, LISTING)
+
+    def covers_parsing(self, text: bytes, where: str) -> bool:
+        return _parsing_seconds(text, where) <= self.seconds_left
 
     def parse_settings(self, text: bytes, where: str) -> JsonObject:
-        seconds = limits.PER_DOCUMENT + len(text) * limits.PER_SETTINGS_BYTE
-        self.spend(seconds + count_values(text, where) * limits.PER_SETTING, "its settings")
+        self.spend(_parsing_seconds(text, where), "its settings")
         return parse_json(text, where)
 
     def read_settings(self, file: Path) -> JsonObject:
         return self.parse_settings(read_utf8(file), str(file))
+
+
+def _parsing_seconds(text: bytes, where: str) -> float:
+    return limits.PER_DOCUMENT + len(text) * limits.PER_SETTINGS_BYTE + count_values(text, where) * limits.PER_SETTING
+
+
+def _allowed_seconds() -> float:
+    text = os.environ.get(_VARIABLE) or str(limits.CHECKING_SECONDS)
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise ValueError(f"{_VARIABLE} must be a number of seconds above 0, such as 10; got {shortened(text)}")

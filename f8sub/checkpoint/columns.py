@@ -33,15 +33,19 @@ def concatenated(columns: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, np.int64), *columns])
 
 
-def run_starts(column: np.ndarray) -> np.ndarray:
-    """The rows whose value differs from the one before."""
-    return np.flatnonzero(np.diff(column, prepend=~column[:1]))
+def is_among(column: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """`np.isin` would sort the column, where the low bits of a hash rule out nearly all of its rows."""
+    has_bits = np.zeros(1 << 16, bool)
+    has_bits[values.astype(np.uint16)] = True
+    is_found = has_bits[column.astype(np.uint16)]
+    is_found[is_found] = np.isin(column[is_found], values)
+    return is_found
 
 
 def first_equal(column: np.ndarray) -> np.ndarray:
     """For each row, the first row with the same value. `np.unique` takes several times as long, as it sorts stably."""
     order = np.argsort(column)
-    starts = run_starts(column[order])
+    starts = np.flatnonzero(np.diff(ordered := column[order], prepend=~ordered[:1]))
     firsts = np.empty_like(order)
     firsts[order] = np.minimum.reduceat(order, starts).repeat(np.diff(starts, append=len(order)))
     return firsts

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .budget import Budget
 from .documents import CheckpointError, read_json
 from .index import Index
-from .tensor_files import DIFFUSERS_STEM, STEM, file_names
+from .tensor_files import DIFFUSERS_STEM, STEM, file_names, goes_by_index
 
 CONFIG_FILE, GENERATION_FILE, MODELOPT_FILE = "config.json", "generation_config.json", "hf_quant_config.json"
 PIPELINE_FILE = "model_index.json"
@@ -58,9 +58,8 @@ def locate(
         return _of_one_model(local_folder(local_folder(path_or_id) / access.subfolder))
     own = [CONFIG_FILE, MODELOPT_FILE, PIPELINE_FILE, *file_names(STEM), *file_names(DIFFUSERS_STEM)]
     folder = _of_one_model(download(str(path_or_id), revision, [*own, *extras], access))
-    single, index = file_names(_stem_in(folder))
-    if (folder / index).exists() and not (folder / single).exists():
-        shards = Index(folder / index, Budget(folder)).shards
+    if goes_by_index(folder, stem := _stem_in(folder)):
+        shards = Index(folder / file_names(stem)[1], Budget(folder)).shards
         commit = folder.parts[-1 - len(Path(access.subfolder).parts)]  # A snapshot is named after its commit.
         folder = download(str(path_or_id), commit, sorted(map(glob.escape, shards)), access)
     return folder

@@ -1,6 +1,8 @@
 """The header of one safetensors file, read as strictly as the format says."""
 
+import json
 import math
+import re
 from itertools import chain
 from operator import attrgetter
 from pathlib import Path
@@ -9,18 +11,17 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 
 from . import limits
-from .budget import Budget
+from .budget import LISTING, Budget
 from .columns import numbered
-from .documents import CheckpointError, count_bytes, parse_json, shortened, size_of
+from .documents import CheckpointError, JsonObject, count_bytes, parse_json, shortened, size_of
 from .table import Form, TensorTable
 from .tensor_files import DTYPES, LENGTH_BYTES
 
 if TYPE_CHECKING:
-    from msgspec import Raw
-
     from .schemas import Entry
 
 _METADATA = "__metadata__"
+_METADATA_KEY = re.compile(rb'"__metadata__"(?<!\\.{14})\s*:\s*')
 
 
 def header_length(path: Path) -> int:
@@ -43,66 +44,72 @@ def read_header(path: Path, budget: Budget) -> tuple[TensorTable, dict[str, str]
     with path.open("rb") as file:
         file.seek(LENGTH_BYTES)
         text = file.read(length)
-    budget.spend_on_listing(text, where)
-    names, entries, metadata = _parsed(text, where)
-    budget.spend(len(metadata) * limits.PER_METADATA_ENTRY, "its metadata")
+    budget.spend_on_listing(text)
+    strings = _count_strings(text)
+    budget.spend(strings * limits.PER_HEADER_STRING + count_bytes(text, b",") * limits.PER_HEADER_VALUE, LISTING)
+    by_name, metadata = _parsed(text, where, budget)
+    names, entries = list(by_name), by_name.values()
+    # An entry has a name, three keys and a dtype. With a repeated key, the text has more strings than were kept.
+    if strings != 5 * len(names) + (0 if metadata is None else 1 + 2 * len(metadata)):
+        _refuse(text, where, "a key is repeated", budget)
+    budget.spend(len(metadata or ()) * limits.PER_METADATA_ENTRY, "its metadata")
     if len(longest := max(names, key=len, default="")) > limits.LONGEST_NAME:
         limit = f"the limit of {limits.LONGEST_NAME} characters"
         raise CheckpointError(f"{where}: the name {shortened(longest)} is past {limit}")
-    spelled, form_ids = numbered(map(attrgetter("dtype", "shape"), entries))
+    spelled, form_ids = numbered([(entry.dtype, entry.shape) for entry in entries])
     budget.spend(len(spelled) * limits.PER_FORM, "its tensors' different shapes")
     spans = np.fromiter(chain.from_iterable(map(attrgetter("data_offsets"), entries)), np.int64).reshape(-1, 2)
     forms = _checked_forms(spelled, form_ids, spans[:, 1] - spans[:, 0], names, where)
     spans += LENGTH_BYTES + length
     _check_spans(path, names, spans, LENGTH_BYTES + length)
-    return TensorTable(names, spans[:, 0], np.zeros_like(form_ids), form_ids, [path], forms), metadata
+    return TensorTable(names, spans[:, 0], np.zeros_like(form_ids), form_ids, [path], forms), metadata or {}
 
 
-def _parsed(text: bytes, where: str) -> tuple[list[str], list["Entry"], dict[str, str]]:
+def _count_strings(text: bytes) -> int:
+    return count_bytes(text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text, b'"') // 2
+
+
+def _parsed(text: bytes, where: str, budget: Budget) -> tuple[dict[str, "Entry"], dict[str, str] | None]:
+    """The metadata stands among the entries. With an entry in its place, one pass can check all the rest."""
     from . import schemas
 
+    metadata, entries, view = None, text, memoryview(text)
     try:
-        pieces = schemas.PIECES.decode(text)
+        if key := _METADATA_KEY.search(text):
+            rest = str(view[key.end() :], "utf-8")
+            stop = key.end() + len(rest[: json.JSONDecoder().raw_decode(rest)[1]].encode())
+            metadata = schemas.METADATA.decode(view[key.end() : stop]) or {}
+            entries = b"".join([view[: key.end()], schemas.ANY_ENTRY, view[stop:]])
+        by_name = schemas.ENTRIES.decode(entries)
     except schemas.ERRORS as error:
-        _refuse_text(text, where, str(error))
-    keys = len(pieces)
-    try:
-        metadata = schemas.METADATA.decode(pieces.pop(_METADATA, b"null")) or {}
-    except schemas.ERRORS as error:
-        _refuse_text(text, where, f"{_METADATA} may hold only strings ({error})")
-    try:
-        entries = schemas.ENTRIES.decode(b"[%b]" % b",".join(pieces.values()))
-    except schemas.ERRORS:
-        _refuse_entry(pieces, where)
-    # An entry has three keys and a dtype. A repeated key leaves more strings in the text than the parser has kept.
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
-    if count_bytes(unescaped, b'"') != 2 * (keys + 4 * len(entries) + 2 * len(metadata)):
-        _refuse_text(text, where, "a key is repeated")
-    return list(pieces), entries, metadata
+        _refuse(text, where, str(error), budget)
+    by_name.pop(_METADATA, None)
+    return by_name, metadata
 
 
-def _refuse_text(text: bytes, where: str, cause: str) -> NoReturn:
-    """`json` is slower than msgspec, but it can name a repeated key."""
+def _refuse(text: bytes, where: str, cause: str, budget: Budget) -> NoReturn:
+    """`json` is slower than msgspec, but with it the error can name the tensor, or a repeated key."""
+    from . import schemas
+
     try:
         text.decode()
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{where} is not UTF-8 ({error}); the file is damaged") from error
-    parse_json(text, where, has_unique_keys=True).fail(cause)
+    if budget.covers_parsing(text, where):
+        header = parse_json(text, where, has_unique_keys=True)
+        if not all(isinstance(value, str) for value in header.child(_METADATA).fields.values()):
+            header.fail(f"{_METADATA} may hold only strings")
+        for name, fields in header.fields.items():
+            if name != _METADATA and (fault := schemas.fault_of(fields)):
+                _refuse_entry(JsonObject(header.get(name, dict), f"{where}, {name[: limits.LONGEST_NAME]}"), fault)
+    raise CheckpointError(f"{where} is not valid ({cause}); the file is damaged")
 
 
-def _refuse_entry(pieces: dict[str, "Raw"], where: str) -> NoReturn:
-    from . import schemas
-
-    for name, piece in pieces.items():
-        try:
-            schemas.ENTRY.decode(piece)
-        except schemas.ERRORS as error:
-            entry = parse_json(bytes(piece), f"{where}, {name[: limits.LONGEST_NAME]}", has_unique_keys=True)
-            _, shape, offsets = entry.get("dtype", str), entry.get("shape", list), entry.get("data_offsets", list)
-            if len(entry.fields) > 3:
-                entry.fail("a tensor has only dtype, shape and data_offsets; the file is damaged")
-            entry.fail(f"shape {shortened(shape)} at {shortened(offsets)} is not valid ({error}); the file is damaged")
-    raise CheckpointError(f"{where} is not valid; the file is damaged")
+def _refuse_entry(entry: JsonObject, fault: str) -> NoReturn:
+    _, shape, offsets = entry.get("dtype", str), entry.get("shape", list), entry.get("data_offsets", list)
+    if len(entry.fields) > 3:
+        entry.fail("a tensor has only dtype, shape and data_offsets; the file is damaged")
+    entry.fail(f"shape {shortened(shape)} at {shortened(offsets)} is not valid ({fault}); the file is damaged")
 
 
 def _checked_forms(
@@ -128,7 +135,8 @@ def _checked_forms(
 
 
 def _check_spans(path: Path, names: list[str], spans: np.ndarray, data_start: int) -> None:
-    order, size = np.lexsort(spans.T[::-1]), size_of(path)
+    """In the order of their middles, each tensor must start where the one before it ends."""
+    order, size = np.argsort(spans[:, 0] + spans[:, 1], kind="stable"), size_of(path)
     starts, stops = spans[order].T
     ends = np.append(data_start, stops)  # Of all that comes before each tensor, and of the last.
     for index in np.flatnonzero((starts != ends[:-1]) | (stops > size)):

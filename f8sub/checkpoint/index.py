@@ -1,5 +1,6 @@
 """The index of a folder with several safetensors files, which says where each tensor is."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain, compress, islice
 from pathlib import Path, PureWindowsPath
@@ -8,11 +9,12 @@ from typing import NoReturn
 import numpy as np
 
 from . import limits
-from .budget import Budget
-from .columns import concatenated, hashed, numbered, renumbered, run_starts
+from .budget import LISTING, Budget
+from .columns import concatenated, first_equal, hashed, is_among, numbered, renumbered
 from .documents import CheckpointError, parse_json, read_utf8, shortened
 from .table import TensorTable
 
+_BETWEEN_ENTRIES = re.compile(rb'"\s*,')
 _PIECE = 1 << 17  # Bytes that are parsed at a time. One dict of all the names would be twice as slow to fill.
 
 
@@ -25,18 +27,19 @@ class Index:
 
     def __init__(self, file: Path, budget: Budget) -> None:
         self._file, self._budget, self._text = file, budget, read_utf8(file, limits.LARGEST_INDEX)
-        budget.spend_on_listing(self._text, str(file))
-        hashes, places = [], []
+        budget.spend_on_listing(self._text)
+        hashes, places, count = [], [], 0
         for piece in self._pieces():
             hashes.append(hashed(piece))
             places.append(numbered(piece.values()))
+            self._check_count(count := count + len(piece), "tensors", limits.MOST_TENSORS)
             self._check_count(len(places[-1][0]), "files", limits.MOST_SHARDS)
-            budget.spend(len(places[-1][0]) * limits.PER_INDEX_RUN, "the list of its tensors")
-        self._hashes, self._entries = _last_of_each(concatenated(hashes))
+            budget.spend(len(piece) * limits.PER_INDEX_VALUE + len(places[-1][0]) * limits.PER_INDEX_RUN, LISTING)
+        self._entries = _last_of_each(all_hashes := concatenated(hashes))
         shards, shard_ids = renumbered(places)
-        is_used = np.bincount(shard_ids[self._entries], minlength=len(shards)) > 0
-        self.shards, self._shard_ids = list(compress(shards, is_used)), (is_used.cumsum() - 1)[shard_ids[self._entries]]
-        self._check_count(len(self._hashes), "tensors", limits.MOST_TENSORS)
+        self._hashes, shard_ids = all_hashes[self._entries], shard_ids[self._entries]
+        is_used = np.bincount(shard_ids, minlength=len(shards)) > 0
+        self.shards, self._shard_ids = list(compress(shards, is_used)), (is_used.cumsum() - 1)[shard_ids]
         self._check_count(len(self.shards), "files", limits.MOST_SHARDS)
         budget.spend(len(self.shards) * limits.PER_FILE, "its files")
         for shard in self.shards:
@@ -50,23 +53,26 @@ class Index:
     def placed(self, table: TensorTable) -> TensorTable:
         """The table's files are the shards. transformers also loads what the index does not list."""
         hashes = hashed(table.names)
-        rows = np.argsort(hashes)  # A search is several times as fast for sorted values.
-        found = np.searchsorted(self._hashes, hashes[rows]).clip(max=len(self._hashes) - 1)
-        is_listed = self._hashes[found] == hashes[rows]
-        is_placed = is_listed & (self._shard_ids[found] == table.file_ids[rows])
-        if (is_lacking := np.bincount(found[is_placed], minlength=len(self._hashes)) == 0).any():
+        listed, stored = self._hashes + self._shard_ids, hashes + table.file_ids  # Each is a hash of name and place.
+        if np.array_equal(np.sort(listed), np.sort(stored)):
+            return table
+        self._budget.spend(len(stored) * limits.PER_COMPARED_PLACE, "an index that differs from its files")
+        if (is_lacking := _is_absent(listed, stored)).any():
             shard = self._shard_ids[is_lacking].min()
             name = self._first_of(is_lacking & (self._shard_ids == shard))
             raise CheckpointError(f"{table.files[shard]} lacks {name}, which {self._file.name} places there")
-        kept = rows[is_placed | ~is_listed]
-        for position in np.flatnonzero(np.diff(hashes[kept]) == 0):
-            first, second = sorted(kept[position : position + 2])
+        others = np.flatnonzero(_is_absent(stored, listed))
+        self._budget.spend(len(others) * limits.PER_UNLISTED, "an index that differs from its files")
+        is_stale = ~_is_absent(hashes[others], self._hashes)
+        unlisted = others[~is_stale]
+        firsts = unlisted[first_equal(hashes[unlisted])]
+        for first, second in zip(firsts[firsts != unlisted], unlisted[firsts != unlisted], strict=True):
             if (name := table.names[first]) == table.names[second]:
                 one, other = (table.files[table.file_ids[row]] for row in (first, second))
                 raise CheckpointError(
                     f"{other}: {name} is also in {one.name}, and {self._file.name} does not say which counts"
                 )
-        return table if len(kept) == len(rows) else table.only(np.sort(kept))
+        return table.only(np.delete(np.arange(len(stored)), others[is_stale])) if is_stale.any() else table
 
     def _first_of(self, is_wanted: np.ndarray) -> str:
         return next(islice(chain.from_iterable(self._pieces()), self._entries[is_wanted].min(), None))
@@ -79,36 +85,50 @@ class Index:
             entries = memoryview(schemas.INDEX.decode(self._text).weight_map)
         except schemas.ERRORS as error:
             self._refuse(str(error))
+        if entries[:1] != b"{":
+            self._refuse("weight_map must be an object")
         start, size = 1, _PIECE
         while start < len(entries):
-            cut = schemas.BETWEEN_ENTRIES.search(entries, start + size)
+            cut = _BETWEEN_ENTRIES.search(entries, start + size)
             stop = cut.end() - 1 if cut else len(entries) - 1
+            text = b"".join([b"{", entries[start:stop], b"}"])
+            if len(text) > 2 * _PIECE:  # This is a later cut, and short entries in a large dict are slow.
+                self._budget.spend(len(text) * limits.PER_RECUT_BYTE, LISTING)
             try:
-                yield schemas.PLACES.decode(b"".join([entries[:1], entries[start:stop], b"}"]))
-                start, size = stop + 1, _PIECE
+                piece = schemas.PLACES.decode(text)
             except schemas.ERRORS as error:
-                if not cut:
+                if not cut or isinstance(error, schemas.ValidationError):
                     self._refuse(str(error))
-                self._budget.spend((size := 2 * (stop - start)) * limits.PER_WIDE_BYTE, "the list of its tensors")
+                size = 2 * (stop - start)
+                continue
+            yield piece
+            start, size = stop + 1, _PIECE
 
     def _refuse(self, cause: str) -> NoReturn:
-        index = parse_json(self._text, str(self._file))
-        for tensor, shard in index.get("weight_map", dict).items():
-            if not isinstance(shard, str):
-                index.fail(f"the file of {tensor} must be a string; got {shortened(shard)}")
-        index.fail(cause)
+        """`json` is slower than msgspec, but it tells more."""
+        if self._budget.covers_parsing(self._text, str(self._file)):
+            index = parse_json(self._text, str(self._file))
+            for tensor, shard in index.get("weight_map", dict).items():
+                if not isinstance(shard, str):
+                    index.fail(f"the file of {tensor} must be a string; got {shortened(shard)}")
+        raise CheckpointError(f"{self._file} is not valid: {cause}")
 
     def _check_count(self, count: int, what: str, limit: int) -> None:
         if count > limit:
             raise CheckpointError(f"{self._file} is past the limit of {limit:,} {what}")
 
 
-def _last_of_each(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The different hashes in order, and where each stands last."""
-    order = np.argsort(hashes)
-    ordered = hashes[order]
-    starts = run_starts(ordered)
-    return ordered[starts], np.maximum.reduceat(order, starts)
+def _last_of_each(hashes: np.ndarray) -> np.ndarray:
+    """The rows whose hash does not come again."""
+    rows = np.arange(len(hashes))
+    return rows if np.diff(np.sort(hashes)).all() else rows[(first_equal(hashes[::-1]) == rows)[::-1]]
+
+
+def _is_absent(column: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A search is several times as fast for sorted rows."""
+    rows, values = np.sort(column), np.sort(values)
+    is_absent = values.searchsorted(rows) == values.searchsorted(rows, "right")
+    return is_among(column, rows[is_absent])
 
 
 def _is_inside(shard: str) -> bool:

@@ -20,13 +20,19 @@ MOST_SCHEMES, MOST_PATTERNS, MOST_GLOBS = 4096, 300_000, 256
 LARGEST_DESCRIPTIONS = 2 << 20  # All the different ones in torchao's metadata.
 MOST_COMPARISONS = 100_000  # Of those descriptions with layers that have none of their own.
 MOST_REGEX_CHARACTERS = 30_000  # In one list of patterns, with counted repeats written out.
-WIDE_RANGE = 1000
+WIDE_RANGE = 1000  # Characters that a range counts as, if it leaves ASCII.
 MATCHING_SECONDS = 0.5  # Of CPU time, for one name.
 
-CHECKING_SECONDS = 100.0
-PER_BYTE = PER_WIDE_BYTE = PER_ESCAPE = PER_LISTED_VALUE = PER_DOCUMENT = PER_SETTINGS_BYTE = PER_SETTING = (
-    PER_METADATA_ENTRY
-) = PER_FORM = PER_FILE = PER_INDEX_RUN = 1e-9
-PER_MODULE = PER_SAMPLED_TENSOR = PER_CHOICE = PER_CLOCKING = PER_PATTERN = PER_CLASS = PER_REGEX_CHARACTER = (
-    PER_UNSTACKED
-) = PER_STACK = PER_SCHEME = PER_COMPARISON = 1e-9
+# All the work on a folder shares one budget. Each price is the time that the work takes on one core of a Xeon, or a
+# little more. `python bench/headers.py --prices` compares the two.
+CHECKING_SECONDS = 1.8
+PER_FILE = 400e-6
+PER_BYTE, PER_WIDE_BYTE, PER_ESCAPE = 4.5e-9, 14e-9, 25e-9  # Of an index or a header.
+PER_HEADER_STRING, PER_HEADER_VALUE, PER_METADATA_ENTRY, PER_FORM = 170e-9, 45e-9, 1e-6, 4e-6
+PER_INDEX_VALUE, PER_INDEX_RUN, PER_RECUT_BYTE = 450e-9, 300e-9, 60e-9
+PER_COMPARED_PLACE, PER_UNLISTED = 200e-9, 600e-9
+PER_DOCUMENT, PER_SETTINGS_BYTE, PER_SETTING = 40e-6, 15e-9, 600e-9
+PER_MODULE, PER_CHOICE, PER_SAMPLED_TENSOR, PER_LISTED_NAME = 800e-9, 1.8e-6, 40e-6, 5e-6
+PER_STACK, PER_UNSTACKED = 40e-6, 6e-6
+PER_SCHEME, PER_COMPARISON = 80e-6, 5e-6
+PER_PATTERN, PER_CLASS, PER_REGEX_CHARACTER, PER_CLOCKING = 1.5e-6, 0.5e-6, 30e-6, 4e-6

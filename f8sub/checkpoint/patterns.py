@@ -11,7 +11,7 @@ from ..quantization.config import checked_patterns
 from ..quantization.selection import Identity
 from . import limits
 from .budget import Budget
-from .documents import JsonObject, shortened
+from .documents import JsonObject, shortened, without_collecting
 
 _Answer = TypeVar("_Answer")
 
@@ -43,7 +43,8 @@ class _Answers(Generic[_Answer]):
         key = (before, after.lstrip("0123456789"), len(name)) if self._are_blind else name
         if key not in self._known:
             started = time.thread_time()
-            self._known[key] = self._ask(name)
+            with without_collecting():  # The collector's time would count as that of the regexes.
+                self._known[key] = self._ask(name)
             self._budget.spend(time.thread_time() - started + limits.PER_CLOCKING, "its patterns")
         return self._known[key]
 

@@ -41,7 +41,7 @@ class Folder:
 
     @without_collecting()
     def __init__(self, path: Path) -> None:
-        budget = Budget(path)
+        self.budget = budget = Budget(path)
         self.path, self.config = path, budget.read_settings(path / CONFIG_FILE)
         check_counts(self.config)
         self.table, metadata = read_headers(path, stem_for(self.config.fields), budget)

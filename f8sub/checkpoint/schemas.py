@@ -1,9 +1,9 @@
 """The JSON that lists a folder's tensors. msgspec checks it while parsing, four times as fast as `json` and a loop."""
 
-import re
 from typing import Annotated
 
-from msgspec import Meta, MsgspecError, Raw, Struct
+from msgspec import Meta, MsgspecError, Raw, Struct, convert
+from msgspec import ValidationError as ValidationError
 from msgspec.json import Decoder
 
 from .limits import MOST_DIMENSIONS
@@ -21,9 +21,16 @@ class Index(Struct):
     weight_map: Raw
 
 
-ERRORS = MsgspecError, UnicodeDecodeError, RecursionError
-# A header has its metadata among its entries, so it is first cut into pieces.
-PIECES, METADATA = Decoder(dict[str, Raw]), Decoder(dict[str, str] | None)
-ENTRY, ENTRIES = Decoder(Entry), Decoder(list[Entry])
+ERRORS = ValueError, MsgspecError, RecursionError
+ENTRIES, METADATA = Decoder(dict[str, Entry]), Decoder(dict[str, str] | None)
+ANY_ENTRY = b'{"dtype":"","shape":[],"data_offsets":[0,0]}'
 INDEX, PLACES = Decoder(Index), Decoder(dict[str, str])
-BETWEEN_ENTRIES = re.compile(rb'"\s*,')
+
+
+def fault_of(entry: object) -> str | None:
+    """What is wrong with an entry that `json` has parsed."""
+    try:
+        convert(entry, Entry)
+    except MsgspecError as error:
+        return str(error)
+    return None

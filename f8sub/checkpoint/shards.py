@@ -8,13 +8,13 @@ from .documents import CheckpointError
 from .headers import header_length, read_header
 from .index import Index
 from .table import TensorTable
-from .tensor_files import file_names
+from .tensor_files import file_names, goes_by_index
 
 
 def read_headers(folder: Path, stem: str, budget: Budget) -> tuple[TensorTable, dict[str, str]]:
-    """Every tensor of a folder, and its files' metadata. As in transformers, a single file comes before an index."""
+    """Every tensor of a folder, and its files' metadata."""
     single, listing = file_names(stem)
-    if (folder / single).exists():
+    if (folder / single).exists() and not goes_by_index(folder, stem):
         return read_header(folder / single, budget)
     if not (folder / listing).exists():
         raise CheckpointError(f"{folder} has neither {single} nor {listing}{_advice_on_other_weights(folder)}")

@@ -3,32 +3,63 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
 from ..core.formats import FORMATS, dtype_name
+from ..core.scheme import Float8Spec
 from ..quantization.report import format_bytes, grouped_names
+from . import limits
+from .documents import without_collecting
 from .reader import Folder
+from .survey import Survey
+from .table import TensorTable
+
+Scheme = tuple[tuple[str, Float8Spec], ...]
 
 
-def summary(folder: Folder) -> Iterator[str]:
-    modules, others = folder.modules()
-    tensors = folder.tensors.values()
-    total, files = sum(stored.nbytes for stored in tensors), {stored.file for stored in tensors}
-    codes = sum(weight.nbytes for weight, *_ in modules.values() if weight is not None and weight.dtype in FORMATS)
-    scales = (stored for _, parts, _ in modules.values() for part in parts.values() for stored in part.tensors)
-    scale_bytes = sum({(stored.file, stored.start): stored.nbytes for stored in scales}.values())
+@without_collecting()
+def summary(folder: Folder) -> list[str]:
+    return [*_totals(folder), *_modules(folder)]
+
+
+def _totals(folder: Folder) -> Iterator[str]:
+    table, (codes, scales) = folder.table, _bytes_of_codes_and_scales(folder.survey)
+    total, files = int(table.nbytes().sum()), np.count_nonzero(np.bincount(table.file_ids))
     yield f"format   {folder.dialect.name}"
     kind = folder.config.get("model_type", str, None) or folder.config.get("_class_name", str, "unknown")
     yield f"model    {kind}, {dtype_name(folder.dtype)}"
-    yield f"size     {format_bytes(total)}: {len(tensors)} tensors in {len(files)} file{'s' * (len(files) != 1)}"
+    yield f"size     {format_bytes(total)}: {len(table.names)} tensors in {files} file{'s' * int(files != 1)}"
     yield f"  float8 {format_bytes(codes)}"
-    yield f"  scales {format_bytes(scale_bytes)}"
-    yield f"  dense  {format_bytes(total - codes - scale_bytes)}"
+    yield f"  scales {format_bytes(scales)}"
+    yield f"  dense  {format_bytes(total - codes - scales)}"
 
-    names_by_scheme = defaultdict(list)
-    for name, module in modules.items():
-        names_by_scheme[tuple((part, stored.spec) for part, stored in module.parts.items())].append(name)
-    for scheme, names in names_by_scheme.items():
+
+def _bytes_of_codes_and_scales(survey: Survey) -> tuple[int, int]:
+    modules = [survey.sample.module(name) for name in survey.sample.firsts]
+    codes = survey.like({weight.name for weight, *_ in modules if weight is not None and weight.dtype in FORMATS})
+    scales = survey.like({stored.name for _, parts, _ in modules for p in parts.values() for stored in p.tensors})
+    sizes = survey.table.nbytes()
+    # The experts of a stack may share one scale.
+    places = (survey.table.starts * limits.MOST_SHARDS + survey.table.file_ids)[scales]
+    return int(sizes[codes].sum()), int(sizes[scales][np.unique(places, return_index=True)[1]].sum())
+
+
+def _modules(folder: Folder) -> Iterator[str]:
+    survey = folder.survey
+    if len(survey.table.names) * limits.PER_LISTED_NAME <= folder.budget.seconds_left:
+        modules, others = survey.modules(), survey.dense()
+    else:
+        modules, others = survey.sample.firsts, TensorTable.of(survey.sample.dense.values())
+        yield from ("", "The folder is large, so of modules that differ only in their names, only one is listed.")
+    # Many modules share each first, and schemes are slow to compare.
+    firsts, names_by_scheme = {id(first): first for first in modules.values()}, defaultdict[Scheme, list[str]](list)
+    names = {key: names_by_scheme[tuple((p, s.spec) for p, s in first.parts.items())] for key, first in firsts.items()}
+    for name, first in modules.items():
+        names[id(first)].append(name)
+    for scheme, members in names_by_scheme.items():
         yield ""
         yield from (f"{part:<8} {spec!r}" for part, spec in scheme)
-        yield from (f"  {group}" for group in grouped_names(sorted(names)))
-    if dense := sorted(name.removesuffix(".weight") for name, stored in others.items() if len(stored.shape) > 1):
+        yield from (f"  {group}" for group in grouped_names(sorted(members)))
+    matrices = others.names_at(np.flatnonzero(others.where(lambda dtype, shape: len(shape) > 1)))
+    if dense := sorted(name.removesuffix(".weight") for name in matrices):
         yield from ("", "dense", *(f"  {group}" for group in grouped_names(dense)))

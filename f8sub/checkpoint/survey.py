@@ -10,7 +10,7 @@ import numpy as np
 from ..core.formats import FORMATS
 from . import limits
 from .budget import Budget
-from .columns import concatenated, first_equal, hashed, numbered
+from .columns import concatenated, first_equal, hashed, is_among, numbered
 from .dialects.base import Dialect
 from .documents import without_collecting
 from .layout import ATTENTION_CHILDREN, ATTENTION_LEAVES, WEIGHT_LEAVES, Layout, StoredModule, plain_name
@@ -43,7 +43,7 @@ class Survey:
         forms = hashed(map(str, range(len(table.forms)))) | 1
         contents = np.zeros_like(head_of)
         np.add.at(contents, head_of, self._leaves * forms[table.form_ids] + self._choices(budget))
-        likeness = np.where(self._may_be_attention(head_of, parents, children), heads, contents[heads] * (children | 1))
+        likeness = np.where(self._may_be_attention(parents, children), heads, contents[heads] * (children | 1))
         stand_in_of = np.zeros_like(head_of)
         stand_in_of[heads] = heads[first_equal(likeness)]
 
@@ -64,15 +64,15 @@ class Survey:
         found = zip(self._owner_names(self._heads), map(by_head.get, self._stand_ins[self._heads].data), strict=True)
         return {name: module for name, module in found if module} | self.sample.firsts
 
-    def like(self, names: Collection[str]) -> TensorTable:
-        """These tensors of the sample, and all that they stand in for."""
-        rows = self._sampled[[name in names for name in self.table.names_at(self._sampled)]]
+    def like(self, names: Collection[str]) -> np.ndarray:
+        """For each row, whether it is one of these tensors of the sample, or one that they stand in for."""
+        rows = self._sampled[np.array([name in names for name in self.table.names_at(self._sampled)], bool)]
         roles = self._stand_ins + self._leaves
-        return self.table.only(np.flatnonzero(np.isin(roles, roles[rows])))
+        return is_among(roles, roles[rows])
 
     def dense(self) -> TensorTable:
         """The tensors that belong to no quantized module."""
-        table = self.like({stored.name for stored in self.sample.dense.values()})
+        table = self.table.only(np.flatnonzero(self.like({stored.name for stored in self.sample.dense.values()})))
         return table._replace(names=list(map(plain_name, table.names)))
 
     def stand_in(self, name: str) -> str:
@@ -105,7 +105,7 @@ class Survey:
     def _choices(self, budget: Budget) -> np.ndarray:
         """The row of each layer's weight gets the number of the dialect's choice for that layer."""
         table, dialect = self.table, self._dialect
-        is_matrix = table.where(lambda dtype, shape: len(shape) == 2) & np.isin(self._leaves, hashed(WEIGHT_LEAVES))
+        is_matrix = table.where(lambda dtype, shape: len(shape) == 2) & is_among(self._leaves, hashed(WEIGHT_LEAVES))
         is_float8 = table.where(lambda dtype, shape: dtype in FORMATS)
         choices = np.zeros_like(self._leaves)
         for is_asked, choice in (
@@ -117,12 +117,12 @@ class Survey:
             choices[rows] = numbered(map(choice, self._owner_names(rows)))[1]
         return choices
 
-    def _may_be_attention(self, head_of: np.ndarray, parents: np.ndarray, children: np.ndarray) -> np.ndarray:
+    def _may_be_attention(self, parents: np.ndarray, children: np.ndarray) -> np.ndarray:
         """For each owner, whether it or its parent might have scales for attention. The model itself counts too."""
-        owners, with_scales = self._owners[self._heads], head_of[np.isin(self._leaves, hashed(ATTENTION_LEAVES))]
-        is_marked = np.isin(self._heads, with_scales) | np.isin(children, hashed(ATTENTION_CHILDREN))
+        owners, with_scales = self._owners[self._heads], self._owners[is_among(self._leaves, hashed(ATTENTION_LEAVES))]
+        is_marked = is_among(owners, with_scales) | is_among(children, hashed(ATTENTION_CHILDREN))
         around = concatenated([owners[is_marked], parents[is_marked], hashed([""])])
-        return np.isin(owners, around) | np.isin(parents, around)
+        return is_among(owners, around) | is_among(parents, around)
 
 
 def _hashed_halves(names: Iterable[str]) -> tuple[np.ndarray, np.ndarray]:

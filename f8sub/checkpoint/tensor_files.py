@@ -82,6 +82,12 @@ def file_names(stem: str) -> tuple[str, str]:
     return f"{stem}.safetensors", f"{stem}.safetensors.index.json"
 
 
+def goes_by_index(folder: Path, stem: str) -> bool:
+    """Where an earlier model left its files behind, diffusers takes the index, and transformers the single file."""
+    single, index = file_names(stem)
+    return (folder / index).exists() and (stem == DIFFUSERS_STEM or not (folder / single).exists())
+
+
 class Pending(NamedTuple):
     """A tensor to write, which exists only piece by piece."""
 

@@ -42,11 +42,15 @@ def grouped_notes(verb: str, notes: dict[str, str]) -> list[str]:
     return [f"  {verb} {names}: {note}" for note, group in by_note.items() for names in grouped_names(group)]
 
 
+# A number at the start or after a dot or an underscore, that ends a part. A regex that starts with a digit is quicker.
+_INDEX = re.compile(r"\d(?<![^._]\d)\d*(?![^.])")
+
+
 def grouped_names(names: list[str]) -> list[str]:
     """Names that differ only in their indices become one entry."""
     groups = defaultdict(list)
     for name in names:
-        groups[re.sub(r"(?<![^._])\d+(?![^.])", "*", name)].append(name)
+        groups[_INDEX.sub("*", name)].append(name)
     return [group[0] if len(group) == 1 else f"{pattern} ({len(group)})" for pattern, group in groups.items()]
 
 
