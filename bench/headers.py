@@ -52,10 +52,10 @@ def descriptions(count):
 
 
 class Case(NamedTuple):
-    """By default, a folder is just under the limit on tensors."""
+    """By default, a folder is just under the limit on time."""
 
     layers: int = 100
-    experts: int = 990
+    experts: int = 960
     settings: dict = BLOCKS
     name: str = NAME
     files: int = 100
@@ -69,46 +69,50 @@ class Case(NamedTuple):
 
 
 def cases():
-    dense, small = Case(experts=1980, settings={}, has_scales=False), Case(1, 1, files=1)
+    dense, small = Case(experts=1590, settings={}, has_scales=False), Case(1, 1, files=1)
     many_groups = {"weights": {"type": "float", "strategy": "block", "block_structure": [128, 128]}}
+    damaged = Case(experts=800, files=5)
     return {
         "kimi-k2": Case(60, 384, files=60, dense_layers=BESIDE_EXPERTS),
-        "kimi-k3": Case(92, 896, compressed("Linear", ignore=KIMI_IGNORES), LONG_NAME, 92, dense_layers=BESIDE_EXPERTS),
+        "kimi-k3": Case(92, 896, compressed("Linear", ignore=KIMI_IGNORES), LONG_NAME, 96, dense_layers=BESIDE_EXPERTS),
         "most-tensors": Case(),
-        "fewest-files": Case(files=5),
-        "most-files": Case(files=4096),
-        "shuffled": Case(files=4096, is_shuffled=True),
+        "fewest-files": Case(experts=820, files=5),
+        "most-files": Case(experts=290, files=4096),
+        "shuffled": Case(experts=500, files=500, is_shuffled=True),
         "long-names": Case(experts=170, name="x" * 470 + ".{layer}.experts.{expert}.w{matrix}"),
-        "wide-names": Case(name="\N{GRINNING FACE}" + "x" * 20 + ".{layer}.experts.{expert}.w{matrix}"),
-        "long-wide-names": Case(experts=170, name="\N{GRINNING FACE}" + "x" * 460 + ".{layer}.{expert}.w{matrix}"),
-        "escaped-names": Case(experts=170, name='"' * 200 + ".{layer}.{expert}.w{matrix}"),
-        "many-shapes": Case(shapes=9_900),
+        "wide-names": Case(experts=430, name="\N{GRINNING FACE}" + "x" * 20 + ".{layer}.experts.{expert}.w{matrix}"),
+        "long-wide-names": Case(experts=115, name="\N{GRINNING FACE}" + "x" * 460 + ".{layer}.{expert}.w{matrix}"),
+        "escaped-names": Case(experts=120, name='"' * 200 + ".{layer}.{expert}.w{matrix}"),
+        "many-shapes": Case(experts=20, shapes=6_000),
         "all-shapes": Case(shapes=300_000),
         "dense": dense,
-        "dense-all-shapes": dense._replace(shapes=600_000),
-        "dense-16-dimensions": dense._replace(stack=(1,) * 14),
-        "all-leaves": dense._replace(name="model.w{layer}_{expert}_{matrix}", experts=500),
-        "attention": Case(9_900, 0, files=2, dense_layers=BESIDE_EXPERTS),
+        "dense-all-shapes": dense._replace(experts=100, shapes=600_000),
+        "dense-16-dimensions": dense._replace(experts=910, stack=(1,) * 14),
+        "attention": Case(4_500, 0, files=2, dense_layers=BESIDE_EXPERTS),
         "stacks": Case(120, 1, name="{layer}.{matrix}.experts.up_proj", files=2, stack=(256,)),
-        "small-stacks": Case(1_300, 20, name="{layer}.{expert}.{matrix}.experts.up_proj", files=2, stack=(1,)),
-        "stale-index": Case(files=5, damage=(b"w3.weight_scale", b"w4.weight_scale")),
-        "metadata": small._replace(metadata=dict.fromkeys(map(str, range(590_000)), "")),
-        "bad-last-entry": Case(files=5, damage=(b'"F32"', b'"F33"')),
-        "bad-last-shape": Case(files=5, damage=(b"[16,56]", b"[16,-6]")),
-        "bad-last-scale": Case(files=5, damage=(b"[16,56]", b"[56,16]")),
-        "bad-last-byte": Case(files=5, damage=(b"}", b"]")),
-        "repeated-key": Case(files=5, damage=(b"w3.weight_scale", b"w2.weight_scale")),
+        "small-stacks": Case(400, 20, name="{layer}.{expert}.{matrix}.experts.up_proj", files=2, stack=(1,)),
+        "metadata": small._replace(metadata=dict.fromkeys(map(str, range(350_000)), "")),
+        "stale-index": damaged._replace(damage=(b"w3.weight_scale", b"w4.weight_scale")),
+        "bad-last-dtype": damaged._replace(damage=(b'"F32"', b'"F33"')),
+        "bad-last-shape": damaged._replace(damage=(b"[16,56]", b"[16,-6]")),
+        "bad-last-scale": damaged._replace(damage=(b"[16,56]", b"[56,16]")),
+        "bad-last-byte": damaged._replace(damage=(b"}", b"]")),
+        "repeated-key": damaged._replace(experts=180, files=1, damage=(b"w3.weight_scale", b"w2.weight_scale")),
         "large-config": small._replace(settings=BLOCKS | {"extra": [[[]]] * 330_000}),
         "many-names": small._replace(settings=compressed("Linear", ignore=layer_names(100, 999))),
         "many-groups": small._replace(
             settings=compressed(config_groups={str(i): many_groups | {"targets": ["Linear"]} for i in range(4096)})
         ),
         "long-regexes": small._replace(settings=compressed("Linear", ignore=[f"re:(a|{i})" for i in range(2800)])),
-        "endless-regex": Case(settings=compressed("re:((.|.)*)*(?!)")),
-        "one-regex": Case(settings=compressed(r"re:.*experts\.\d+\.w\d$")),
-        "regex-of-digits": Case(settings=compressed(r"re:.*\.[0-9][0-8]*\d*\.w\d$")),
-        "many-regexes": Case(settings=compressed(*(rf"re:.*layers\.{layer}\.mlp\..*" for layer in range(100)))),
-        "many-globs": Case(settings=quark({f"*layers.{layer}.mlp.*": IN_BLOCKS for layer in reversed(range(256))})),
+        "endless-regex": Case(experts=400, settings=compressed("re:((.|.)*)*(?!)")),
+        "one-regex": Case(experts=580, settings=compressed(r"re:.*experts\.\d+\.w\d$")),
+        "regex-of-digits": Case(experts=500, settings=compressed(r"re:.*\.[0-9][0-8]*\d*\.w\d$")),
+        "many-regexes": Case(
+            experts=420, settings=compressed(*(rf"re:.*layers\.{layer}\.mlp\..*" for layer in range(100)))
+        ),
+        "many-globs": Case(
+            experts=450, settings=quark({f"*layers.{layer}.mlp.*": IN_BLOCKS for layer in reversed(range(256))})
+        ),
         "quark-names": small._replace(settings=quark(dict.fromkeys(layer_names(100, 300), IN_BLOCKS))),
         "quark-schemes": small._replace(settings=quark({str(i): IN_BLOCKS | {"n": i} for i in range(100_000)})),
         "modelopt-names": small._replace(
@@ -119,11 +123,11 @@ def cases():
             }
         ),
         "torchao": small._replace(settings=TORCHAO, metadata=descriptions(30_000)),
-        "torchao-renamed": Case(1, 30, TORCHAO, files=1, shapes=90, metadata=descriptions(1_000)),
         "all-at-once": Case(
-            settings=compressed(*(rf"re:.*layers\.{layer}\..*" for layer in range(100)), ignore=layer_names(100, 999)),
+            settings=compressed(*(rf"re:.*layers\.{layer}\..*" for layer in range(100)), ignore=layer_names(100, 100)),
             name="model.layers.{layer}.\N{GRINNING FACE}.{expert}.w{matrix}",
-            files=4096,
+            experts=100,
+            files=500,
             shapes=9_900,
             is_shuffled=True,
         ),

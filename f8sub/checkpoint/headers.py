@@ -13,7 +13,7 @@ import numpy as np
 from . import limits
 from .budget import LISTING, Budget
 from .columns import numbered
-from .documents import CheckpointError, JsonObject, count_bytes, parse_json, shortened, size_of
+from .documents import CheckpointError, JsonObject, count_bytes, count_values, parse_json, shortened, size_of
 from .table import Form, TensorTable
 from .tensor_files import DTYPES, LENGTH_BYTES
 
@@ -45,14 +45,13 @@ def read_header(path: Path, budget: Budget) -> tuple[TensorTable, dict[str, str]
         file.seek(LENGTH_BYTES)
         text = file.read(length)
     budget.spend_on_listing(text)
-    strings = _count_strings(text)
-    budget.spend(strings * limits.PER_HEADER_STRING + count_bytes(text, b",") * limits.PER_HEADER_VALUE, LISTING)
+    large = len(text) * limits.PER_LARGE_HEADER_BYTE if len(text) > limits.LARGE_HEADER else 0
+    budget.spend(count_bytes(text, b",") * limits.PER_HEADER_VALUE + large, LISTING)
     by_name, metadata = _parsed(text, where, budget)
     names, entries = list(by_name), by_name.values()
     # An entry has a name, three keys and a dtype. With a repeated key, the text has more strings than were kept.
-    if strings != 5 * len(names) + (0 if metadata is None else 1 + 2 * len(metadata)):
+    if _count_strings(text) != 5 * len(names) + (0 if metadata is None else 1 + 2 * len(metadata)):
         _refuse(text, where, "a key is repeated", budget)
-    budget.spend(len(metadata or ()) * limits.PER_METADATA_ENTRY, "its metadata")
     if len(longest := max(names, key=len, default="")) > limits.LONGEST_NAME:
         limit = f"the limit of {limits.LONGEST_NAME} characters"
         raise CheckpointError(f"{where}: the name {shortened(longest)} is past {limit}")
@@ -73,18 +72,31 @@ def _parsed(text: bytes, where: str, budget: Budget) -> tuple[dict[str, "Entry"]
     """The metadata stands among the entries. With an entry in its place, one pass can check all the rest."""
     from . import schemas
 
-    metadata, entries, view = None, text, memoryview(text)
+    metadata, entries, view, key = None, text, memoryview(text), _METADATA_KEY.search(text)
+    start, stop = (key.end(), _end_of_value(text, key.end(), where, budget)) if key else (0, 0)
     try:
-        if key := _METADATA_KEY.search(text):
-            rest = str(view[key.end() :], "utf-8")
-            stop = key.end() + len(rest[: json.JSONDecoder().raw_decode(rest)[1]].encode())
-            metadata = schemas.METADATA.decode(view[key.end() : stop]) or {}
-            entries = b"".join([view[: key.end()], schemas.ANY_ENTRY, view[stop:]])
+        if key:
+            metadata = schemas.METADATA.decode(view[start:stop]) or {}
+            entries = b"".join([view[:start], schemas.ANY_ENTRY, view[stop:]])
         by_name = schemas.ENTRIES.decode(entries)
     except schemas.ERRORS as error:
         _refuse(text, where, str(error), budget)
     by_name.pop(_METADATA, None)
     return by_name, metadata
+
+
+def _end_of_value(text: bytes, start: int, where: str, budget: Budget) -> int:
+    """It is sought in ever larger pieces, as metadata is mostly short. In Latin-1, each character is one byte."""
+    size = 256
+    while True:
+        count_values(piece := text[start : start + size], where)
+        budget.spend(_count_strings(piece) * limits.PER_METADATA_STRING, "its metadata")
+        try:
+            return start + json.JSONDecoder().raw_decode(piece.decode("latin-1"))[1]
+        except (ValueError, RecursionError) as error:
+            if len(piece) < size:
+                _refuse(text, where, f"in {_METADATA}: {error}", budget)
+        size *= 4
 
 
 def _refuse(text: bytes, where: str, cause: str, budget: Budget) -> NoReturn:
