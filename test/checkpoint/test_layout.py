@@ -3,10 +3,13 @@
 import pytest
 import torch
 from folders import Fixture, args, compressed
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import assert_exact
 
 from f8sub import open_checkpoint
 from f8sub.checkpoint.documents import CheckpointError
+from f8sub.checkpoint.reader import Folder
 
 FP8 = {"quant_method": "fp8"}
 
@@ -71,3 +74,54 @@ def test_modelopt_refuses_a_like_layer_that_its_mixture_leaves_out(tmp_path):
 def test_an_embedding_is_not_of_the_kind_of_a_linear_with_its_shapes(tmp_path):
     schemes = open_checkpoint(like_layers(FP8, ["a", "embed_tokens", "z"]).write(tmp_path)).schemes
     assert [name for name in schemes if "input" not in schemes[name]] == ["embed_tokens"]
+
+
+def test_a_weight_under_both_its_names_is_refused(tmp_path):
+    fixture = like_layers(FP8)
+    fixture.tensors["c._weight_qdata"] = fixture.tensors["a.weight"].clone()
+    with pytest.raises(CheckpointError, match="are both the weight of one layer"):
+        open_checkpoint(fixture.write(tmp_path))
+
+
+CODES, SCALES = torch.ones(4, 8).to(torch.float8_e4m3fn), torch.ones(4, 1)
+LAYER = {"weight": CODES, "weight_scale": SCALES}
+CONTENTS = [
+    *(LAYER, LAYER, LAYER | {"bias": torch.ones(4)}, LAYER | {"output_scale": torch.ones(())}),
+    *({"weight": torch.ones(4, 8)}, {"weight": torch.ones(4)}, {"k_scale": torch.ones(()), "v_scale": torch.ones(())}),
+    LAYER | {"weight_scale": torch.ones(3, 1)},
+]
+PARENTS = "", "0.", "1.", "0.attn.", "1.attn.", "0.experts.1.", "0.experts.2."
+OWNERS = [parent + child for parent in PARENTS for child in ("b", "attn", "k_proj", "wte")]
+BY_REGEX = {"FP8_DYNAMIC": [r"re:.*experts\.2"], "others": GROUPS["others"]}
+DIALECTS = [
+    *(FP8, *BY_NAME.values(), BY_NAME["quark"] | {"layer_quant_config": {"*1.*": TOKENS}}),
+    compressed(None, config_groups=BY_REGEX, kv_cache_scheme=args("tensor")),
+    compressed(args("channel", dynamic=True), args("token", dynamic=True), ignore=["re:1.*", "0.experts.2.b"]),
+]
+
+
+def test_the_sample_of_any_folder_says_what_all_its_modules_would(tmp_path):
+    modules = st.dictionaries(st.sampled_from(OWNERS), st.sampled_from(range(len(CONTENTS))), min_size=2, max_size=8)
+
+    @settings(max_examples=150)
+    @given(st.sampled_from(DIALECTS), modules)
+    def check(dialect, contents):
+        tensors = {f"{o}.{leaf}": t.clone() for o, kind in contents.items() for leaf, t in CONTENTS[kind].items()}
+        folder = Fixture({"quantization_config": dialect}, tensors).write(tmp_path)
+        try:
+            quantized, dense = Folder(folder).modules()
+        except CheckpointError:
+            with pytest.raises(CheckpointError):
+                open_checkpoint(folder)
+            return
+        checkpoint = open_checkpoint(folder)
+        assert checkpoint.schemes == {
+            n: {p: s.spec for p, s in module.parts.items()} for n, module in quantized.items()
+        }
+        assert {name for name in checkpoint if not name.endswith("_scale")} == {
+            *(name for name in dense if not name.endswith("_scale")),
+            *(f"{name}.weight" for name, module in quantized.items() if module.weight),
+        }
+        assert all(checkpoint.read(name).shape == checkpoint.shape(name) for name in checkpoint)
+
+    check()

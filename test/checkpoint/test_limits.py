@@ -6,13 +6,15 @@ import pytest
 import torch
 from folders import CHANNEL, UP, Fixture, args, compressed
 from hypothesis import given, settings
-from hypothesis import strategies as st
+from mutations import mutated
 from safetensors.torch import load
 from support import assert_exact
 
 from f8sub import open_checkpoint
 from f8sub.checkpoint import limits
+from f8sub.checkpoint.budget import Budget
 from f8sub.checkpoint.documents import CheckpointError
+from f8sub.checkpoint.headers import read_header
 
 
 @pytest.fixture
@@ -62,6 +64,8 @@ HEADERS = {
     r"at \[0.0, 0\] is not": with_entry("extra", data_offsets=[0.0, 0]),
     r"at \[0, 0, 0\] is not": with_entry("extra", data_offsets=[0, 0, 0]),
     "has 0 bytes, but U8 of shape .* takes 18446744073709551616": with_entry("extra", shape=[1 << 32, 1 << 32]),
+    "key '__metadata__' is repeated": with_entry("__metadata__"),
+    "may hold only strings": with_notes('"a":1'),
     "limit of 512 characters": with_entry("x" * 513),
     "is not valid": with_entry("extra", shape=[0, 1 << 40]),
     "limit of 16 MiB": lambda header, body: (header + b" " * limits.LARGEST_HEADER, body),
@@ -82,6 +86,22 @@ def test_quotes_and_backslashes_in_a_header_are_not_taken_for_repeated_keys(fixt
     name = 'a"b\\'
     fixture.tensors[name], fixture.metadata = torch.ones(2), {'\\"': '{"a": "\\\\"}\\'}
     assert_exact(open_checkpoint(fixture.write(tmp_path)).read(name), torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    "notes", ["null", "{}", '{"__metadata__" : "é}"}', json.dumps({"a": "é" * 3000}, ensure_ascii=False)], ids=len
+)
+@pytest.mark.parametrize(
+    "form",
+    ['{{"__metadata__":{notes},{entries}}}', '{{ {entries},\n"__metadata__" : {notes} }}'],
+    ids=["first", "last"],
+)
+def test_metadata_of_any_size_may_stand_anywhere(form, notes, fixture, tmp_path):
+    header, body = split(file := fixture.write(tmp_path) / "model.safetensors")
+    entries = {name: entry for name, entry in json.loads(header).items() if name != "__metadata__"}
+    join(file, form.format(notes=notes, entries=json.dumps(entries)[1:-1]).encode(), body)
+    table, metadata = read_header(file, Budget(tmp_path))
+    assert (table.names, metadata) == (list(entries), json.loads(notes) or {})
 
 
 @pytest.mark.parametrize(
@@ -131,6 +151,7 @@ CONFIGS = {
     "10,000 lists and objects": {"extra": [[]] * 20_000},
     "limit of 30000 characters": ignoring("re:((a{999}){999}){999}"),
     "limit on time": ignoring("re:((.|.)*)*(?!)"),
+    "ignore are past the limit": ignoring("re:" + "[a-\uffff]" * 40),
     "limit of 256": {
         "quantization_config": {"quant_method": "quark", "layer_quant_config": {f"*{i}": {} for i in range(300)}}
     },
@@ -145,11 +166,10 @@ def test_a_config_past_a_limit(cause, fixture, tmp_path):
         open_checkpoint(fixture.write(tmp_path))
 
 
-@st.composite
-def mutated(draw, text):
-    start = draw(st.integers(0, len(text) - 1))
-    new = draw(st.sampled_from([b"", b"0", b"9", b"-", b'"', b",", b"[", b"}", b"null", b"1e9", b"\xff", text[:9]]))
-    return text[:start] + new + text[start + draw(st.integers(0, 3)) :]
+def test_a_regex_that_hangs_pythons_own_matcher_gets_its_answer(fixture, tmp_path):
+    fixture.config["quantization_config"]["ignore"] = [r"re:(.*\.?)*lm_head$"]
+    fixture.tensors["model.layers.0.block_sparse_moe.router.gate.weight"] = torch.ones(2, 2)
+    assert set(open_checkpoint(fixture.write(tmp_path)).schemes) == set(fixture.weights)
 
 
 def test_a_mutated_header_reads_as_safetensors_reads_it_or_is_refused(fixture, tmp_path):

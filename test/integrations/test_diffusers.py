@@ -174,6 +174,16 @@ def test_a_save_that_is_refused_writes_nothing_and_one_that_overwrites_leaves_no
     assert sorted(file.name for file in dense.iterdir()) == ["config.json", WEIGHTS]
 
 
+def test_shards_come_before_a_single_file_that_an_earlier_model_left(dense):
+    later = denoiser()
+    with torch.no_grad():
+        later.proj_out.bias.add_(1)
+    later.save_pretrained(dense, max_shard_size="20KB")
+    assert (dense / "diffusion_pytorch_model.safetensors").exists()
+    assert torch.equal(f8sub.open_checkpoint(dense).read("proj_out.bias"), later.proj_out.bias)
+    assert torch.equal(load_pretrained(dense).proj_out.bias, type(later).from_pretrained(dense).proj_out.bias)
+
+
 def pipeline_of(transformer):
     import diffusers
 
