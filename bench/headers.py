@@ -55,7 +55,7 @@ class Case(NamedTuple):
     """By default, a folder is just under the limit on time."""
 
     layers: int = 100
-    experts: int = 960
+    experts: int = 990
     settings: dict = BLOCKS
     name: str = NAME
     files: int = 100
@@ -71,25 +71,32 @@ class Case(NamedTuple):
 def cases():
     dense, small = Case(experts=1590, settings={}, has_scales=False), Case(1, 1, files=1)
     many_groups = {"weights": {"type": "float", "strategy": "block", "block_structure": [128, 128]}}
+    kimi_k3 = Case(92, 896, compressed("Linear", ignore=KIMI_IGNORES), LONG_NAME, 96, dense_layers=BESIDE_EXPERTS)
     damaged = Case(experts=800, files=5)
     return {
         "kimi-k2": Case(60, 384, files=60, dense_layers=BESIDE_EXPERTS),
-        "kimi-k3": Case(92, 896, compressed("Linear", ignore=KIMI_IGNORES), LONG_NAME, 96, dense_layers=BESIDE_EXPERTS),
+        "kimi-k3": kimi_k3,
+        "kimi-k3-regex": kimi_k3._replace(settings=compressed(r"re:.*block_sparse_moe\.experts.*")),
+        "kimi-k3-resaved": kimi_k3._replace(files=726),
         "most-tensors": Case(),
-        "fewest-files": Case(experts=820, files=5),
-        "most-files": Case(experts=290, files=4096),
+        "fewest-files": Case(experts=850, files=5),
+        "most-files": Case(experts=430, files=4096),
         "shuffled": Case(experts=500, files=500, is_shuffled=True),
         "long-names": Case(experts=170, name="x" * 470 + ".{layer}.experts.{expert}.w{matrix}"),
         "wide-names": Case(experts=430, name="\N{GRINNING FACE}" + "x" * 20 + ".{layer}.experts.{expert}.w{matrix}"),
         "long-wide-names": Case(experts=115, name="\N{GRINNING FACE}" + "x" * 460 + ".{layer}.{expert}.w{matrix}"),
         "escaped-names": Case(experts=120, name='"' * 200 + ".{layer}.{expert}.w{matrix}"),
-        "many-shapes": Case(experts=20, shapes=6_000),
+        "many-shapes": Case(experts=400, shapes=9_900),
         "all-shapes": Case(shapes=300_000),
         "dense": dense,
-        "dense-all-shapes": dense._replace(experts=100, shapes=600_000),
+        "dense-all-shapes": dense._replace(experts=170, shapes=600_000),
         "dense-16-dimensions": dense._replace(experts=910, stack=(1,) * 14),
-        "attention": Case(4_500, 0, files=2, dense_layers=BESIDE_EXPERTS),
+        "attention": Case(8_000, 0, files=2, dense_layers=BESIDE_EXPERTS),
         "stacks": Case(120, 1, name="{layer}.{matrix}.experts.up_proj", files=2, stack=(256,)),
+        "wide-stacks": Case(
+            40, 1, name="\N{GRINNING FACE}" + "x" * 460 + ".{layer}.{matrix}.experts.up_proj", stack=(256,)
+        ),
+        "dotted-names": Case(experts=40, name="1." * 240 + "{layer}.{expert}.w{matrix}"),
         "small-stacks": Case(400, 20, name="{layer}.{expert}.{matrix}.experts.up_proj", files=2, stack=(1,)),
         "metadata": small._replace(metadata=dict.fromkeys(map(str, range(350_000)), "")),
         "stale-index": damaged._replace(damage=(b"w3.weight_scale", b"w4.weight_scale")),
@@ -105,13 +112,13 @@ def cases():
         ),
         "long-regexes": small._replace(settings=compressed("Linear", ignore=[f"re:(a|{i})" for i in range(2800)])),
         "endless-regex": Case(experts=400, settings=compressed("re:((.|.)*)*(?!)")),
-        "one-regex": Case(experts=580, settings=compressed(r"re:.*experts\.\d+\.w\d$")),
+        "one-regex": Case(experts=880, settings=compressed(r"re:.*experts\.\d+\.w\d$")),
         "regex-of-digits": Case(experts=500, settings=compressed(r"re:.*\.[0-9][0-8]*\d*\.w\d$")),
         "many-regexes": Case(
-            experts=420, settings=compressed(*(rf"re:.*layers\.{layer}\.mlp\..*" for layer in range(100)))
+            experts=600, settings=compressed(*(rf"re:.*layers\.{layer}\.mlp\..*" for layer in range(100)))
         ),
         "many-globs": Case(
-            experts=450, settings=quark({f"*layers.{layer}.mlp.*": IN_BLOCKS for layer in reversed(range(256))})
+            experts=680, settings=quark({f"*layers.{layer}.mlp.*": IN_BLOCKS for layer in reversed(range(256))})
         ),
         "quark-names": small._replace(settings=quark(dict.fromkeys(layer_names(100, 300), IN_BLOCKS))),
         "quark-schemes": small._replace(settings=quark({str(i): IN_BLOCKS | {"n": i} for i in range(100_000)})),

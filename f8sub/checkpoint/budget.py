@@ -9,24 +9,34 @@ from . import limits
 from .documents import CheckpointError, JsonObject, count_bytes, count_values, parse_json, read_utf8, shortened
 
 LISTING = "the list of its tensors"
+_BLOCK_BYTES = 512
 _VARIABLE = "F8SUB_CHECKING_SECONDS"
 
 
 class Budget:
-    """Work is paid for before it is done, at the prices in `limits`, so a slow or busy machine refuses no more."""
+    """Work is paid for before it is done, at the prices in `limits`, so the same folders pass on every machine.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    Only the matching of patterns is timed, as nothing else can tell what it will take.
+    """
+
+    def __init__(self, folder: Path, is_loading: bool = True) -> None:
+        self._folder, self._is_loading = folder, is_loading
         self._seconds = self.seconds_left = _allowed_seconds()
         self._spent: dict[str, float] = defaultdict(float)
+
+    def allow_for(self, weights: Path) -> None:
+        """Weights take far longer to load than to check. A sparse file's holes do not count, as they cost nothing."""
+        if self._is_loading:
+            seconds = getattr(weights.stat(), "st_blocks", 0) * _BLOCK_BYTES * limits.LOADING_PER_BYTE
+            self._seconds, self.seconds_left = self._seconds + seconds, self.seconds_left + seconds
 
     def spend(self, seconds: float, what: str) -> None:
         self._spent[what] += seconds
         self.seconds_left -= seconds
         if self.seconds_left < 0:
             raise CheckpointError(
-                f"{self._folder} is past the limit on time for checking a model's files, {self._seconds:g} s, most of "
-                f"all for {max(self._spent, key=self._spent.__getitem__)}. If you trust it, set {_VARIABLE} higher"
+                f"{self._folder} is past the limit on time for checking a model's files, {self._seconds:.3g} s, most "
+                f"of all for {max(self._spent, key=self._spent.__getitem__)}. If you trust it, set {_VARIABLE} higher"
             )
 
     def spend_on_listing(self, text: bytes) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-def hashed(texts: Iterable[str]) -> np.ndarray:
+def hashed(texts: Iterable[Hashable]) -> np.ndarray:
     """Python hashes text to 64 bits under a secret key, so a name is taken for a given other one once in 10**19."""
     return np.fromiter(map(hash, texts), np.int64)
 

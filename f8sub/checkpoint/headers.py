@@ -44,6 +44,7 @@ def read_header(path: Path, budget: Budget) -> tuple[TensorTable, dict[str, str]
     with path.open("rb") as file:
         file.seek(LENGTH_BYTES)
         text = file.read(length)
+    budget.allow_for(path)
     budget.spend_on_listing(text)
     large = len(text) * limits.PER_LARGE_HEADER_BYTE if len(text) > limits.LARGE_HEADER else 0
     budget.spend(count_bytes(text, b",") * limits.PER_HEADER_VALUE + large, LISTING)

@@ -4,14 +4,13 @@ import re
 from collections.abc import Iterator
 from itertools import chain, compress, islice
 from pathlib import Path, PureWindowsPath
-from typing import NoReturn
 
 import numpy as np
 
 from . import limits
 from .budget import LISTING, Budget
 from .columns import concatenated, first_equal, hashed, is_among, numbered, renumbered
-from .documents import CheckpointError, parse_json, read_utf8, shortened
+from .documents import CheckpointError, read_utf8, shortened
 from .table import TensorTable
 
 _BETWEEN_ENTRIES = re.compile(rb'"\s*,')
@@ -34,7 +33,7 @@ class Index:
             places.append(numbered(piece.values()))
             self._check_count(count := count + len(piece), "tensors", limits.MOST_TENSORS)
             self._check_count(len(places[-1][0]), "files", limits.MOST_SHARDS)
-            budget.spend(len(piece) * limits.PER_INDEX_VALUE + len(places[-1][0]) * limits.PER_INDEX_RUN, LISTING)
+            budget.spend(len(piece) * limits.PER_INDEX_VALUE + len(places[-1][0]) * limits.PER_FILE_IN_PIECE, LISTING)
         self._entries = _last_of_each(all_hashes := concatenated(hashes))
         shards, shard_ids = renumbered(places)
         self._hashes, shard_ids = all_hashes[self._entries], shard_ids[self._entries]
@@ -50,8 +49,8 @@ class Index:
     def first_in(self, shard: str) -> str:
         return self._first_of(self._shard_ids == self.shards.index(shard))
 
-    def placed(self, table: TensorTable) -> TensorTable:
-        """The table's files are the shards. transformers also loads what the index does not list."""
+    def without_stale(self, table: TensorTable) -> TensorTable:
+        """Drop copies that lie in another file than the listed one. As in transformers, what is not listed stays."""
         hashes = hashed(table.names)
         listed, stored = self._hashes + self._shard_ids, hashes + table.file_ids  # Each is a hash of name and place.
         if np.array_equal(np.sort(listed), np.sort(stored)):
@@ -84,34 +83,38 @@ class Index:
         try:
             entries = memoryview(schemas.INDEX.decode(self._text).weight_map)
         except schemas.ERRORS as error:
-            self._refuse(str(error))
+            yield self._with_json(str(error))  # That also takes NaN.
+            return
         if entries[:1] != b"{":
-            self._refuse("weight_map must be an object")
+            raise CheckpointError(f"{self._file}: weight_map must be an object")
         start, size = 1, _PIECE
         while start < len(entries):
             cut = _BETWEEN_ENTRIES.search(entries, start + size)
             stop = cut.end() - 1 if cut else len(entries) - 1
             text = b"".join([b"{", entries[start:stop], b"}"])
             if len(text) > 2 * _PIECE:  # This is a later cut, and short entries in a large dict are slow.
-                self._budget.spend(len(text) * limits.PER_RECUT_BYTE, LISTING)
+                self._budget.spend(len(text) * limits.PER_LONG_PIECE_BYTE, LISTING)
             try:
                 piece = schemas.PLACES.decode(text)
             except schemas.ERRORS as error:
                 if not cut or isinstance(error, schemas.ValidationError):
-                    self._refuse(str(error))
+                    self._with_json(str(error))
+                    raise CheckpointError(f"{self._file} is not valid: {error}") from error
                 size = 2 * (stop - start)
                 continue
             yield piece
             start, size = stop + 1, _PIECE
 
-    def _refuse(self, cause: str) -> NoReturn:
-        """`json` is slower than msgspec, but it tells more."""
-        if self._budget.covers_parsing(self._text, str(self._file)):
-            index = parse_json(self._text, str(self._file))
-            for tensor, shard in index.get("weight_map", dict).items():
-                if not isinstance(shard, str):
-                    index.fail(f"the file of {tensor} must be a string; got {shortened(shard)}")
-        raise CheckpointError(f"{self._file} is not valid: {cause}")
+    def _with_json(self, cause: str) -> dict[str, str]:
+        """`json` is slower than msgspec, but its errors tell more."""
+        if not self._budget.covers_parsing(self._text, str(self._file)):
+            raise CheckpointError(f"{self._file} is not valid: {cause}")
+        index = self._budget.parse_settings(self._text, str(self._file))
+        weight_map: dict[str, str] = index.get("weight_map", dict)
+        for tensor, shard in weight_map.items():
+            if not isinstance(shard, str):
+                index.fail(f"the file of {tensor} must be a string; got {shortened(shard)}")
+        return weight_map
 
     def _check_count(self, count: int, what: str, limit: int) -> None:
         if count > limit:
@@ -132,7 +135,7 @@ def _is_absent(column: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _is_inside(shard: str) -> bool:
-    if len(shard.encode()) > 255 or not shard.isprintable():
+    if not shard.isprintable() or len(shard.encode()) > 255:
         return False
     path = PureWindowsPath(shard)  # It knows both kinds of slash, and drives.
     return bool(path.parts) and not path.anchor and ".." not in path.parts

@@ -25,15 +25,21 @@ MATCHING_SECONDS = 0.5  # Of CPU time, for one name.
 
 # All the work on a folder shares one budget. Each price is the time that the work takes on one core of a Xeon, or a
 # little more. `python bench/headers.py --prices` compares the two.
-CHECKING_SECONDS = 1.75
-PER_FILE = 250e-6
+CHECKING_SECONDS = 1.8
+LOADING_PER_BYTE = 1 / 100e9  # What loading adds to the budget, for each byte of weights on the disk.
+PER_FILE = 200e-6
 PER_BYTE, PER_WIDE_BYTE, PER_ESCAPE = 4.5e-9, 20e-9, 40e-9  # Of an index or a header.
 LARGE_HEADER, PER_LARGE_HEADER_BYTE = 2 << 20, 4e-9  # What is parsed from it no longer stays in the cache.
-PER_HEADER_VALUE, PER_METADATA_STRING, PER_FORM = 175e-9, 1e-6, 6e-6
-PER_INDEX_VALUE, PER_INDEX_RUN, PER_RECUT_BYTE = 450e-9, 1.2e-6, 60e-9
-PER_COMPARED_PLACE, PER_UNLISTED = 150e-9, 1e-6
+PER_HEADER_VALUE, PER_METADATA_STRING = 175e-9, 1e-6
+PER_FORM = 6e-6  # Each different dtype and shape in a header.
+PER_INDEX_VALUE, PER_FILE_IN_PIECE = 450e-9, 1.2e-6  # An index is parsed in pieces.
+PER_LONG_PIECE_BYTE = 60e-9
+PER_COMPARED_PLACE, PER_UNLISTED = 150e-9, 1e-6  # Each tensor, if the index differs from the files.
 PER_DOCUMENT, PER_SETTINGS_BYTE, PER_SETTING = 40e-6, 15e-9, 1.2e-6
-PER_MODULE, PER_CHOICE, PER_SAMPLED_TENSOR, PER_LISTED_NAME = 1.2e-6, 3.5e-6, 45e-6, 6e-6
+PER_MODULE, PER_SAMPLED_TENSOR = 1.2e-6, 25e-6
+PER_PARENT, PER_CHOICE = 1.5e-6, 3.5e-6  # Grouping layers by their parents, and asking the dialect about one's name.
 PER_STACK, PER_UNSTACKED = 40e-6, 6e-6
 PER_SCHEME, PER_COMPARISON = 80e-6, 5e-6
-PER_PATTERN, PER_CLASS, PER_REGEX_CHARACTER, PER_CLOCKING = 1.5e-6, 0.5e-6, 35e-6, 4e-6
+PER_PATTERN, PER_CLASS, PER_REGEX_CHARACTER = 1.5e-6, 0.5e-6, 35e-6
+PER_MATCHED_NAME = 3e-6  # On top of the time that the matching is measured to take.
+PER_LISTED_NAME, PER_LISTED_CHARACTER = 3e-6, 100e-9  # In `f8sub inspect`.

@@ -15,12 +15,13 @@ from .documents import JsonObject, shortened, without_collecting
 
 _Answer = TypeVar("_Answer")
 
+_EXPERT = re.compile(r"experts\.[0-9]")
 _DIGIT = r"(?:[0-9]|\\d|\[(?:[0-9](?:-[0-9])?)+\])[?*+]?"
-# The pieces of a regex that treat all digits alike where a name has `experts.` before them.
+# A regex is blind to the number after `experts.` in a name, but for its length, if it has only these pieces.
 _BLIND_PIECE = re.compile(
     rf"""
-    (?:[a-z_] | (?:[a-rt-z]|[a-su-z]s)\\?\.)            # A number is fine after a letter, as in w1,
-    (?:{_DIGIT} | \((?:\?:)?(?:{_DIGIT}|\|)+\))+        # and after a word that does not end in ts, as in layers.1.
+    (?:[a-z_] | (?:[a-rt-z]|[a-su-z]s)\\?\.)            # A number is fine after a letter, as in w1, and
+    (?:{_DIGIT} | \((?:\?:)?(?:{_DIGIT}|\|)+\))+        # after a word that cannot be experts, as in layers.1.
     | \[\^?(?:[a-z]-[a-z] | [A-Z]-[A-Z] | 0-9 | [A-Za-z_.] | \\[.dw])+\]
     | \((?:\?(?:[:=!>]|<[=!]) | (?!\?))
     | \{{[0-9]*,?[0-9]*\}}
@@ -30,22 +31,32 @@ _BLIND_PIECE = re.compile(
 )
 
 
-class _Answers(Generic[_Answer]):
+def without_expert(name: str) -> Hashable:
+    """The same for names that differ only in an expert's number, if that has as many digits."""
+    before, _, after = name.partition("experts.")
+    return before, after.lstrip("0123456789"), len(name)
+
+
+def names_an_expert(names: Iterable[str]) -> bool:
+    return any(map(_EXPERT.search, names))
+
+
+class Answers(Generic[_Answer]):
     """What some regexes say of each name. Those that cannot tell one expert from the next are asked about only one."""
 
     def __init__(self, regexes: Iterable[str], ask: Callable[[str], _Answer], budget: Budget) -> None:
-        self._are_blind = not any(_BLIND_PIECE.sub("", regex) for regex in regexes)
+        self.tell_experts_apart = any(_BLIND_PIECE.sub("", regex) for regex in regexes)
         self._ask, self._budget = ask, budget
         self._known: dict[Hashable, _Answer] = {}
 
     def of(self, name: str) -> _Answer:
-        before, _, after = name.partition("experts.")
-        key = (before, after.lstrip("0123456789"), len(name)) if self._are_blind else name
-        if key not in self._known:
+        if (key := name if self.tell_experts_apart else without_expert(name)) not in self._known:
             started = time.thread_time()
-            with without_collecting():  # The collector's time would count as that of the regexes.
-                self._known[key] = self._ask(name)
-            self._budget.spend(time.thread_time() - started + limits.PER_CLOCKING, "its patterns")
+            try:
+                with without_collecting():  # The collector's time would count as that of the regexes.
+                    self._known[key] = self._ask(name)
+            finally:
+                self._budget.spend(time.thread_time() - started + limits.PER_MATCHED_NAME, "its patterns")
         return self._known[key]
 
 
@@ -69,8 +80,9 @@ class Patterns:
                 self._regexes[pattern] = regex.compile(pattern[3:], cache_pattern=False)
             except (regex.error, RecursionError, ValueError) as error:
                 settings.fail(f"{shortened(pattern)} in {role} is not a valid regex: {error}")
-        answers = _Answers([p[3:] for p in others], lambda name: tuple(self._matching_in_time(name)), budget)
+        answers = Answers([p[3:] for p in others], lambda name: tuple(self._matching_in_time(name)), budget)
         self.regexes_matching: Callable[[str], tuple[str, ...]] = answers.of if others else lambda name: ()
+        self.tell_experts_apart = answers.tell_experts_apart or names_an_expert(self.names)
 
     def matching(self, module: Identity) -> list[str]:
         """Names come first, then regexes and then classes, both in sorted order."""
@@ -98,14 +110,12 @@ class Patterns:
         self._settings.fail(f"{what} is past the limit on time; write fewer or plainer ones")
 
 
-def first_glob(globs: list[str], settings: JsonObject, budget: Budget) -> Callable[[str], str | None]:
-    """A function that finds the first glob that matches a name. No glob backtracks for long, so none is stopped."""
+def first_globs(globs: list[str], settings: JsonObject, budget: Budget) -> Answers[str | None]:
+    """For each name, the first glob that matches it. No glob backtracks for long, so none is stopped."""
     _pay_to_compile(map(_compiled_length, globs), settings, "its globs", budget)
     regexes = [glob.replace("?", ".").replace("*", ".*") for glob in globs]
     compiled = {glob: re.compile(fnmatch.translate(glob)) for glob in globs}
-    return _Answers(
-        regexes, lambda name: next((g for g, regex in compiled.items() if regex.match(name)), None), budget
-    ).of
+    return Answers(regexes, lambda name: next((g for g, regex in compiled.items() if regex.match(name)), None), budget)
 
 
 def _pay_to_compile(sizes: Iterable[int], settings: JsonObject, what: str, budget: Budget) -> None:
@@ -126,7 +136,10 @@ def _written_out(pattern: str) -> int:
     if len(pattern) > limits.MOST_REGEX_CHARACTERS:
         return len(pattern)
     repeats = [(bool(group), int(count[:9])) for group, count in re.findall(r"(\))?\{0*(\d+)", pattern)]
-    if re.search(r"\(\?[a-zA-Z]*[x#]", pattern):  # Spaces and comments can hide what is repeated, and how often.
-        repeats = [(True, int(count[:9])) for count in re.findall(r"\d+", re.sub(r"(#.*)?\s", "", pattern))]
+    if "{" in pattern and re.search(r"\(\?[a-zA-Z]*[x#]", pattern):
+        # Spaces can hide what is repeated, and comments also how often.
+        if "#" in pattern:
+            return limits.MOST_REGEX_CHARACTERS + 1
+        repeats = [(True, int(count[:9])) for count in re.findall(r"\d+", "".join(pattern.split()))]
     flat = _compiled_length(pattern) + sum(count for is_group, count in repeats if not is_group)
     return flat * math.prod(count + 1 for is_group, count in repeats if is_group)

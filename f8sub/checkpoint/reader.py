@@ -33,15 +33,15 @@ Cut = tuple[int, int, int] | None  # The arguments of `narrow`, or None for the 
 
 def open_checkpoint(path_or_id: PathOrId, *, revision: str | None = None) -> "Checkpoint":
     """Read and check a model folder's config and headers, but none of its weights. It needs no transformers."""
-    return Checkpoint(Folder(locate(path_or_id, revision)))
+    return Checkpoint(Folder(locate(path_or_id, revision), is_loading=False))
 
 
 class Folder:
     """A folder's config and headers are read at once, within the limits, and its weights on demand."""
 
     @without_collecting()
-    def __init__(self, path: Path) -> None:
-        self.budget = budget = Budget(path)
+    def __init__(self, path: Path, is_loading: bool = True) -> None:
+        self.budget = budget = Budget(path, is_loading)
         self.path, self.config = path, budget.read_settings(path / CONFIG_FILE)
         check_counts(self.config)
         self.table, metadata = read_headers(path, stem_for(self.config.fields), budget)

@@ -17,20 +17,20 @@ class Entry(Struct, forbid_unknown_fields=True, gc=False):
     data_offsets: tuple[_Count, _Count]
 
 
-class Index(Struct):
+class IndexFile(Struct):
     weight_map: Raw
 
 
 ERRORS = ValueError, MsgspecError, RecursionError
 ENTRIES, METADATA = Decoder(dict[str, Entry]), Decoder(dict[str, str] | None)
 ANY_ENTRY = b'{"dtype":"","shape":[],"data_offsets":[0,0]}'
-INDEX, PLACES = Decoder(Index), Decoder(dict[str, str])
+INDEX, PLACES = Decoder(IndexFile), Decoder(dict[str, str])
 
 
 def fault_of(entry: object) -> str | None:
     """What is wrong with an entry that `json` has parsed."""
     try:
         convert(entry, Entry)
-    except MsgspecError as error:
+    except ERRORS as error:
         return str(error)
     return None

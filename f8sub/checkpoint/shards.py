@@ -34,7 +34,7 @@ def read_headers(folder: Path, stem: str, budget: Budget) -> tuple[TensorTable, 
             raise CheckpointError(f"{folder} is past the limit of {limits.MOST_TENSORS:,} tensors and metadata entries")
         tables.append(table)
         metadata |= notes
-    return index.placed(TensorTable.of_files(tables)), metadata
+    return index.without_stale(TensorTable.of_files(tables)), metadata
 
 
 def _advice_on_other_weights(folder: Path) -> str:

@@ -34,7 +34,10 @@ def unstacked_table(table: TensorTable, has_blocks: bool, budget: Budget) -> Ten
     for stack in _stacks_in(tensors):
         scales = [tensors[stack.name + end] for end in _SCALES if stack.name + end in tensors]
         count = stack.shape[0] * (1 + len(scales)) * len(_layer_names(stack, scales, not has_blocks))
-        budget.spend(limits.PER_STACK + count * limits.PER_UNSTACKED, "its stacks of experts")
+        per_character = 2 * (limits.PER_BYTE if stack.name.isascii() else limits.PER_WIDE_BYTE)
+        budget.spend(
+            limits.PER_STACK + count * (limits.PER_UNSTACKED + len(stack.name) * per_character), "its stacks of experts"
+        )
     return TensorTable.of(unstacked(tensors, has_blocks).values())
 
 

@@ -36,8 +36,8 @@ def _totals(folder: Folder) -> Iterator[str]:
 
 def _bytes_of_codes_and_scales(survey: Survey) -> tuple[int, int]:
     modules = [survey.sample.module(name) for name in survey.sample.firsts]
-    codes = survey.like({weight.name for weight, *_ in modules if weight is not None and weight.dtype in FORMATS})
-    scales = survey.like({stored.name for _, parts, _ in modules for p in parts.values() for stored in p.tensors})
+    codes = survey.is_like({weight.name for weight, *_ in modules if weight is not None and weight.dtype in FORMATS})
+    scales = survey.is_like({stored.name for _, parts, _ in modules for p in parts.values() for stored in p.tensors})
     sizes = survey.table.nbytes()
     # The experts of a stack may share one scale.
     places = (survey.table.starts * limits.MOST_SHARDS + survey.table.file_ids)[scales]
@@ -45,21 +45,29 @@ def _bytes_of_codes_and_scales(survey: Survey) -> tuple[int, int]:
 
 
 def _modules(folder: Folder) -> Iterator[str]:
-    survey = folder.survey
-    if len(survey.table.names) * limits.PER_LISTED_NAME <= folder.budget.seconds_left:
+    survey, counts = folder.survey, {}
+    if _has_time_to_list(survey.table.names, folder.budget.seconds_left):
         modules, others = survey.modules(), survey.dense()
     else:
-        modules, others = survey.sample.firsts, TensorTable.of(survey.sample.dense.values())
-        yield from ("", "The folder is large, so of modules that differ only in their names, only one is listed.")
+        modules, others, counts = survey.sample.firsts, TensorTable.of(survey.sample.dense.values()), survey.counts()
+
+    def counted(name: str, owner: str) -> str:
+        return f"{name} and {counts[owner] - 1} like it" if counts.get(owner, 1) > 1 else name
+
     # Many modules share each first, and schemes are slow to compare.
     firsts, names_by_scheme = {id(first): first for first in modules.values()}, defaultdict[Scheme, list[str]](list)
     names = {key: names_by_scheme[tuple((p, s.spec) for p, s in first.parts.items())] for key, first in firsts.items()}
     for name, first in modules.items():
-        names[id(first)].append(name)
+        names[id(first)].append(counted(name, name))
     for scheme, members in names_by_scheme.items():
         yield ""
         yield from (f"{part:<8} {spec!r}" for part, spec in scheme)
         yield from (f"  {group}" for group in grouped_names(sorted(members)))
     matrices = others.names_at(np.flatnonzero(others.where(lambda dtype, shape: len(shape) > 1)))
-    if dense := sorted(name.removesuffix(".weight") for name in matrices):
+    if dense := sorted(counted(name.removesuffix(".weight"), name.rpartition(".")[0]) for name in matrices):
         yield from ("", "dense", *(f"  {group}" for group in grouped_names(dense)))
+
+
+def _has_time_to_list(names: list[str], seconds: float) -> bool:
+    seconds -= len(names) * limits.PER_LISTED_NAME
+    return seconds > 0 and sum(map(len, names)) * limits.PER_LISTED_CHARACTER <= seconds

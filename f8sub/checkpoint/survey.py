@@ -14,9 +14,11 @@ from .columns import concatenated, first_equal, hashed, is_among, numbered
 from .dialects.base import Dialect
 from .documents import without_collecting
 from .layout import ATTENTION_CHILDREN, ATTENTION_LEAVES, WEIGHT_LEAVES, Layout, StoredModule, plain_name
+from .patterns import without_expert
 from .stacks import unstacked_table
 from .table import TensorTable
 
+_BY_NAME = "the layers whose schemes go by their names"
 _BATCH = 1024  # Names that are split at a time, so that their parts stay in the cache.
 
 
@@ -42,7 +44,8 @@ class Survey:
         # Sums and odd multiples of hashes are hashes too, and the sum does not depend on the order of the leaves.
         forms = hashed(map(str, range(len(table.forms)))) | 1
         contents = np.zeros_like(head_of)
-        np.add.at(contents, head_of, self._leaves * forms[table.form_ids] + self._choices(budget))
+        choices = self._choices(head_of, parents, children, budget)
+        np.add.at(contents, head_of, self._leaves * forms[table.form_ids] + choices)
         likeness = np.where(self._may_be_attention(parents, children), heads, contents[heads] * (children | 1))
         stand_in_of = np.zeros_like(head_of)
         stand_in_of[heads] = heads[first_equal(likeness)]
@@ -62,9 +65,14 @@ class Survey:
         sampled = np.intersect1d(self._heads, self._sampled, assume_unique=True)
         by_head = dict(zip(sampled.tolist(), map(self.sample.firsts.get, self._owner_names(sampled)), strict=True))
         found = zip(self._owner_names(self._heads), map(by_head.get, self._stand_ins[self._heads].data), strict=True)
-        return {name: module for name, module in found if module} | self.sample.firsts
+        return {name: module for name, module in found if module and module.weight} | self.sample.firsts
 
-    def like(self, names: Collection[str]) -> np.ndarray:
+    def counts(self) -> dict[str, int]:
+        """How many owners each one in the sample stands for."""
+        heads, counts = np.unique(self._stand_ins[self._heads], return_counts=True)
+        return dict(zip(self._owner_names(heads), counts.tolist(), strict=True))
+
+    def is_like(self, names: Collection[str]) -> np.ndarray:
         """For each row, whether it is one of these tensors of the sample, or one that they stand in for."""
         rows = self._sampled[np.array([name in names for name in self.table.names_at(self._sampled)], bool)]
         roles = self._stand_ins + self._leaves
@@ -72,7 +80,7 @@ class Survey:
 
     def dense(self) -> TensorTable:
         """The tensors that belong to no quantized module."""
-        table = self.table.only(np.flatnonzero(self.like({stored.name for stored in self.sample.dense.values()})))
+        table = self.table.only(np.flatnonzero(self.is_like({stored.name for stored in self.sample.dense.values()})))
         return table._replace(names=list(map(plain_name, table.names)))
 
     def stand_in(self, name: str) -> str:
@@ -102,7 +110,7 @@ class Survey:
     def _owner_names(self, rows: np.ndarray) -> Iterator[str]:
         return map(itemgetter(0), map(str.rpartition, self.table.names_at(rows), repeat(".")))
 
-    def _choices(self, budget: Budget) -> np.ndarray:
+    def _choices(self, head_of: np.ndarray, parents: np.ndarray, children: np.ndarray, budget: Budget) -> np.ndarray:
         """The row of each layer's weight gets the number of the dialect's choice for that layer."""
         table, dialect = self.table, self._dialect
         is_matrix = table.where(lambda dtype, shape: len(shape) == 2) & is_among(self._leaves, hashed(WEIGHT_LEAVES))
@@ -113,9 +121,25 @@ class Survey:
             (~is_float8 & dialect.has_dense_schemes, dialect.dense_choice),
         ):
             rows = np.flatnonzero(is_matrix & is_asked)
-            budget.spend(len(rows) * limits.PER_CHOICE, "the layers whose schemes go by their names")
-            choices[rows] = numbered(map(choice, self._owner_names(rows)))[1]
+            firsts = np.arange(len(rows))
+            if not dialect.tells_experts_apart:
+                owners = self._heads.searchsorted(head_of[rows])
+                firsts = first_equal(self._without_experts(rows, parents[owners], budget) * 3 + children[owners])
+            asked = np.flatnonzero(firsts == np.arange(len(rows)))
+            budget.spend(len(asked) * limits.PER_CHOICE, _BY_NAME)
+            choices[rows[asked]] = numbered(map(choice, self._owner_names(rows[asked])))[1]
+            choices[rows] = choices[rows[firsts]]
         return choices
+
+    def _without_experts(self, rows: np.ndarray, parents: np.ndarray, budget: Budget) -> np.ndarray:
+        """A hash of each row's parent, which is the same for the experts of a layer."""
+        firsts = first_equal(parents)
+        different, hashes = np.flatnonzero(firsts == np.arange(len(rows))), np.zeros_like(parents)
+        budget.spend(len(different) * limits.PER_PARENT, _BY_NAME)
+        hashes[different] = hashed(
+            without_expert(name.rpartition(".")[0]) for name in self._owner_names(rows[different])
+        )
+        return hashes[firsts]
 
     def _may_be_attention(self, parents: np.ndarray, children: np.ndarray) -> np.ndarray:
         """For each owner, whether it or its parent might have scales for attention. The model itself counts too."""

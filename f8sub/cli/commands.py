@@ -222,7 +222,7 @@ def _quantize(arguments: argparse.Namespace) -> Iterator[str]:
 
 def _inspect(arguments: argparse.Namespace) -> Iterator[str]:
     with _as_usage_errors():
-        lines = checkpoint_summary(Folder(local_folder(arguments.path)))
+        lines = checkpoint_summary(Folder(local_folder(arguments.path), is_loading=False))
     yield from lines
 
 

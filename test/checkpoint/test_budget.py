@@ -1,15 +1,17 @@
 """All the work on a folder is paid for from one budget. The prices are fixed, so no test here is timed."""
 
 import json
+import re
 
 import pytest
 import torch
-from folders import Fixture, args, compressed
+from folders import TENSOR, UP, Fixture, args, compressed
 
-from f8sub import open_checkpoint
+from f8sub import Float8Tensor, load_pretrained, open_checkpoint
 from f8sub.checkpoint import limits
 from f8sub.checkpoint.budget import Budget
-from f8sub.checkpoint.documents import CheckpointError
+from f8sub.checkpoint.documents import CheckpointError, JsonObject
+from f8sub.checkpoint.patterns import Patterns
 from f8sub.checkpoint.reader import Folder
 from f8sub.checkpoint.summary import summary
 
@@ -27,7 +29,7 @@ def layers(count, settings=FP8, name="layers.{}.w", width=lambda number: 8, meta
 
 
 def price_of(folder):
-    return limits.CHECKING_SECONDS - Folder(folder).budget.seconds_left
+    return limits.CHECKING_SECONDS - Folder(folder, is_loading=False).budget.seconds_left
 
 
 COSTLY = {
@@ -58,6 +60,23 @@ def test_the_price_does_not_depend_on_the_clock(tmp_path):
     assert price_of(folder) == price_of(folder) > 5 * limits.PER_FILE
 
 
+def test_loading_gets_more_time_for_its_weights(tmp_path, monkeypatch):
+    folder = Fixture.float8(FP8, TENSOR).write(tmp_path)
+    monkeypatch.setenv(VARIABLE, str(price_of(folder) / 2))
+    monkeypatch.setattr(limits, "LOADING_PER_BYTE", 1e-3)
+    with pytest.raises(CheckpointError, match="limit on time"):
+        open_checkpoint(folder)
+    assert isinstance(load_pretrained(folder).get_submodule(UP).weight, Float8Tensor)
+
+
+def test_a_plain_regex_is_not_blamed_when_the_budget_ends(tmp_path):
+    budget = Budget(tmp_path)
+    patterns = Patterns(["re:.*a.*b"], JsonObject({}, "config.json"), "ignore", budget)
+    budget.seconds_left = 0
+    with pytest.raises(CheckpointError, match=f"set {VARIABLE} higher"):
+        patterns.regexes_matching("a" * 500)
+
+
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "nan"])
 def test_a_budget_that_is_no_time(text, tmp_path, monkeypatch):
     monkeypatch.setenv(VARIABLE, text)
@@ -75,7 +94,7 @@ def test_damage_is_still_refused_when_there_is_no_time_to_find_its_name(tmp_path
         open_checkpoint(tmp_path)
 
 
-def test_without_time_for_all_names_a_summary_says_so_and_keeps_its_sizes(tmp_path):
+def test_without_time_for_all_names_a_summary_counts_like_modules(tmp_path):
     fixture = layers(30)
     fixture.tensors |= {f"layers.{number}.gate.weight": torch.ones(2, 2) for number in range(30)}
     whole = summary(folder := Folder(fixture.write(tmp_path)))
@@ -83,8 +102,7 @@ def test_without_time_for_all_names_a_summary_says_so_and_keeps_its_sizes(tmp_pa
     assert {"  layers.*.w (30)", "  layers.*.gate (30)"} <= set(whole)
     folder.budget.seconds_left = 0
     short = summary(folder)
-    assert short[:6] == whole[:6] and "only one is listed" in short[7]
-    assert [line for line in short if "layers" in line] == ["  layers.0.w", "  layers.0.gate"]
+    assert short == [re.sub(r"\*(.*) \(30\)", r"0\1 and 29 like it", line) for line in whole]
 
 
 @pytest.mark.slow
@@ -105,8 +123,9 @@ def test_a_folder_like_the_largest_real_model_fits(tmp_path):
         with (tmp_path / file).open("wb") as out:
             out.write(len(text).to_bytes(8, "little") + text)
             out.truncate(8 + len(text) + end)  # The file is sparse.
-    settings = compressed(args("block", block_structure=[128, 128]), ignore=["re:.*self_attn.*", "re:.*other_.*"])
-    (tmp_path / "config.json").write_text(json.dumps({"dtype": "bfloat16", "quantization_config": settings}))
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}, indent=2))
     last = "language_model.model.layers.91.block_sparse_moe.experts.895.w3.weight"
-    assert open_checkpoint(tmp_path).read(last, span=(0, 128)).shape == (128, 3584)
+    for target in "Linear", r"re:.*block_sparse_moe\.experts\..*":
+        settings = compressed(None, config_groups={"FP8_BLOCK": [target]}, ignore=["re:.*self_attn.*"])
+        (tmp_path / "config.json").write_text(json.dumps({"dtype": "bfloat16", "quantization_config": settings}))
+        assert open_checkpoint(tmp_path).read(last, span=(0, 128)).shape == (128, 3584)

@@ -77,6 +77,12 @@ def test_a_mutated_index_reads_as_json_reads_it_or_is_refused(tmp_path):
     check()
 
 
+def test_an_index_may_hold_nan_as_python_writes_it(tmp_path):
+    file = write(tmp_path, ["a", "b"], zip("ab", FILES, strict=False)) / INDEX
+    file.write_text(file.read_text().replace('"size": 1', '"size": NaN'))
+    assert opened(tmp_path) == {"a": 0, "b": 1}
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -1,5 +1,7 @@
 """Layers of one kind are checked once, and a layer that differs in anything is of another kind."""
 
+import fnmatch
+
 import pytest
 import torch
 from folders import Fixture, args, compressed
@@ -76,6 +78,31 @@ def test_an_embedding_is_not_of_the_kind_of_a_linear_with_its_shapes(tmp_path):
     assert [name for name in schemes if "input" not in schemes[name]] == ["embed_tokens"]
 
 
+def mixed(*names):
+    layers = {name: {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"} for name in names}
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
+EXPERTS = [f"layers.{layer}.experts.{expert}.{w}" for layer in (0, 1) for expert in (0, 1, 2) for w in ("up", "down")]
+
+
+@pytest.mark.parametrize("tool", BY_NAME)
+@pytest.mark.parametrize("glob", ["layers.1.*", "*.down", "*experts.2.*", "layers.0.experts.1.up"])
+def test_experts_that_a_pattern_or_a_name_parts(glob, tool, tmp_path):
+    target = "re:" + glob.replace(".", r"\.").replace("*", ".*") if "*" in glob else glob
+    changes = {"config_groups": GROUPS | {"FP8_DYNAMIC": [target]}, "layer_quant_config": {glob: TOKENS}}
+    schemes = open_checkpoint(like_layers(BY_NAME[tool] | changes, EXPERTS).write(tmp_path)).schemes
+    assert [name for name in EXPERTS if "input" in schemes[name]] == fnmatch.filter(EXPERTS, glob)
+
+
+@pytest.mark.parametrize(
+    ("listed", "left_out"), [(["layers.0.experts"], "layers.1.experts.0"), (EXPERTS[:-1], "layers.1.experts.2.down")]
+)
+def test_modelopt_refuses_experts_that_its_mixture_leaves_out(listed, left_out, tmp_path):
+    with pytest.raises(CheckpointError, match=f"{left_out}.* is float8, but the config"):
+        open_checkpoint(like_layers(mixed(*listed), EXPERTS).write(tmp_path))
+
+
 def test_a_weight_under_both_its_names_is_refused(tmp_path):
     fixture = like_layers(FP8)
     fixture.tensors["c._weight_qdata"] = fixture.tensors["a.weight"].clone()
@@ -90,11 +117,12 @@ CONTENTS = [
     *({"weight": torch.ones(4, 8)}, {"weight": torch.ones(4)}, {"k_scale": torch.ones(()), "v_scale": torch.ones(())}),
     LAYER | {"weight_scale": torch.ones(3, 1)},
 ]
-PARENTS = "", "0.", "1.", "0.attn.", "1.attn.", "0.experts.1.", "0.experts.2."
+PARENTS = "", "0.", "1.", "0.attn.", "1.attn.", "0.experts.1.", "0.experts.2.", "1.experts.1.", "1.experts.2."
 OWNERS = [parent + child for parent in PARENTS for child in ("b", "attn", "k_proj", "wte")]
 BY_REGEX = {"FP8_DYNAMIC": [r"re:.*experts\.2"], "others": GROUPS["others"]}
 DIALECTS = [
     *(FP8, *BY_NAME.values(), BY_NAME["quark"] | {"layer_quant_config": {"*1.*": TOKENS}}),
+    compressed(None, config_groups=BY_REGEX | {"FP8_DYNAMIC": [r"re:1\.experts", "re:.*k_proj"]}),
     compressed(None, config_groups=BY_REGEX, kv_cache_scheme=args("tensor")),
     compressed(args("channel", dynamic=True), args("token", dynamic=True), ignore=["re:1.*", "0.experts.2.b"]),
 ]

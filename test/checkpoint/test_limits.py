@@ -65,6 +65,7 @@ HEADERS = {
     r"at \[0, 0, 0\] is not": with_entry("extra", data_offsets=[0, 0, 0]),
     "has 0 bytes, but U8 of shape .* takes 18446744073709551616": with_entry("extra", shape=[1 << 32, 1 << 32]),
     "key '__metadata__' is repeated": with_entry("__metadata__"),
+    "shape must be a list; got None": lambda header, body: (header.replace(b'"shape"', rb'"sha\ud800pe"', 1), body),
     "may hold only strings": with_notes('"a":1'),
     "limit of 512 characters": with_entry("x" * 513),
     "is not valid": with_entry("extra", shape=[0, 1 << 40]),
@@ -151,6 +152,7 @@ CONFIGS = {
     "10,000 lists and objects": {"extra": [[]] * 20_000},
     "limit of 30000 characters": ignoring("re:((a{999}){999}){999}"),
     "limit on time": ignoring("re:((.|.)*)*(?!)"),
+    "regexes in ignore": ignoring("re:(?x)[#]((a{999}){999}){999}\n"),
     "ignore are past the limit": ignoring("re:" + "[a-\uffff]" * 40),
     "limit of 256": {
         "quantization_config": {"quant_method": "quark", "layer_quant_config": {f"*{i}": {} for i in range(300)}}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from f8sub.checkpoint.budget import Budget
 from f8sub.checkpoint.documents import JsonObject
-from f8sub.checkpoint.patterns import Patterns, first_glob
+from f8sub.checkpoint.patterns import Patterns, first_globs
 
 SETTINGS = JsonObject({}, "config.json")
 EXPERTS = "0", "1", "2", "10", "11", "12", "21", "112", ""
@@ -63,6 +63,6 @@ GLOB = st.lists(st.sampled_from(["*", "?", ".", "1", "2", "experts", "s", "w", "
 @settings(max_examples=200)
 @given(st.lists(GLOB.map(lambda pieces: f"*{''.join(pieces)}*"), max_size=2))
 def test_any_globs_match_as_in_fnmatch(globs):
-    first = first_glob(globs, SETTINGS, Budget(Path()))
+    first = first_globs(globs, SETTINGS, Budget(Path())).of
     for name in NAMES:
         assert first(name) == next((glob for glob in globs if fnmatch.fnmatchcase(name, glob)), None)

@@ -31,6 +31,7 @@ class Dialect:
     needs_attention_scales = False  # Else they are used where the files have them.
     has_blocks = True  # False if the settings rule them out.
     is_uniform = False  # True if no name or class changes a float8 layer's scheme, so that like layers ask only once.
+    tells_experts_apart = True  # False if no choice depends on the number after `experts.` in a name.
     has_dense_schemes = False  # True if `dense_layer` can have an answer.
 
     def __init__(self, settings: JsonObject, metadata: dict[str, str], budget: Budget) -> None:

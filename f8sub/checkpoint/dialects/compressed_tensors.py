@@ -57,6 +57,7 @@ class CompressedTensors(Dialect):
         _check_format(settings)
         self.ignore = Patterns(_patterns(settings, "ignore"), settings, "ignore", self.budget)
         self.targets = Patterns(self.by_target, settings, "targets", self.budget)
+        self.tells_experts_apart = self.ignore.tell_experts_apart or self.targets.tell_experts_apart
         # Many targets share each scheme, and schemes are slow to compare.
         schemes = {id(scheme): scheme for scheme in self.by_target.values()}.values()
         by_class = {

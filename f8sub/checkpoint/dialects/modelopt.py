@@ -6,6 +6,7 @@ from ...core.scheme import Float8Spec
 from ...quantization.selection import Identity
 from ..documents import JsonObject, shortened
 from ..limits import PER_PATTERN
+from ..patterns import names_an_expert
 from .base import CHANNEL, MX, TENSOR, TOKEN, Dialect, Specs, StoredLayer
 
 _BLOCKS = Float8Spec("block", block_structure=(128, 128))
@@ -28,7 +29,7 @@ class ModelOpt(Dialect):
         self.default = {} if is_mixed else _specs(settings)
         self.budget.spend(len(layers.fields) * PER_PATTERN, "its patterns")
         self.by_name = {name: _specs(layers.child(name)) for name in layers.fields}
-        self.is_uniform = not self.by_name
+        self.is_uniform, self.tells_experts_apart = not self.by_name, names_an_expert(self.by_name)
         cache = settings.get("kv_cache_quant_algo", str, None) or settings.get("kv_cache_scheme", (str, dict), "FP8")
         is_float8 = (cache.get("num_bits"), cache.get("type")) == (8, "float") if isinstance(cache, dict) else None
         if not is_float8 and str(cache).upper() != "FP8":

@@ -7,7 +7,7 @@ from ...core.scheme import Float8Spec
 from ...quantization.selection import Identity
 from ..documents import JsonObject, shortened
 from ..limits import MOST_GLOBS, PER_SCHEME
-from ..patterns import first_glob
+from ..patterns import first_globs, names_an_expert
 from .base import TENSOR, Dialect, Specs, StoredLayer
 
 _ATTENTION_OUTPUTS = "q_proj", "k_proj", "v_proj"  # Servers take the scales of these outputs for those of attention.
@@ -21,7 +21,8 @@ class Quark(Dialect):
         globs = [name for name in by_name.fields if "*" in name]
         if len(globs) + len(by_class.fields) > MOST_GLOBS:
             by_name.fail(f"its patterns are past the limit of {MOST_GLOBS}")
-        self.first_glob = first_glob(globs, by_name, self.budget)
+        self.first_globs = first_globs(globs, by_name, self.budget)
+        self.tells_experts_apart = self.first_globs.tell_experts_apart or names_an_expert(by_name.fields)
         self._schemes: dict[Hashable, Specs] = {}
         self.by_name = {name: self._scheme(by_name, name) for name in by_name.fields}
         self.by_class = {name: _specs(by_class.child(name)) for name in by_class.fields}
@@ -38,7 +39,7 @@ class Quark(Dialect):
     def _named(self, name: str) -> Specs | None:
         if name in self.by_name:
             return self.by_name[name]
-        return (self.by_name[glob] or None) if (glob := self.first_glob(name)) else None
+        return (self.by_name[glob] or None) if (glob := self.first_globs.of(name)) else None
 
     def float8_layer(self, layer: StoredLayer) -> Specs:
         classed = (specs for name, specs in self.by_class.items() if name in layer.identity.classes)
