@@ -157,15 +157,16 @@ class Launch:
         """Triton wraps its C launcher in Python that outlasts the launch, and encodes each descriptor anew."""
         from triton.backends.nvidia.driver import make_tensordesc_arg
 
-        grid, bound, device, is_flat = self._grid, self._arguments, first_tensors[0].get_device(), _RELEASE == "3.6"
+        bound, device, is_flat = self._arguments, first_tensors[0].get_device(), _RELEASE == "3.6"
         launch, header = _c_launcher(compiled)
+        programs = self._grid[0]
         encodings = ([meta] if is_flat else [meta, None] for meta in compiled.metadata.tensordesc_meta or ())
         described: list[Any] = [(i, view, next(encodings), {}) for i, view in enumerate(self._views) if view][::-1]
         plain = [i for i, given in enumerate(first_tensors) if isinstance(given, torch.Tensor)]
         nested = [i for i, t in enumerate(first_tensors) if isinstance(t, tuple) and any(p is not None for p in t)]
 
         def relaunch(*tensors: Any) -> None:
-            leading = list(tensors)
+            leading = [*tensors]
             for index in plain:
                 leading[index] = tensors[index].data_ptr()
             for index in nested:
@@ -177,9 +178,9 @@ class Launch:
                     fields = by_address[leading[index]] = make_tensordesc_arg(view(tensors[index]), *encoding)
                 leading[index : index + 1] = fields
             if is_flat:
-                launch(*grid, current_raw_stream(device), *header, *leading, *bound)
+                launch(programs, 1, 1, current_raw_stream(device), *header, *leading, *bound)
             else:
-                launch(*grid, current_raw_stream(device), *header, leading + bound)
+                launch(programs, 1, 1, current_raw_stream(device), *header, leading + bound)
 
         return relaunch
 

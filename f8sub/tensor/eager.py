@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from .. import _torch
 from ..kernels import Refused
-from ..kernels.operands import NO_EPILOGUE, Epilogue
+from ..kernels.operands import NO_EPILOGUE, NO_PROLOGUE, Epilogue
 from ..ops import plans
 from ..ops.gemm.choose import GEMM, run_gemm
 from ..ops.gemm.description import Operands
@@ -16,7 +16,7 @@ from .float8_tensor import Float8Tensor
 from .matmul import recipe_for
 from .views import alias
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN, _STRIDED, _new_tuple = (torch.Tensor, torch.nn.Parameter), torch.strided, tuple.__new__
 
 # By a weight's id: its settings and device at its last call, and the entry of the plan cache that served it. A decoding
 # loop repeats each call, and one check in C++ then stands for the key. A weight that inherits the id is checked too.
@@ -29,7 +29,9 @@ def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any
     if out or type(weight) is not Float8Tensor or not _are_plain(input, bias) or _is_observed(input, weight, bias):
         return _product(function, input, weight, bias, **out)
     codes, scale, static = weight.qdata, weight.scale, weight.activation_scale
-    operands = Operands(input, static, codes, scale, NO_EPILOGUE if bias is None else Epilogue(bias))
+    epilogue = NO_EPILOGUE if bias is None else Epilogue(bias)
+    # A named tuple's own constructor is written in Python, and slower.
+    operands = _new_tuple(Operands, (input, static, codes, scale, epilogue, NO_PROLOGUE, None, None))
     tensors = [input, codes, scale] if static is None else [input, static, codes, scale]
     if bias is not None:
         tensors.append(bias)
@@ -58,15 +60,15 @@ def _linear(function: Any, input: Any, weight: Any, bias: Any = None, **out: Any
 
 
 def _are_aligned(tensors: list[torch.Tensor]) -> bool:
-    addresses = 0
+    excess = 0
     for tensor in tensors:
-        addresses |= tensor.data_ptr()
-    return addresses & 15 == 0
+        excess |= tensor.data_ptr() & 15  # Python makes no object for a small integer.
+    return not excess
 
 
 def _are_plain(x: Any, bias: Any) -> bool:
     """TensorGuards would crash on a tensor without sizes or strides."""
-    if type(x) not in _PLAIN or x.is_nested or x.layout is not torch.strided:
+    if type(x) not in _PLAIN or x.is_nested or x.layout is not _STRIDED:
         return False
     return bias is None or _are_plain(bias, None)
 

@@ -259,4 +259,10 @@ def plan_small_m(desc: GemmDesc, tile: SmallMTile, gpu: Gpu) -> Kernel:
         shape=_Shape(steps, *map(gl.constexpr, constants)),
         FOLLOWS_CAST=follows_cast,
     )
-    return Kernel(description, lambda *tensors: launch.run(*tensors, tensors[2]), tile.tokens)
+    return Kernel(
+        description,
+        lambda x, x_scale, weight, weight_scale, out, routes, epilogue: launch.run(
+            x, x_scale, weight, weight_scale, out, routes, epilogue, weight
+        ),
+        tile.tokens,
+    )
