@@ -19,6 +19,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from f8sub import open_checkpoint
+from f8sub.checkpoint.budget import Budget
+from f8sub.cli import main as run_command
+
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 IN_BLOCKS = {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_block", "block_size": [128, 128]}}
 TORCHAO = {"quant_method": "torchao"}
@@ -182,17 +186,13 @@ def write_folder(folder, name):
 
 def measure(folder, is_inspected, shows_prices):
     """The seconds, the MiB above the import, and the outcome."""
-    from f8sub import open_checkpoint
-    from f8sub.checkpoint.budget import Budget
-    from f8sub.cli import main
-
     prices, errors, outcome = [], io.StringIO(), "opened"
     if shows_prices:
         Budget.spend = lambda budget, seconds, what: prices.append(seconds)
     before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(errors):
-            _kept = main(["inspect", folder]) if is_inspected else open_checkpoint(folder)
+            _kept = run_command(["inspect", folder]) if is_inspected else open_checkpoint(folder)
     except ValueError as error:
         errors.write(str(error))
     seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
@@ -204,23 +204,24 @@ def measure(folder, is_inspected, shows_prices):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", help="default: all")
-    parser.add_argument("--inspect", action="store_true", help="time f8sub inspect")
     parser.add_argument("--prices", action="store_true")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
+    print("The median seconds, the slowest run, and the MiB above the import")
     with multiprocessing.Pool(1, maxtasksperchild=1) as pool:
         for name in arguments.cases or pool.apply(case_names):
             with tempfile.TemporaryDirectory() as folder:
-                count, call = (
-                    pool.apply(write_folder, (Path(folder), name)),
-                    (folder, arguments.inspect, arguments.prices),
-                )
-                seconds, peaks, outcomes = zip(*(pool.apply(measure, call) for _ in range(arguments.runs)), strict=True)
-            times = f"{statistics.median(seconds):5.2f} s, at most {max(seconds):5.2f}"
-            print(f"{name:<19} {count:>7,} tensors: {times}, {max(peaks):3.0f} MiB, {outcomes[0]}", flush=True)
+                print(f"{name}, {pool.apply(write_folder, (Path(folder), name)):,} tensors")
+                for call in "open_checkpoint", "inspect":
+                    job = folder, call == "inspect", arguments.prices
+                    runs = [pool.apply(measure, job) for _ in range(arguments.runs)]
+                    seconds, peaks, outcomes = zip(*runs, strict=True)
+                    figures = f"{statistics.median(seconds):5.2f} {max(seconds):5.2f} {max(peaks):4.0f}"
+                    print(f"  {call:<15} {figures}  {outcomes[0]}", flush=True)
 
 
 def case_names():
+    """They are made in a worker, as the settings of some would swell each process that is forked from this one."""
     return list(cases())
 
 
