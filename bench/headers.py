@@ -90,12 +90,12 @@ def cases():
         "wide-names": Case(experts=430, name="\N{GRINNING FACE}" + "x" * 20 + ".{layer}.experts.{expert}.w{matrix}"),
         "long-wide-names": Case(experts=115, name="\N{GRINNING FACE}" + "x" * 460 + ".{layer}.{expert}.w{matrix}"),
         "escaped-names": Case(experts=120, name='"' * 200 + ".{layer}.{expert}.w{matrix}"),
-        "many-shapes": Case(experts=400, shapes=9_900),
+        "many-shapes": Case(experts=300, shapes=9_900),
         "all-shapes": Case(shapes=300_000),
         "dense": dense,
         "dense-all-shapes": dense._replace(experts=170, shapes=600_000),
         "dense-16-dimensions": dense._replace(experts=910, stack=(1,) * 14),
-        "attention": Case(8_000, 0, files=2, dense_layers=BESIDE_EXPERTS),
+        "attention": Case(6_500, 0, files=2, dense_layers=BESIDE_EXPERTS),
         "stacks": Case(120, 1, name="{layer}.{matrix}.experts.up_proj", files=2, stack=(256,)),
         "wide-stacks": Case(
             40, 1, name="\N{GRINNING FACE}" + "x" * 460 + ".{layer}.{matrix}.experts.up_proj", stack=(256,)
