@@ -103,3 +103,10 @@ def test_the_largest_values_stay_finite():
     q, k, v = (tensor.half() for tensor in normal(64, 64, 64))
     v.fill_(torch.finfo(v.dtype).max)
     assert relative_error(attention(q, k, v), v.float()) <= 0.01
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_an_overflow_in_the_rotation_shows_as_nan(which):
+    inputs = normal(64, 64, 64)
+    inputs[which][0, 0, 5] = torch.finfo(torch.float32).max
+    assert attention(*inputs)[0, 0, 5].isnan().all()
