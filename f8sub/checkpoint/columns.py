@@ -49,3 +49,8 @@ def first_equal(column: np.ndarray) -> np.ndarray:
     firsts = np.empty_like(order)
     firsts[order] = np.minimum.reduceat(order, starts).repeat(np.diff(starts, append=len(order)))
     return firsts
+
+
+def are_first(firsts: np.ndarray) -> np.ndarray:
+    """For a result of `first_equal`, whether each row is the first with its value."""
+    return firsts == np.arange(len(firsts))

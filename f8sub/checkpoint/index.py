@@ -9,7 +9,7 @@ import numpy as np
 
 from . import limits
 from .budget import LISTING, Budget
-from .columns import concatenated, first_equal, hashed, is_among, numbered, renumbered
+from .columns import are_first, concatenated, first_equal, hashed, is_among, numbered, renumbered
 from .documents import CheckpointError, read_utf8, shortened
 from .table import TensorTable
 
@@ -124,7 +124,7 @@ class Index:
 def _last_of_each(hashes: np.ndarray) -> np.ndarray:
     """The rows whose hash does not come again."""
     rows = np.arange(len(hashes))
-    return rows if np.diff(np.sort(hashes)).all() else rows[(first_equal(hashes[::-1]) == rows)[::-1]]
+    return rows if np.diff(np.sort(hashes)).all() else rows[are_first(first_equal(hashes[::-1]))[::-1]]
 
 
 def _is_absent(column: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -97,7 +97,7 @@ class Checkpoint:
 
     def __init__(self, folder: Folder) -> None:
         self._folder, self._survey = folder, folder.survey
-        self._sample = folder.survey.sample
+        self._sample = folder.survey.sample  # Making it checks the folder's layout.
         self.format: str = folder.dialect.name
         self.config: dict[str, Any] = folder.config.fields
         self.dtype: torch.dtype = folder.dtype

@@ -14,10 +14,10 @@ from .tensor_files import file_names, goes_by_index
 def read_headers(folder: Path, stem: str, budget: Budget) -> tuple[TensorTable, dict[str, str]]:
     """Every tensor of a folder, and its files' metadata."""
     single, listing = file_names(stem)
-    if (folder / single).exists() and not goes_by_index(folder, stem):
+    if not goes_by_index(folder, stem):
+        if not (folder / single).exists():
+            raise CheckpointError(f"{folder} has neither {single} nor {listing}{_advice_on_other_weights(folder)}")
         return read_header(folder / single, budget)
-    if not (folder / listing).exists():
-        raise CheckpointError(f"{folder} has neither {single} nor {listing}{_advice_on_other_weights(folder)}")
     index = Index(folder / listing, budget)
     files = [folder / shard for shard in index.shards]
     for file, shard in zip(files, index.shards, strict=True):

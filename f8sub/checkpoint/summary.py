@@ -54,11 +54,13 @@ def _modules(folder: Folder) -> Iterator[str]:
     def counted(name: str, owner: str) -> str:
         return f"{name} and {counts[owner] - 1} like it" if counts.get(owner, 1) > 1 else name
 
-    # Many modules share each first, and schemes are slow to compare.
-    firsts, names_by_scheme = {id(first): first for first in modules.values()}, defaultdict[Scheme, list[str]](list)
-    names = {key: names_by_scheme[tuple((p, s.spec) for p, s in first.parts.items())] for key, first in firsts.items()}
+    names_by_scheme: dict[Scheme, list[str]] = defaultdict(list)
+    names_by_first: dict[int, list[str]] = {}  # Many modules share each first, and schemes are slow to compare.
     for name, first in modules.items():
-        names[id(first)].append(counted(name, name))
+        if id(first) not in names_by_first:
+            scheme = tuple((part, stored.spec) for part, stored in first.parts.items())
+            names_by_first[id(first)] = names_by_scheme[scheme]
+        names_by_first[id(first)].append(counted(name, name))
     for scheme, members in names_by_scheme.items():
         yield ""
         yield from (f"{part:<8} {spec!r}" for part, spec in scheme)

@@ -10,7 +10,7 @@ import numpy as np
 from ..core.formats import FORMATS
 from . import limits
 from .budget import Budget
-from .columns import concatenated, first_equal, hashed, is_among, numbered
+from .columns import are_first, concatenated, first_equal, hashed, is_among, numbered
 from .dialects.base import Dialect
 from .documents import without_collecting
 from .layout import ATTENTION_CHILDREN, ATTENTION_LEAVES, WEIGHT_LEAVES, Layout, StoredModule, plain_name
@@ -37,7 +37,7 @@ class Survey:
         self._dialect, self._model_type = dialect, model_type
         self._owners, self._leaves = _hashed_halves(table.names)
         head_of = first_equal(self._owners)  # An owner goes by its head, which is the row of its first tensor.
-        self._heads = heads = np.flatnonzero(head_of == np.arange(len(head_of)))
+        self._heads = heads = np.flatnonzero(are_first(head_of))
         budget.spend(len(heads) * limits.PER_MODULE, "its modules")
         parents, children = _hashed_halves(self._owner_names(heads))
 
@@ -125,7 +125,7 @@ class Survey:
             if not dialect.tells_experts_apart:
                 owners = self._heads.searchsorted(head_of[rows])
                 firsts = first_equal(self._without_experts(rows, parents[owners], budget) * 3 + children[owners])
-            asked = np.flatnonzero(firsts == np.arange(len(rows)))
+            asked = np.flatnonzero(are_first(firsts))
             budget.spend(len(asked) * limits.PER_CHOICE, _BY_NAME)
             choices[rows[asked]] = numbered(map(choice, self._owner_names(rows[asked])))[1]
             choices[rows] = choices[rows[firsts]]
@@ -134,7 +134,7 @@ class Survey:
     def _without_experts(self, rows: np.ndarray, parents: np.ndarray, budget: Budget) -> np.ndarray:
         """A hash of each row's parent, which is the same for the experts of a layer."""
         firsts = first_equal(parents)
-        different, hashes = np.flatnonzero(firsts == np.arange(len(rows))), np.zeros_like(parents)
+        different, hashes = np.flatnonzero(are_first(firsts)), np.zeros_like(parents)
         budget.spend(len(different) * limits.PER_PARENT, _BY_NAME)
         hashes[different] = hashed(
             without_expert(name.rpartition(".")[0]) for name in self._owner_names(rows[different])

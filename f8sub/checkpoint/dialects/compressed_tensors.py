@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -58,14 +58,9 @@ class CompressedTensors(Dialect):
         self.ignore = Patterns(_patterns(settings, "ignore"), settings, "ignore", self.budget)
         self.targets = Patterns(self.by_target, settings, "targets", self.budget)
         self.tells_experts_apart = self.ignore.tell_experts_apart or self.targets.tell_experts_apart
-        # Many targets share each scheme, and schemes are slow to compare.
-        schemes = {id(scheme): scheme for scheme in self.by_target.values()}.values()
-        by_class = {
-            id(s): s for target, s in self.by_target.items() if target.isidentifier() and "weight" in s
-        }.values()
-        first = next(iter(by_class), {})
-        self.of_any_class = first if all(scheme == first for scheme in by_class) else {}
-        self.is_uniform = bool(self.of_any_class) and all(scheme == first for scheme in schemes)
+        by_class = [scheme for target, scheme in self.by_target.items() if target.isidentifier() and "weight" in scheme]
+        self.of_any_class = _common(by_class)
+        self.is_uniform = bool(self.of_any_class and _common(self.by_target.values()))
         cache = settings.child("kv_cache_scheme")
         self.cache = dict.fromkeys("kv", _spec(cache, "k")) if cache.fields else {}
 
@@ -124,6 +119,13 @@ def _is_idle(machinery: dict[str, Any]) -> bool:
 def _check_format(settings: JsonObject) -> None:
     if (name := settings.get("format", str, "dense")) not in (*_FORMATS, "fakequant"):
         settings.fail(f"the format {shortened(name)} is not supported; f8sub reads {', '.join(_FORMATS)}")
+
+
+def _common(schemes: Iterable[Specs]) -> Specs:
+    """The scheme that all are equal to, if any. Many targets share each, and schemes are slow to compare."""
+    different = {id(scheme): scheme for scheme in schemes}.values()
+    first = next(iter(different), {})
+    return first if all(scheme == first for scheme in different) else {}
 
 
 def _patterns(settings: JsonObject, key: str) -> list[str]:
