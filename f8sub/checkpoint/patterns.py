@@ -71,7 +71,7 @@ class Patterns:
         self.names = {p for p in given if not p.startswith("re:")}
         self._classes = list(filter(str.isidentifier, self.names))
         others = sorted({p for p in given if p not in self.names})
-        _pay_to_compile(map(_written_out, others), settings, f"the regexes in {role}", budget)
+        _pay_to_compile((_written_out(p, settings, role) for p in others), settings, f"the regexes in {role}", budget)
         self._regexes = {}
         for pattern in settings.checked(checked_patterns, others, role):
             import regex  # Unlike `re`, it can be stopped.
@@ -131,7 +131,7 @@ def _compiled_length(pattern: str) -> int:
     return len(pattern) + limits.WIDE_RANGE * len(re.findall(r"-(\\[uUN]|[^\0-\x7f])", pattern))
 
 
-def _written_out(pattern: str) -> int:
+def _written_out(pattern: str, settings: JsonObject, role: str) -> int:
     """This bounds the compiled size. Only a repeat of a group can multiply other repeats."""
     if len(pattern) > limits.MOST_REGEX_CHARACTERS:
         return len(pattern)
@@ -139,7 +139,7 @@ def _written_out(pattern: str) -> int:
     if "{" in pattern and re.search(r"\(\?[a-zA-Z]*[x#]", pattern):
         # Spaces can hide what is repeated, and comments also how often.
         if "#" in pattern:
-            return limits.MOST_REGEX_CHARACTERS + 1
+            settings.fail(f"{shortened(pattern)} in {role} has both comments and counted repeats; remove the comments")
         repeats = [(True, int(count[:9])) for count in re.findall(r"\d+", "".join(pattern.split()))]
     flat = _compiled_length(pattern) + sum(count for is_group, count in repeats if not is_group)
     return flat * math.prod(count + 1 for is_group, count in repeats if is_group)

@@ -152,7 +152,7 @@ CONFIGS = {
     "10,000 lists and objects": {"extra": [[]] * 20_000},
     "limit of 30000 characters": ignoring("re:((a{999}){999}){999}"),
     "limit on time": ignoring("re:((.|.)*)*(?!)"),
-    "regexes in ignore": ignoring("re:(?x)[#]((a{999}){999}){999}\n"),
+    "in ignore has both comments and counted repeats": ignoring("re:(?x)[#]((a{999}){999}){999}\n"),
     "ignore are past the limit": ignoring("re:" + "[a-\uffff]" * 40),
     "limit of 256": {
         "quantization_config": {"quant_method": "quark", "layer_quant_config": {f"*{i}": {} for i in range(300)}}
