@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from huggingface_hub import errors
+from huggingface_hub import errors, hf_hub_download
 from support import uneven
 
 from f8sub import Float8Tensor
@@ -108,3 +108,12 @@ def located(name):
             pytest.skip("huggingface.co cannot be reached, and the model is not cached")
         raise
     return name
+
+
+def smollm2_folder():
+    """The files are asked for by name, as `from_pretrained` does, since a mirror of the hub may not list them."""
+    if Path(name := located("HuggingFaceTB/SmolLM2-135M-Instruct")).is_dir():
+        return name
+    for file in "generation_config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json":
+        hf_hub_download(name, file)
+    return str(Path(hf_hub_download(name, "model.safetensors")).parent)

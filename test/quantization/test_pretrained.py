@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 from fresh_python import run_python
-from models import float8_names, located
+from huggingface_hub import errors, snapshot_download
+from models import float8_names, located, smollm2_folder
 from support import GRANULARITIES, linear_through_float32, mean_kl
 from torch import nn
 
@@ -71,6 +72,19 @@ def test_gpt2():
     assert_all_within(figures, "GPT-2, KL", 0, 0.1)
 
 
+@pytest.mark.once
+def test_a_model_is_converted_by_its_name_on_the_hub(tmp_path):
+    if not Path(name := located("distilbert/distilgpt2")).is_dir():
+        try:
+            snapshot_download(name, allow_patterns="config.json")
+        except errors.HfHubHTTPError as error:
+            pytest.skip(f"the hub serves the model's files but does not list them: {error.response.status_code}")
+    assert cli.main(["quantize", name, str(tmp_path / "float8")]) == 0
+    model, dense = load_pretrained(tmp_path / "float8"), load(transformers.AutoModelForCausalLM, name, torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "float8")(PARAGRAPHS[0], return_tensors="pt").input_ids
+    assert len(float8_names(model)) == 6 * 4 and 0 < mean_kl(model(ids).logits, dense(ids).logits) < 0.1
+
+
 def test_vit():
     dense = load(transformers.AutoModelForImageClassification, "google/vit-base-patch16-224", torch.float32)
     y, x = torch.meshgrid(*[torch.linspace(-1, 1, 224)] * 2, indexing="ij")
@@ -120,10 +134,7 @@ def test_smollm2_converts_and_is_as_close_in_compressed_tensors_as_here(tmp_path
     """The static model is calibrated on another text than it is scored on."""
     pytest.importorskip("compressed_tensors")
     monkeypatch.setattr(nn.Linear, "forward", linear_through_float32)
-    name, text = (
-        located("HuggingFaceTB/SmolLM2-135M-Instruct"),
-        Path(__file__).parents[1] / "helpers/calibration_text.txt",
-    )
+    name, text = smollm2_folder(), Path(__file__).parents[1] / "helpers/calibration_text.txt"
     for folder, flags in {"dynamic": [], "static": ["--calibration", str(text), "--device", "cpu"]}.items():
         assert cli.main(["quantize", name, str(tmp_path / folder), *flags]) == 0
     script = f"""

@@ -13,8 +13,7 @@ import peft
 import pytest
 import torch
 from checkpoint.test_stacks import LAYOUTS, stacked
-from huggingface_hub import snapshot_download
-from models import located
+from models import smollm2_folder
 from served import CONFIGS, PROMPTS, assert_same_logprobs, assert_same_weights, errors, mixed, saved, small
 
 from f8sub import load_pretrained, quantize_
@@ -116,12 +115,7 @@ def ask(url, question=None):
 
 @pytest.mark.hub
 def test_vllm_serve_answers_a_chat(vllm, tmp_path):
-    name = located("HuggingFaceTB/SmolLM2-135M-Instruct")
-    folder = (
-        name
-        if os.path.isdir(name)
-        else snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    )
+    folder = smollm2_folder()
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
