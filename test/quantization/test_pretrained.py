@@ -78,7 +78,9 @@ def test_a_model_is_converted_by_its_name_on_the_hub(tmp_path):
         try:
             snapshot_download(name, allow_patterns="config.json")
         except errors.HfHubHTTPError as error:
-            pytest.skip(f"the hub serves the model's files but does not list them: {error.response.status_code}")
+            if error.response.status_code == 404:
+                pytest.skip("the hub serves the model's files but does not list them")
+            raise
     assert cli.main(["quantize", name, str(tmp_path / "float8")]) == 0
     model, dense = load_pretrained(tmp_path / "float8"), load(transformers.AutoModelForCausalLM, name, torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "float8")(PARAGRAPHS[0], return_tensors="pt").input_ids
